@@ -1,0 +1,179 @@
+"""One stage of one workload's measurement, in a process of its own. run.py starts it.
+
+Start-up and memory are only taken for the first compiler in a process: a later one would find
+PyTorch's modules loaded and its memory in use.
+"""
+
+import argparse
+import ctypes
+import fcntl
+import gc
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import results
+import torch
+import workloads
+
+Forward = Callable[..., torch.Tensor]
+
+
+def proc_field(path: str, key: str) -> str:
+    match = re.search(rf"^{key}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def describe_machine(device: str, dtype: torch.dtype) -> str:
+    hardware = proc_field("/proc/cpuinfo", "model name") or platform.machine()
+    if device == "cuda":
+        hardware = f"{torch.cuda.get_device_name()} on {hardware}"
+    dtype_name = str(dtype).removeprefix("torch.")
+    threads = torch.get_num_threads()
+    return f"{hardware}, {threads} threads, {dtype_name}, PyTorch {torch.__version__}"
+
+
+def kiln_stats() -> dict[str, Any]:
+    import kiln  # Not at the top: importing Kiln counts towards its start-up.
+
+    return dict(kiln.stats())
+
+
+class Bench:
+    """A workload under eager and the compilers started so far, and the figures taken of each."""
+
+    def __init__(self, name: str, device: str) -> None:
+        self.cuda = device == "cuda"
+        self.work = workloads.build(name, device)
+        self.forwards: dict[str, Forward] = {"eager": self.work.forward}
+        self.figures: dict[str, results.Figures] = {runner: {} for runner in results.RUNNERS}
+        self.step("eager")  # No compiler should pay for setting up PyTorch's libraries.
+
+    def step(self, runner: str) -> torch.Tensor:
+        forward = self.forwards[runner]
+        if not self.work.train:
+            with torch.no_grad():
+                return forward(*self.work.inputs)
+        self.work.model.zero_grad()
+        loss = forward(*self.work.inputs)
+        loss.backward()
+        return loss
+
+    def synchronize(self) -> None:
+        if self.cuda:
+            torch.cuda.synchronize()
+
+    def seconds(self, runner: str, repeats: int) -> float:
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            self.step(runner)
+        self.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    def start(self, compiler: str) -> float:
+        """Compiles, and returns what the first four calls cost beyond four settled ones."""
+        self.synchronize()
+        began = time.perf_counter()
+        self.forwards[compiler] = torch.compile(self.work.forward, backend=compiler)
+        self.seconds(compiler, 4)
+        first_calls = time.perf_counter() - began
+        return first_calls - 4 * min(self.seconds(compiler, 1) for _ in range(2))
+
+    def record_peak_memory(self, runner: str) -> None:
+        self.work.model.zero_grad()
+        gc.collect()
+        if self.cuda:
+            torch.cuda.reset_peak_memory_stats()
+            self.seconds(runner, 1)
+            peak_bytes = torch.cuda.max_memory_allocated()
+        else:
+            libc = ctypes.CDLL(None)
+            if hasattr(libc, "malloc_trim"):
+                libc.malloc_trim(0)  # Pages that earlier steps freed would still count as resident.
+            Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+            self.step(runner)
+            peak_bytes = int(proc_field("/proc/self/status", "VmHWM").split()[0]) * 1024
+        self.figures[runner]["peak_mib"] = peak_bytes / 2**20
+
+    def outcome(self, runner: str) -> torch.Tensor:
+        """The gradients in training, and otherwise the result."""
+        result = self.step(runner)
+        parts = [p.grad for p in self.work.model.parameters() if p.grad is not None] or [result]
+        return torch.cat([part.detach().float().flatten() for part in parts])
+
+    def record_errors(self) -> None:
+        expected = self.outcome("eager")
+        for runner in self.forwards:
+            if runner != "eager":
+                error = (self.outcome(runner) - expected).norm() / expected.norm()
+                self.figures[runner]["error"] = error.item()
+
+    def record_run_times(self) -> None:
+        """Interleaved, so that a slow spell of the machine falls on every runner alike."""
+        samples: dict[str, list[float]] = {runner: [] for runner in self.forwards}
+        for _ in range(5):
+            for runner, times in samples.items():
+                times.append(self.seconds(runner, 10 if self.cuda else 1))
+        for runner, times in samples.items():
+            self.figures[runner]["ms"] = statistics.median(times) * 1e3
+
+    def profile(self, runner: str) -> str:
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if self.cuda:
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        with torch.profiler.profile(activities=activities) as profiler:
+            self.seconds(runner, 1)
+        order = "self_device_time_total" if self.cuda else "self_cpu_time_total"
+        return str(profiler.key_averages().table(sort_by=order, row_limit=25))
+
+
+def run_stage(bench: Bench, stage: str, lock: int) -> None:
+    kiln, inductor = bench.figures["kiln"], bench.figures["inductor"]
+    if stage == "kiln_cold":
+        kiln.update(cold_s=bench.start("kiln"), stats=kiln_stats())
+    elif stage == "inductor_cold":
+        inductor.update(cold_s=bench.start("inductor"))
+    elif stage == "inductor_warm":
+        inductor.update(warm_s=bench.start("inductor"))
+        bench.record_peak_memory("inductor")
+    else:
+        bench.record_peak_memory("eager")
+        if stage == "quick":
+            kiln.update(cold_s=bench.start("kiln"), stats=kiln_stats())
+        else:
+            kiln.update(warm_s=bench.start("kiln"), warm_stats=kiln_stats())
+        bench.record_peak_memory("kiln")
+        if stage == "race":
+            bench.start("inductor")
+        bench.record_errors()
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        bench.record_run_times()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("run")
+    parser.add_argument("device")
+    parser.add_argument("workload")
+    parser.add_argument("stage", choices=[*results.STAGES, "quick"])
+    parser.add_argument("--lock", type=int, required=True, help="descriptor of the machine's lock")
+    parser.add_argument("--profile", action="store_true")
+    args = parser.parse_args()
+
+    bench = Bench(args.workload, args.device)
+    run_stage(bench, args.stage, args.lock)
+    machine = describe_machine(args.device, next(bench.work.model.parameters()).dtype)
+    key = results.Key(args.run, args.device, args.workload, args.stage)
+    results.append(args.results, key, machine=machine, figures=bench.figures)
+    if args.profile:
+        print(f"{args.workload}\n{bench.profile('kiln')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Turns results into Markdown tables, and into a list of the requirements that Kiln missed."""
+
+import math
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from results import Result, own_stages
+
+ALLOWED_FALLBACK = re.compile(
+    r"aten\.(mm|addmm|bmm|baddbmm|mv|addmv|dot|matmul|linear|_?convolution"
+    r"|_?scaled_dot_product_\w+|_(flash|efficient|cudnn)_attention(_forward)?)(_backward)?(\.\w+)?"
+)
+
+Value = Callable[[Result], float | None]
+
+
+class Column(NamedTuple):
+    title: str
+    value: Value
+    template: str
+    has_mean: bool = True
+
+
+def figure(runner: str, key: str) -> Value:
+    return lambda result: result.figures[runner].get(key)
+
+
+def gain_over(peer: str, key: str) -> Value:
+    def ratio(result: Result) -> float | None:
+        theirs, ours = figure(peer, key)(result), figure("kiln", key)(result)
+        return theirs / ours if theirs and ours else None
+
+    return ratio
+
+
+def own_compile_seconds(result: Result) -> float | None:
+    stats = result.figures["kiln"].get("stats")
+    return sum(own_stages(stats["compile_seconds"]).values()) if stats else None
+
+
+TABLES = {
+    "Run time": [
+        Column("Eager ms", figure("eager", "ms"), "{:.2f}"),
+        Column("Inductor ms", figure("inductor", "ms"), "{:.2f}"),
+        Column("Kiln ms", figure("kiln", "ms"), "{:.2f}"),
+        Column("Speed-up over eager", gain_over("eager", "ms"), "{:.2f}x"),
+        Column("Speed-up over Inductor", gain_over("inductor", "ms"), "{:.2f}x"),
+    ],
+    "Start-up": [
+        Column("Inductor cold s", figure("inductor", "cold_s"), "{:.1f}"),
+        Column("Kiln cold s", figure("kiln", "cold_s"), "{:.1f}"),
+        Column("Cold speed-up", gain_over("inductor", "cold_s"), "{:.2f}x"),
+        Column("Kiln's own stages s", own_compile_seconds, "{:.3f}"),
+        Column("Inductor warm s", figure("inductor", "warm_s"), "{:.1f}"),
+        Column("Kiln warm s", figure("kiln", "warm_s"), "{:.1f}"),
+    ],
+    "Peak memory and error": [
+        Column("Eager MiB", figure("eager", "peak_mib"), "{:.0f}"),
+        Column("Inductor MiB", figure("inductor", "peak_mib"), "{:.0f}"),
+        Column("Kiln MiB", figure("kiln", "peak_mib"), "{:.0f}"),
+        Column("Inductor error", figure("inductor", "error"), "{:.1e}", has_mean=False),
+        Column("Kiln error", figure("kiln", "error"), "{:.1e}", has_mean=False),
+    ],
+}
+
+
+def cells(column: Column, results: list[Result]) -> list[str]:
+    """A cell for each result, then the geometric mean unless a value is missing from it."""
+    values = [column.value(result) for result in results]
+    positive = [value for value in values if value is not None and value > 0]
+    complete = column.has_mean and len(positive) == len(values)
+    values.append(statistics.geometric_mean(positive) if complete else None)
+    return ["" if value is None else column.template.format(value) for value in values]
+
+
+def table(title: str, columns: list[Column], results: dict[str, Result]) -> str:
+    grid = [[title, *results, "Geometric mean"]]
+    for column in columns:
+        if any(texts := cells(column, list(results.values()))):
+            grid.append([column.title, *texts])
+    for index, texts in enumerate(grid):
+        width = max(map(len, texts))
+        padded = [text.rjust(width) if index else text.ljust(width) for text in texts]
+        grid[index] = [padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*grid, strict=True))
+
+
+def render(results: dict[str, Result]) -> str:
+    machines = sorted({f"{result.machine}." for result in results.values() if result.machine})
+    tables = [table(title, columns, results) for title, columns in TABLES.items()]
+    return "\n\n".join([*machines, *tables])
+
+
+def write_section(page: Path, device: str, text: str) -> None:
+    """Replaces what lies between the device's markers, which are added if the page has none."""
+    begin, end = f"<!-- {device} table -->", f"<!-- end {device} table -->"
+    old = page.read_text() if page.exists() else ""
+    if begin not in old:
+        old += f"\n{begin}\n{end}\n"
+    before, after = old[: old.index(begin)], old[old.index(end) :]
+    page.parent.mkdir(exist_ok=True)
+    page.write_text(f"{before}{begin}\n\n{text}\n\n{after}")
+
+
+def problems(result: Result) -> list[str]:
+    kiln = result.figures["kiln"]
+    if result.failure or "error" not in kiln:
+        return [result.failure or "was not measured to the end"]
+    found = []
+    error, inductor_error = kiln["error"], result.figures["inductor"].get("error")
+    if not math.isfinite(error):
+        found.append(f"error is {error}")
+    # Without Inductor's figure there is no telling how much rounding a workload amplifies.
+    elif inductor_error is not None and not (error < 1e-4 or error <= 1.5 * inductor_error):
+        found.append(f"error is {error:.1e}, against Inductor's {inductor_error:.1e}")
+    if not kiln["stats"]["compiled_runs"]:
+        found.append("Kiln ran nothing compiled")
+    for op, count in kiln["stats"]["fallbacks"].items():
+        if not ALLOWED_FALLBACK.fullmatch(op):
+            found.append(f"{op} falls back to PyTorch in {count} steps")
+    return found

@@ -1,0 +1,122 @@
+"""Runs the reference workloads under eager, Inductor and Kiln, and updates docs/performance.md.
+
+Exits non-zero if Kiln's error is neither under 1e-4 nor within 1.5 times Inductor's, or if
+anything but a matrix product, a convolution or attention falls back to PyTorch.
+"""
+
+import argparse
+import fcntl
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+import report
+import results
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+PAGE = HERE.parent / "docs" / "performance.md"
+LOCK = Path(tempfile.gettempdir()) / "kiln-benchmarks.lock"
+CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KILN_CACHE_DIR")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
+    parser.add_argument(
+        "--results",
+        type=Path,
+        help="JSON lines to append to; a workload's latest run counts "
+        "(default: benchmarks/results/DEVICE.jsonl, or none with --quick)",
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--report-only", action="store_true", help="only read the results file")
+    mode.add_argument("--quick", action="store_true", help="only Kiln and eager; writes no docs")
+    parser.add_argument("--profile", action="store_true", help="with --quick: profile a Kiln step")
+    args = parser.parse_args()
+    if unknown := [name for name in args.workloads if name not in WORKLOADS]:
+        parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if args.profile and not args.quick:
+        parser.error("--profile needs --quick")
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return args
+
+
+def run_sharing_machine(command: list[str], environment: dict[str, str]) -> int:
+    """Runs a process under a shared lock, which it makes exclusive when it comes to timing.
+
+    So many may compile at once, nothing runs beside one that times, and no wait for the lock is
+    charged to start-up.
+    """
+    with LOCK.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        command = [*command, f"--lock={lock.fileno()}"]
+        return subprocess.call(command, env=environment, pass_fds=[lock.fileno()])
+
+
+def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        environment = os.environ | {name: f"{caches}/{name.lower()}" for name in CACHE_VARIABLES}
+        for stage in ["quick"] if args.quick else results.STAGES:
+            key = results.Key(run, args.device, workload, stage)
+            command = [sys.executable, str(HERE / "measure.py"), str(args.results), *key]
+            if args.profile:
+                command.append("--profile")
+            began = time.perf_counter()
+            status = run_sharing_machine(command, environment)
+            print(f"{workload} {stage}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
+            if status != 0:
+                results.append(args.results, key, failure=f"{stage} exited with status {status}")
+                return
+
+
+def measure(args: argparse.Namespace) -> None:
+    run = datetime.now().astimezone().isoformat()
+    names = list(dict.fromkeys(args.workloads or WORKLOADS))
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        # In waves, or a workload that is ready to be timed would keep waiting for fresh compiles.
+        for first in range(0, len(names), args.jobs):
+            wave = names[first : first + args.jobs]
+            list(pool.map(lambda name: measure_workload(args, run, name), wave))
+
+
+def publish(args: argparse.Namespace) -> int:
+    recorded = results.load(args.results, args.device) if args.results.exists() else {}
+    latest = {name: recorded[name] for name in WORKLOADS if name in recorded}
+    if not latest:
+        sys.exit(f"{args.results} holds no results for {args.device}")
+    tables = report.render(latest)
+    print(tables, flush=True)
+    if not args.quick:
+        report.write_section(PAGE, args.device, tables)
+    problems = [
+        f"{name}: {problem}"
+        for name in args.workloads or latest
+        for problem in report.problems(latest.get(name, results.Result()))
+    ]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+def main() -> int:
+    args = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch) if args.quick else HERE / "results"
+        args.results = args.results or folder / f"{args.device}.jsonl"
+        if not args.report_only:
+            measure(args)
+        return publish(args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
