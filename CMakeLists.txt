@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.26)
+project(kiln LANGUAGES C CXX)
+
+option(KILN_TESTS "Build the C++ tests" OFF)
+option(KILN_PYTHON "Build the Python extension" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(KILN_WARNINGS -Wall -Wextra -Wno-missing-field-initializers
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-maybe-uninitialized>)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
+endif()
+find_package(Threads REQUIRED)
+
+# The runtime needs nothing of the compiler.
+file(GLOB runtime_sources CONFIGURE_DEPENDS src/base/*.cpp src/sym/*.cpp src/runtime/*.cpp)
+add_library(kiln_runtime STATIC ${runtime_sources})
+target_include_directories(kiln_runtime PUBLIC src)
+target_compile_options(kiln_runtime PUBLIC ${KILN_WARNINGS})
+target_link_libraries(kiln_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB preludes CONFIGURE_DEPENDS src/*/prelude/*)
+add_custom_command(
+  OUTPUT preludes.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DINPUTS=${preludes}" -DOUTPUT=preludes.cpp
+          -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS ${preludes} cmake/embed.cmake
+  VERBATIM)
+
+file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
+     src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/kernel/*.cpp src/cpu/*.cpp src/cuda/*.cpp
+     src/plan/*.cpp src/compile/*.cpp)
+add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp)
+target_link_libraries(kiln_compiler PUBLIC kiln_runtime)
+
+if(KILN_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+               OPTIONAL_COMPONENTS Development.SABIModule)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB python_sources CONFIGURE_DEPENDS src/python/*.cpp)
+  nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${python_sources})
+  target_link_libraries(_native PRIVATE kiln_compiler)
+  install(TARGETS _native LIBRARY DESTINATION kiln)
+endif()
+
+if(KILN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,58 @@
+"""What the runtime's host asks of Python. See src/python/python_host.cpp."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kiln import _private
+
+# In the order of src/base/dtype.h; the opaque type follows them.
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
+
+DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
+CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+
+thread_count = torch.get_num_threads
+
+# Hand-written bindings parse their arguments several times faster than the schema's general one.
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten.mm.default": torch.mm,
+    "aten.addmm.default": torch.addmm,
+    "aten.bmm.default": torch.bmm,
+    "aten.baddbmm.default": torch.baddbmm,
+    "aten.convolution.default": torch.convolution,
+}
+
+
+def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    """What to call for a step, and the names of its last arguments."""
+    if given is None:
+        namespace, packet, overload = name.split(".")
+        given = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    if not isinstance(given, _private.OpOverload):
+        return given, ()
+    keywords = _private.signature(given).keywords + (("out",) if writes_out else ())
+    return _BINDINGS.get(name) or _private.fastest_entry(given), keywords
+
+
+def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
+    device = torch.device("cuda", cuda_index) if cuda_index >= 0 else torch.device("cpu")
+    return functools.partial(torch.empty_strided, dtype=DTYPES[dtype], device=device)
+
+
+def view(base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return base.as_strided(sizes, strides, base.storage_offset() + offset if offset else None)

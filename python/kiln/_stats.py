@@ -1,0 +1,44 @@
+"""Counts what Kiln has done in this process."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+_lock = threading.Lock()
+_counts: Counter[str] = Counter()
+_fallbacks: Counter[str] = Counter()
+_seconds: defaultdict[str, float] = defaultdict(float)
+
+_COUNTS = ("programs", "compiled_runs", "eager_runs", "kernels_compiled", "cache_hits", "kernel_steps")
+
+
+def stats() -> dict[str, Any]:
+    """What Kiln has compiled and run in this process.
+
+    programs: graphs compiled; forward and backward are one each.
+    compiled_runs, eager_runs: calls that ran a program, and calls left to PyTorch whole.
+    kernels_compiled, cache_hits: distinct kernels of each program that were built, and reused.
+    kernel_steps: program steps that launch one of Kiln's kernels.
+    fallbacks: for each op, the program steps that hand it to PyTorch.
+    compile_seconds: by stage; "toolchain" is the C compiler and NVRTC.
+    """
+    with _lock:
+        counts = {name: _counts[name] for name in _COUNTS}
+        return counts | {"fallbacks": dict(_fallbacks), "compile_seconds": dict(_seconds)}
+
+
+def count(name: str, amount: int = 1) -> None:
+    with _lock:
+        _counts[name] += amount
+
+
+def count_fallbacks(ops: Iterable[str]) -> None:
+    with _lock:
+        _fallbacks.update(ops)
+
+
+def add_seconds(stages: Iterable[tuple[str, float]]) -> None:
+    with _lock:
+        for stage, seconds in stages:
+            _seconds[stage] += seconds

@@ -1,0 +1,225 @@
+#include "aten/importer.h"
+
+#include <algorithm>
+#include <map>
+
+#include "aten/lowering.h"
+#include "base/error.h"
+
+namespace kiln::aten {
+namespace {
+
+using ir::Node;
+using ir::Prim;
+using ir::Unsupported;
+using Kind = Argument::Kind;
+
+Node external(Prim prim, const TensorType& type, int number) {
+  const Expr offset = type.layout.offset;
+  // A symbolic offset goes by the example; the runtime copies a tensor that breaks the pattern.
+  return {.prim = prim,
+          .dtype = type.dtype,
+          .device = type.device,
+          .shape = type.layout.sizes,
+          .expr = type.number,
+          .number = number,
+          .unaligned = offset && offset->hint * bytes_of(type.dtype) % 16 != 0,
+          .strides = type.layout.strides};
+}
+
+Shape without_ones(Shape shape) {
+  std::erase_if(shape, [](Expr size) { return size.is(1); });
+  return shape;
+}
+
+// Lowerings may leave the last cast, and dimensions of size one, to this.
+Term conform(Term value, const TensorType& type) {
+  if (without_ones(value->shape) != without_ones(type.layout.sizes)) {
+    throw Unsupported{cat("is [", join(value->shape), "] the shape [", join(type.layout.sizes), ']')};
+  }
+  if (value->device != type.device) throw Unsupported{"the result is on another device"};
+  return ir::reshape(ir::cast(value, type.dtype), type.layout.sizes);
+}
+
+}  // namespace
+
+int Importer::add_owner(ir::Value value, const Layout& layout, bool is_in_memory) {
+  storages_.push_back({value, layout, is_in_memory ? value : nullptr});
+  tensors_.push_back({value, layout, &storages_.back()});
+  return static_cast<int>(tensors_.size()) - 1;
+}
+
+int Importer::add_input(const TensorType& type, const std::vector<int>& order) {
+  Node node = external(Prim::kInput, type, input_count_++);
+  if (!order.empty()) node.strides = dense_strides(node.shape, order);
+  const bool is_as_in_eager = same_strides(node.shape, *node.strides, type.layout.strides);
+  if (is_as_in_eager) node.strides = type.layout.strides;
+  return add_owner(graph_.add(std::move(node)), type.layout, is_as_in_eager);
+}
+
+Term Importer::storage(int handle, bool needs_true_offset) const {
+  const auto& [value, layout, in_memory] = *tensors_[handle].storage;
+  if (!is_dense(layout.sizes, layout.strides) || (needs_true_offset && value->is_external())) {
+    throw Unsupported{"it may reach parts of a storage that the graph does not see"};
+  }
+  return ir::reshape(ir::permute(value, memory_order(layout.strides)), {element_count(value)});
+}
+
+Argument Importer::in_memory(int handle, bool shares_memory) {
+  const Tensor& tensor = tensors_[handle];
+  Storage& storage = *tensor.storage;
+  if (storage.in_memory == nullptr) {
+    storage.in_memory = ir::copy(storage.value, storage.layout.strides, false);
+  }
+  if (shares_memory && storage.in_memory->prim == Prim::kCopy) storage.in_memory->fresh = true;
+  Argument argument{.kind = Kind::kTensor, .number = storage.in_memory->id};
+  if (tensor.layout != storage.layout || storage.in_memory->prim == Prim::kCopy) {
+    argument.layout = tensor.layout;
+    argument.layout->offset = tensor.layout.offset - storage.layout.offset;
+  }
+  return argument;
+}
+
+void Importer::place_arguments(std::vector<Argument>& arguments, bool shares_memory) {
+  for_each_leaf(arguments, [&](Argument& argument) {
+    if (argument.kind == Kind::kTensor) argument = in_memory(argument.number, shares_memory);
+  });
+}
+
+std::vector<ir::Value> Importer::emit_call(Call call, const ResultTypes& results) {
+  Node node{.prim = call.name.empty() ? Prim::kReturn : Prim::kCall};
+  for_each_leaf(call.arguments, [&](Argument& argument) {
+    if (argument.kind != Kind::kTensor) return;
+    node.operands.push_back(graph_.nodes()[argument.number].get());
+    argument.number = static_cast<int>(node.operands.size()) - 1;
+  });
+  node.call = std::make_unique<Call>(std::move(call));
+  const ir::Value made = graph_.add(std::move(node));
+  std::vector<ir::Value> values(results.size());
+  for (int k = 0; k < std::ssize(results); ++k) {
+    const auto& type = results[k];
+    if (!type) continue;
+    Node result = external(Prim::kResult, *type, k);
+    result.operands = {made};
+    values[k] = graph_.add(std::move(result));
+  }
+  return values;
+}
+
+std::vector<int> Importer::fall_back(Call call, const ResultTypes& results, bool shares_memory) {
+  call.borrows = registry().is_library(call.name);
+  place_arguments(call.arguments, shares_memory);
+  const std::vector<ir::Value> values = emit_call(std::move(call), results);
+  std::vector<int> handles(values.size(), -1);
+  for (size_t k = 0; k < values.size(); ++k) {
+    const auto& type = results[k];
+    if (!type) continue;
+    values[k]->fresh = true;
+    handles[k] = add_owner(values[k], type->layout, true);
+  }
+  return handles;
+}
+
+std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
+  const Lowering& lowering = *registry().find(call.name);
+  for_each_leaf(call.arguments, [&](const Argument& argument) {
+    if (argument.kind == Kind::kTensor && value(argument.number)->dtype == DType::kOpaque) {
+      throw Unsupported{"Kiln has no kernels for an operand's type or device"};
+    }
+  });
+  for (const auto& type : results) {
+    if (!type) continue;
+    if (type->dtype == DType::kOpaque) throw Unsupported{"Kiln has no kernels for the result's type or device"};
+    const Layout& layout = type->layout;
+    const bool is_plain = layout.offset.is(0) && is_non_overlapping(layout.sizes, layout.strides);
+    if (!lowering.is_view && !is_plain) throw Unsupported{"the result has an unusual layout"};
+  }
+  Args args(*this, call, results);
+  const Results values = lowering.build(args);
+  KILN_CHECK(values.size() == results.size(), call.name, " was lowered to ", values.size(), " results");
+  std::vector<int> handles(values.size(), -1);
+  for (size_t k = 0; k < values.size(); ++k) {
+    const auto& type = results[k];
+    if (!type || values[k] == nullptr) continue;
+    if (lowering.is_view) {
+      handles[k] = static_cast<int>(tensors_.size());
+      tensors_.push_back({conform(values[k], *type), type->layout, tensors_[call.arguments[0].number].storage});
+    } else {
+      handles[k] = add_owner(conform(values[k], *type), type->layout, false);
+    }
+  }
+  return handles;
+}
+
+bool Importer::add_write(const Call& call) {
+  if (call.name != "aten.copy_.default" || call.arguments[1].kind != Kind::kTensor) return false;
+  const ir::Value input = value(call.arguments[0].number);
+  const ir::Value source = value(call.arguments[1].number);
+  if (input->prim != Prim::kInput || input->dtype == DType::kOpaque || source->dtype == DType::kOpaque ||
+      input->device != source->device || input->shape != source->shape ||
+      !is_non_overlapping(input->shape, *input->strides) || !mutations_.empty() ||
+      std::ranges::count(writes_, input, &std::pair<ir::Value, ir::Value>::first) != 0) {
+    return false;
+  }
+  // The copy keeps what the new value reads apart from the writes; fusion removes it where it can.
+  writes_.emplace_back(input, ir::copy(ir::cast(source, input->dtype), std::nullopt, true));
+  return true;
+}
+
+std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory, bool may_lower) {
+  graph_.set_origin(call.name);
+  if (call.mutates) {
+    const Argument& target = call.arguments.at(0);
+    const bool on_input = target.kind == Kind::kTensor && tensors_[target.number].storage->value->prim == Prim::kInput;
+    if (on_input && results.size() <= 1) {
+      std::vector<int> handles(results.size(), target.number);
+      if (add_write(call)) return handles;
+      // The source may be a view of another input that is about to change.
+      if (call.name == "aten.copy_.default" && call.arguments[1].kind == Kind::kTensor) {
+        const ir::Value source = value(call.arguments[1].number);
+        if (source->dtype != DType::kOpaque && !source->is_external()) {
+          call.arguments[1].number = add_owner(source, {source->shape, contiguous_strides(source->shape), graph_.context().constant(0)}, false);
+        }
+      }
+      place_arguments(call.arguments, true);
+      mutations_.push_back(std::move(call));
+      return handles;
+    }
+  } else if (may_lower && registry().find(call.name) != nullptr) {
+    try {
+      return lower(call, results);
+    } catch (const Unsupported& refusal) {
+      refusals_.emplace_back(call.name, refusal.why);
+    }
+  }
+  return fall_back(std::move(call), results, shares_memory);
+}
+
+void Importer::finish(std::vector<Argument> results, const std::vector<int>& any_layout) {
+  graph_.set_origin("");
+  // A storage's layout is free if it is returned only whole, and only to Kiln.
+  std::map<const Storage*, bool> is_free;
+  for (int k = 0; k < std::ssize(results); ++k) {
+    if (results[k].kind != Kind::kTensor) continue;
+    const Tensor& tensor = tensors_[results[k].number];
+    const bool allowed = uses_channels_last_ && tensor.layout.sizes.size() == 4 &&
+                         tensor.storage->in_memory == nullptr && tensor.layout == tensor.storage->layout &&
+                         std::ranges::binary_search(any_layout, k);
+    is_free.try_emplace(tensor.storage, true).first->second &= allowed;
+  }
+  for (Argument& result : results) {
+    if (result.kind != Kind::kTensor) continue;
+    Storage& storage = *tensors_[result.number].storage;
+    if (!is_free[&storage]) {
+      result = in_memory(result.number, true);
+      continue;
+    }
+    if (storage.in_memory == nullptr) storage.in_memory = ir::copy(storage.value, std::nullopt, true);
+    result.number = storage.in_memory->id;
+  }
+  for (const auto& [input, source] : writes_) graph_.add(ir::derived(Prim::kWrite, input, {input, source}));
+  for (Call& mutation : mutations_) emit_call(std::move(mutation), {});
+  emit_call({.arguments = std::move(results)}, {});
+}
+
+}  // namespace kiln::aten

@@ -1,0 +1,93 @@
+// Builds tensor IR from a functional sequence of ATen calls.
+//
+// A lowering sees only values. The importer also tracks the storage that eager would have given
+// each tensor, since results, and operands that go back to PyTorch, must have that layout.
+#pragma once
+
+#include <deque>
+
+#include "ir/build.h"
+
+namespace kiln::aten {
+
+// What eager says about a tensor. A Python number, or any other object, has the opaque dtype.
+struct TensorType {
+  DType dtype = DType::kOpaque;
+  Device device;
+  Layout layout;
+  Expr number;  // the size that a Python number binds
+};
+
+// Null where a call returns None.
+using ResultTypes = std::vector<std::optional<TensorType>>;
+
+// The settings of PyTorch that lowerings depend on.
+struct Settings {
+  DType default_float = DType::kF32;
+  bool deterministic = false;
+  bool allows_tf32 = false;
+  bool emulates_gpu = false;
+};
+
+// Tensors are known by handles, which are the `number` of a tensor argument.
+class Importer {
+ public:
+  explicit Importer(Settings settings) : settings_(settings) {}
+
+  // `order`, if given, is the memory order that the tensor will really have.
+  int add_input(const TensorType& type, const std::vector<int>& order);
+  // `shares_memory` says that the op may return or keep an operand. Returns a handle for each
+  // result, or -1 for None.
+  std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory, bool may_lower);
+  // Results in `any_layout` are read only by another of Kiln's programs.
+  void finish(std::vector<Argument> results, const std::vector<int>& any_layout);
+
+  ir::Graph& graph() { return graph_; }
+  const Settings& settings() const { return settings_; }
+  // Why each op that has a lowering was handed to PyTorch all the same.
+  const std::vector<std::pair<std::string, std::string>>& refusals() const { return refusals_; }
+
+  // For lowerings.
+  ir::Term value(int handle) const { return tensors_[handle].value; }
+  const Layout& layout(int handle) const { return tensors_[handle].layout; }
+  // All of the storage that the tensor is a view of, as a flat value.
+  ir::Term storage(int handle, bool needs_true_offset) const;
+  // An operand for emit_call, laid out as in eager.
+  Argument in_memory(int handle, bool shares_memory);
+  // Makes a call whose tensor arguments have the ids of nodes as their numbers.
+  std::vector<ir::Value> emit_call(Call call, const ResultTypes& results);
+  void note_channels_last() { uses_channels_last_ = true; }
+
+ private:
+  struct Storage {
+    ir::Value value;
+    Layout layout;
+    ir::Value in_memory = nullptr;
+  };
+
+  struct Tensor {
+    ir::Value value;
+    Layout layout;
+    Storage* storage;
+  };
+
+  int add_owner(ir::Value value, const Layout& layout, bool is_in_memory);
+  std::vector<int> lower(const Call& call, const ResultTypes& results);
+  std::vector<int> fall_back(Call call, const ResultTypes& results, bool shares_memory);
+  void place_arguments(std::vector<Argument>& arguments, bool shares_memory);
+  bool add_write(const Call& call);
+
+  Settings settings_;
+  ir::Graph graph_;
+  std::deque<Storage> storages_;
+  std::vector<Tensor> tensors_;
+  int input_count_ = 0;
+  bool uses_channels_last_ = false;
+  std::vector<std::pair<std::string, std::string>> refusals_;
+
+  // Inputs change only at the end, so that every value may read the old ones.
+  std::vector<std::pair<ir::Value, ir::Value>> writes_;
+  std::vector<Call> mutations_;
+};
+
+}  // namespace kiln::aten

@@ -1,0 +1,202 @@
+// Softmax and the normalisation layers, forward and backward.
+#include "aten/compose.h"
+
+namespace kiln::aten {
+namespace {
+
+std::vector<int> softmax_dim(const Args& a, size_t i) {
+  const int rank = a.tensor(0)->rank();
+  return rank == 0 ? std::vector<int>() : std::vector{a.dim(i, rank)};
+}
+
+// With `is_safe`, a row of nothing but -inf gives zeros.
+Term softmax(const Args& a, bool is_safe) {
+  const Term x = a.operand(0);
+  const Term top = reduce(Reducer::kMax, x, softmax_dim(a, 1));
+  const Term powers = exp(x - top);
+  const Term result = powers * (1 / sum(powers, softmax_dim(a, 1)));
+  return is_safe ? where(eq(top, -kInf), 0, result) : result;
+}
+
+Term log_softmax(const Args& a) {
+  const Term shifted = a.operand(0) - reduce(Reducer::kMax, a.operand(0), softmax_dim(a, 1));
+  return shifted - log(sum(exp(shifted), softmax_dim(a, 1)));
+}
+
+// The values in the type that a norm of argument `i` computes in; null for None.
+struct Widened {
+  Widened(const Args& args, size_t i) : a(args), dtype(math_type(args.tensor(i)->dtype)) {}
+  Term operator()(size_t i) const { return a.has(i) ? a.value(i, dtype) : Term(); }
+
+  const Args& a;
+  DType dtype;
+};
+
+Term scaled(Term x, Term weight) { return weight != nullptr ? x * weight : x; }
+Term shifted(Term x, Term bias) { return bias != nullptr ? x + bias : x; }
+
+Term variance(Term x, const std::vector<int>& dims) {
+  return reduce(Reducer::kSquaredDeviations, x, dims) / count_along(x, dims);
+}
+
+// The gradient of x through (x - mean) * rstd, given that of the result.
+Term through_standardization(Term gradient, Term standardized, Term rstd, const std::vector<int>& dims) {
+  return (gradient - mean(gradient, dims) - standardized * mean(gradient * standardized, dims)) * rstd;
+}
+
+std::vector<int> trailing_dims(const Args& a, Term x, size_t shape_position) {
+  return dim_range(x->rank() - static_cast<int>(a.sizes(shape_position).size()), x->rank());
+}
+
+Results layer_norm(const Args& a) {
+  const Widened arg(a, 0);
+  const Term x = arg(0);
+  const std::vector<int> dims = trailing_dims(a, x, 1);
+  if (count_along(x, dims).is(0)) throw Unsupported{"the rows are empty"};
+  const Term centre = mean(x, dims);
+  const Term rstd = rsqrt(variance(x, dims) + arg(4));
+  return {shifted(scaled((x - centre) * rstd, arg(2)), arg(3)), centre, rstd};
+}
+
+Results layer_norm_backward(const Args& a) {
+  const Widened arg(a, 1);
+  const Term gradient = arg(0);
+  const std::vector<int> dims = trailing_dims(a, gradient, 2);
+  const std::vector<int> batch = dim_range(0, dims[0]);
+  const Term standardized = (arg(1) - arg(3)) * arg(4);
+  return {through_standardization(scaled(gradient, arg(5)), standardized, arg(4), dims),
+          sum(gradient * standardized, batch), sum(gradient, batch)};
+}
+
+Results rms_norm(const Args& a) {
+  const Widened arg(a, 0);
+  const Term x = arg(0);
+  const Term epsilon = a.has(3) ? arg(3) : a.constant(arg.dtype, arg.dtype == DType::kF64 ? 0x1p-52 : 0x1p-23);
+  const Term rstd = rsqrt(mean(x * x, trailing_dims(a, x, 1)) + epsilon);
+  return {scaled(x * rstd, arg(2)), rstd};
+}
+
+Results rms_norm_backward(const Args& a) {
+  const Widened arg(a, 1);
+  const std::vector<int> dims = trailing_dims(a, arg(0), 2);
+  const Term normalized = arg(1) * arg(3);
+  const Term gradient = scaled(arg(0), arg(4));
+  return {(gradient - normalized * mean(gradient * normalized, dims)) * arg(3), sum(arg(0) * normalized, dim_range(0, dims[0]))};
+}
+
+std::vector<int> all_but_channels(Term x) {
+  std::vector<int> dims = dim_range(0, x->rank());
+  dims.erase(dims.begin() + 1);
+  return dims;
+}
+
+Term per_channel(Term values, Term like) { return values != nullptr ? along(values, 1, like->rank()) : values; }
+
+struct BatchNormArguments {
+  bool has_running;  // the running mean and variance, at positions 3 and 4
+  bool is_training;
+  size_t momentum;  // epsilon follows it
+};
+
+// The result, the batch's mean and rstd, and the new running mean and variance.
+Results batch_norm(const Args& a, BatchNormArguments form) {
+  const Widened arg(a, 0);
+  const Term x = arg(0);
+  if (element_count(x).is(0)) throw Unsupported{"the batch is empty"};
+  const std::vector<int> dims = all_but_channels(x);
+  Term running_mean = form.has_running ? per_channel(arg(3), x) : Term();
+  Term running_variance = form.has_running ? per_channel(arg(4), x) : Term();
+  const Term centre = form.is_training ? mean(x, dims) : running_mean;
+  const Term spread = form.is_training ? variance(x, dims) : running_variance;
+  const Term rstd = rsqrt(spread + arg(form.momentum + 1));
+  const Term result = shifted((x - centre) * scaled(rstd, per_channel(arg(1), x)), per_channel(arg(2), x));
+  if (form.is_training && running_mean != nullptr) {
+    const Term momentum = arg(form.momentum);
+    const Expr count = count_along(x, dims);
+    running_mean = momentum * centre + (1 - momentum) * running_mean;
+    running_variance = momentum * (spread * count / (count - 1)) + (1 - momentum) * running_variance;
+  }
+  // In evaluation, the CPU's statistics are empty.
+  const auto statistic = [&](Term value) { return element_count(a.context(), a.shape(1)).is(0) ? a.constant(a.dtype(1), 0, a.shape(1)) : value; };
+  Results results{result, statistic(centre), statistic(rstd), running_mean, running_variance};
+  results.resize(a.result_count());
+  return results;
+}
+
+Results batch_norm_backward(const Args& a, size_t gradient_position, bool is_training, size_t epsilon) {
+  const Widened arg(a, 1 - gradient_position);
+  const Term x = arg(1 - gradient_position);
+  const Term gradient = arg(gradient_position);
+  const std::vector<int> dims = all_but_channels(x);
+  const Term centred = x - per_channel(arg(is_training ? 5 : 3), x);
+  const Term rstd = per_channel(is_training ? arg(6) : rsqrt(arg(4) + arg(epsilon)), x);
+  const Term scale = scaled(rstd, per_channel(arg(2), x));
+  const Term weight_gradient = sum(gradient * centred, dims) * rstd;
+  const Term projection = weight_gradient * rstd / count_along(x, dims);
+  const Term inner = is_training ? gradient - mean(gradient, dims) - centred * projection : gradient;
+  return {inner * scale, weight_gradient, sum(gradient, dims)};
+}
+
+// Splits the channels of (N, C, ...) or (C) into groups.
+Term grouped(Term x, Expr groups, int rank) {
+  if (x == nullptr) return x;
+  if (x->rank() == 1) x = along(x, 1, rank);
+  Shape shape = x->shape;
+  shape[1] = shape[1] / groups;
+  shape.insert(shape.begin() + 1, groups);
+  return reshape(x, std::move(shape));
+}
+
+Results group_norm(const Args& a) {
+  const Widened arg(a, 0);
+  const int rank = arg(0)->rank();
+  const Term x = grouped(arg(0), a.size(6), rank);
+  if (element_count(x).is(0)) throw Unsupported{"the batch is empty"};
+  const std::vector<int> dims = dim_range(2, rank + 1);
+  const Term centre = mean(x, dims);
+  const Term rstd = rsqrt(variance(x, dims) + arg(7));
+  const Term result = shifted(scaled((x - centre) * rstd, grouped(arg(1), a.size(6), rank)), grouped(arg(2), a.size(6), rank));
+  return {reshape(result, a.shape(0)), centre, rstd};
+}
+
+Results group_norm_backward(const Args& a) {
+  const Widened arg(a, 1);
+  const int rank = arg(1)->rank();
+  const Term gradient = grouped(arg(0), a.size(8), rank);
+  Shape per_group = arg(2)->shape;
+  per_group.resize(rank + 1, a.number(1));
+  const Term rstd = reshape(arg(3), per_group);
+  const Term standardized = (grouped(arg(1), a.size(8), rank) - reshape(arg(2), per_group)) * rstd;
+  const Term input_gradient = through_standardization(scaled(gradient, grouped(arg(4), a.size(8), rank)), standardized, rstd, dim_range(2, rank + 1));
+  const auto channel_sum = [&](Term x) { return reshape(sum(sum(x, dim_range(3, rank + 1)), {0}), {arg(1)->shape[1]}); };
+  return {reshape(input_gradient, arg(1)->shape), channel_sum(gradient * standardized), channel_sum(gradient)};
+}
+
+}  // namespace
+
+void add_normalization(Registry& ops) {
+  ops.add("_softmax", [](const Args& a) { return softmax(a, false); });
+  ops.add("_safe_softmax", [](const Args& a) { return softmax(a, true); });
+  ops.add("_log_softmax", log_softmax);
+  ops.add("_softmax_backward_data", [](const Args& a) {
+    const Widened arg(a, 0);
+    return arg(1) * (arg(0) - sum(arg(0) * arg(1), softmax_dim(a, 2)));
+  });
+  ops.add("_log_softmax_backward_data", [](const Args& a) {
+    const Widened arg(a, 0);
+    return arg(0) - exp(arg(1)) * sum(arg(0), softmax_dim(a, 2));
+  });
+  ops.add("native_layer_norm", layer_norm);
+  ops.add("native_layer_norm_backward", layer_norm_backward);
+  ops.add("_fused_rms_norm", rms_norm);
+  ops.add("_fused_rms_norm_backward", rms_norm_backward);
+  ops.add("native_group_norm", group_norm);
+  ops.add("native_group_norm_backward", group_norm_backward);
+  ops.add("_native_batch_norm_legit_functional", [](const Args& a) { return batch_norm(a, {true, a.flag(5), 6}); });
+  ops.add("_native_batch_norm_legit_no_training", [](const Args& a) { return batch_norm(a, {true, false, 5}); });
+  ops.add("_native_batch_norm_legit.no_stats", [](const Args& a) { return batch_norm(a, {false, true, 4}); });
+  ops.add("native_batch_norm_backward", [](const Args& a) { return batch_norm_backward(a, 0, a.flag(7), 8); });
+  ops.add("cudnn_batch_norm_backward", [](const Args& a) { return batch_norm_backward(a, 1, true, 7); });
+}
+
+}  // namespace kiln::aten

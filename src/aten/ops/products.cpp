@@ -1,0 +1,127 @@
+// Matrix products and attention. PyTorch's libraries do the work, except for a product with a
+// vector, which is a reduction like any other.
+#include <algorithm>
+
+#include "aten/compose.h"
+
+namespace kiln::aten {
+namespace {
+
+// Below this in any dimension, a product is too light to pay for padded copies.
+constexpr int64_t kSmallestPadded = 128;
+
+// Where the two matrices, and the term to add, are among the arguments.
+struct Form {
+  size_t left;
+  size_t right;
+  bool adds;
+};
+
+Term add_term(const Args& a, Term product) {
+  if (!a.equals(4, 1)) product = product * a.parameter(4);
+  // With beta zero, a NaN in the term is not passed on.
+  return a.equals(3, 0) ? product : product + a.operand(0) * a.parameter(3);
+}
+
+Term as_reduction(const Args& a, Form form) {
+  const Term left = a.operand(form.left);
+  const Term right = a.operand(form.right);
+  Shape rows = left->shape;
+  rows.push_back(a.number(1));
+  Shape columns = right->shape;
+  columns.insert(columns.end() - 2, a.number(1));
+  const Term total = sum(reshape(left, rows) * reshape(right, columns), {left->rank() - 1});
+  const Term product = reshape(total, a.shape());
+  return form.adds ? add_term(a, product) : product;
+}
+
+bool is_column_major(const Layout& layout) {
+  const size_t rank = layout.sizes.size();
+  return layout.strides[rank - 2].is(1) && !layout.strides[rank - 1].is(1);
+}
+
+// Padding for the rows, the inner dimension and the columns. Tensor cores need each matrix's
+// contiguous dimension to be a multiple of 16 bytes.
+std::array<int64_t, 3> choose_padding(const Args& a, Form form) {
+  const Layout& left = a.importer().layout(a.at(form.left).number);
+  const Layout& right = a.importer().layout(a.at(form.right).number);
+  const std::array sizes{left.sizes.end()[-2], left.sizes.back(), right.sizes.back()};
+  const bool uses_tensor_cores = is_half(a.dtype()) || (a.dtype() == DType::kF32 && a.settings().allows_tf32);
+  std::array<int64_t, 3> padding{};
+  if (!a.targets_gpu() || !uses_tensor_cores ||
+      std::ranges::any_of(sizes, [](Expr size) { return size->hint < kSmallestPadded; })) {
+    return padding;
+  }
+  const int64_t unit = 16 / bytes_of(a.dtype());
+  for (const int contiguous : {is_column_major(left) ? 0 : 1, is_column_major(right) ? 1 : 2, 2}) {
+    if (const auto size = sizes[contiguous].constant()) padding[contiguous] = (unit - *size % unit) % unit;
+  }
+  return padding;
+}
+
+// Argument `i` with zeros after its rows and columns, in the memory order that it has.
+Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
+  Term x = a.tensor(i);
+  if (x->rank() < 2 || x->shape.end()[-2].is(1)) rows = 0;
+  if (x->rank() < 1 || x->shape.back().is(1)) columns = 0;
+  if (rows == 0 && columns == 0) return a.importer().in_memory(a.at(i).number, false);
+  // Transposed first, so that a matrix and its transpose share one padded copy.
+  const bool transposes = x->rank() >= 2 && is_column_major(a.importer().layout(a.at(i).number));
+  if (transposes) {
+    std::vector<int> order = dim_range(0, x->rank());
+    std::swap(order.end()[-2], order.back());
+    x = permute(x, order);
+    std::swap(rows, columns);
+  }
+  const Exprs before(x->rank(), a.number(0));
+  Exprs after = before;
+  after.back() = a.number(columns);
+  if (rows != 0) after.end()[-2] = a.number(rows);
+  x = pad(x, before, after);
+  Argument operand = library_operand(x, contiguous_strides(x->shape));
+  if (transposes && operand.layout) {
+    std::swap(operand.layout->sizes.end()[-2], operand.layout->sizes.back());
+    std::swap(operand.layout->strides.end()[-2], operand.layout->strides.back());
+  }
+  return operand;
+}
+
+Term product(const Args& a, Form form) {
+  const Term left = a.tensor(form.left);
+  if (left->dtype != a.dtype() || a.tensor(form.right)->dtype != a.dtype() || (form.adds && a.tensor(0)->dtype != a.dtype())) {
+    throw Unsupported{"its operands' types differ"};
+  }
+  const bool has_vector = a.shape().end()[-2].is(1) || a.shape().back().is(1) || left->shape.back().is(1);
+  if (has_vector && is_float(a.dtype())) return as_reduction(a, form);
+
+  const auto [rows, inner, columns] = choose_padding(a, form);
+  Call call = a.call();
+  call.borrows = call.writes_out = true;
+  if (form.adds) call.arguments[0] = padded(a, 0, rows, columns);
+  call.arguments[form.left] = padded(a, form.left, rows, inner);
+  call.arguments[form.right] = padded(a, form.right, inner, columns);
+  Shape shape = a.shape();
+  shape.end()[-2] = shape.end()[-2] + rows;
+  shape.back() = shape.back() + columns;
+  const Term whole = a.importer().emit_call(std::move(call), {library_result(left, shape, dim_range(0, left->rank()))})[0];
+  return view(whole, a.shape(), a.indices(a.shape()));
+}
+
+Term vector_product(const Args& a, size_t left) {
+  const Term terms = a.operand(left) * a.operand(left + 1);
+  return reshape(sum(terms, {terms->rank() - 1}), a.shape());
+}
+
+}  // namespace
+
+void add_products(Registry& ops) {
+  ops.add("mm bmm", [](const Args& a) { return product(a, {0, 1, false}); });
+  ops.add("addmm baddbmm", [](const Args& a) { return product(a, {1, 2, true}); });
+  ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
+  ops.add("addmv", [](const Args& a) { return add_term(a, vector_product(a, 1)); });
+  for (const char* kind : {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
+    ops.add_library(cat("_scaled_dot_product_", kind, " _scaled_dot_product_", kind, "_backward"));
+  }
+}
+
+}  // namespace kiln::aten

@@ -1,0 +1,44 @@
+#include "base/files.h"
+
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+
+#include "base/error.h"
+
+namespace kiln {
+
+std::string read_file(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail(Fault::kEnvironment, "cannot read ", path, ": ", std::strerror(errno));
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+void write_file(const std::string& path, std::string_view content) {
+  std::ofstream file(path, std::ios::binary);
+  file << content;
+  file.close();
+  if (!file) fail(Fault::kEnvironment, "cannot write ", path, ": ", std::strerror(errno));
+}
+
+TemporaryFolder::TemporaryFolder() {
+  const char* chosen = std::getenv("TMPDIR");
+  const std::string_view parent = chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
+  path_ = cat(parent, "/kiln-XXXXXX");
+  if (mkdtemp(path_.data()) == nullptr) {
+    fail(Fault::kEnvironment, "cannot make a folder in ", parent, ": ", std::strerror(errno),
+         ". Set TMPDIR to a writable folder.");
+  }
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::string TemporaryFolder::file(std::string_view name) const { return cat(path_, '/', name); }
+
+}  // namespace kiln

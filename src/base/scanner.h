@@ -1,0 +1,57 @@
+// Reads the tokens of Kiln's printed forms.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace kiln {
+
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : text_(text) {}
+
+  // The next character that is not white space, or 0 at the end.
+  char peek();
+  bool accept(std::string_view token);
+  void expect(std::string_view token);
+  std::string_view word();
+  int64_t integer();
+  double real();
+  std::string string_literal();
+
+  // Calls `item` for each comma-separated item between the two brackets.
+  template <typename Item>
+  void list(std::string_view open, std::string_view close, Item item) {
+    expect(open);
+    const Nested nested(*this);
+    if (accept(close)) return;
+    item();
+    while (accept(",")) item();
+    expect(close);
+  }
+
+  [[noreturn]] void reject(std::string_view why) const;
+
+  // Bounds the recursion of a parser.
+  class Nested {
+   public:
+    explicit Nested(Scanner& scanner);
+    Nested(const Nested&) = delete;
+    Nested& operator=(const Nested&) = delete;
+    ~Nested() { --scanner_.depth_; }
+
+   private:
+    Scanner& scanner_;
+  };
+
+ private:
+  template <typename Number>
+  Number number(std::string_view what);
+
+  std::string_view text_;
+  size_t position_ = 0;
+  int depth_ = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,37 @@
+#include "base/shared_library.h"
+
+#include <dlfcn.h>
+
+#include "base/error.h"
+
+namespace kiln {
+namespace {
+
+std::unique_ptr<SharedLibrary> adopt(void* handle) {
+  return handle != nullptr ? std::make_unique<SharedLibrary>(handle) : nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<SharedLibrary> SharedLibrary::open(const std::string& path) {
+  return adopt(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL));
+}
+
+std::unique_ptr<SharedLibrary> SharedLibrary::already_loaded(const std::string& name) {
+  return adopt(dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD));
+}
+
+std::string SharedLibrary::last_error() {
+  const char* message = dlerror();
+  return message != nullptr ? message : "unknown error";
+}
+
+SharedLibrary::~SharedLibrary() { dlclose(handle_); }
+
+void* SharedLibrary::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (address == nullptr) fail(Fault::kEnvironment, "cannot find ", name, ": ", last_error());
+  return address;
+}
+
+}  // namespace kiln

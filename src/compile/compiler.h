@@ -1,0 +1,39 @@
+// The pipeline from tensor IR to a program.
+#pragma once
+
+#include "compile/kernel_store.h"
+#include "ir/graph.h"
+#include "runtime/program.h"
+
+namespace kiln {
+
+struct CompileOptions {
+  int cpu_threads = 1;
+  // If set, each stage's output is written to a file whose path starts with this.
+  std::string dump_prefix;
+};
+
+struct Compilation {
+  Program program;
+  int kernels_compiled = 0;
+  int kernels_reused = 0;
+  std::vector<std::pair<std::string, double>> seconds;  // by stage
+};
+
+// Remembers the kernels that it has compiled. Any number of threads may use one.
+class Compiler {
+ public:
+  Compiler();
+  // Generates CUDA for CPU tensors too, and has `emulator` make it into CPU kernels whose work
+  // items are blocks. This tests the GPU's code without a GPU.
+  explicit Compiler(KernelStore::Toolchain emulator);
+
+  bool emulates_gpu() const { return emulates_gpu_; }
+  Compilation compile(ir::Graph& graph, const CompileOptions& options);
+
+ private:
+  KernelStore kernels_;
+  bool emulates_gpu_ = false;
+};
+
+}  // namespace kiln

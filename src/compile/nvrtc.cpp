@@ -1,0 +1,58 @@
+#include <array>
+
+#include "base/error.h"
+#include "base/shared_library.h"
+#include "compile/toolchain.h"
+#include "runtime/cuda_api.h"
+
+namespace kiln {
+namespace {
+
+// PyTorch's own copy suits its driver, so one that is already loaded comes first.
+std::unique_ptr<SharedLibrary> open_nvrtc() {
+  for (const auto opener : {SharedLibrary::already_loaded, SharedLibrary::open}) {
+    for (const char* name : {"libnvrtc.so.14", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}) {
+      if (auto library = opener(name)) return library;
+    }
+  }
+  fail(Fault::kEnvironment,
+       "Kiln needs NVRTC for GPU kernels, and cannot find libnvrtc. PyTorch's CUDA wheels bring it; "
+       "otherwise add the CUDA toolkit's library folder to LD_LIBRARY_PATH.");
+}
+
+struct Nvrtc {
+  Nvrtc() : library(open_nvrtc()) { KILN_NVRTC(KILN_BIND_FUNCTION) }
+
+  std::unique_ptr<SharedLibrary> library;
+  KILN_NVRTC(KILN_DECLARE_FUNCTION)
+};
+
+std::string fetch(void* program, int (*measure)(void*, size_t*), int (*get)(void*, char*)) {
+  size_t size = 0;
+  measure(program, &size);
+  std::string bytes(size, '\0');
+  get(program, bytes.data());
+  return bytes;
+}
+
+}  // namespace
+
+std::string compile_cuda(const std::string& source, int architecture) {
+  static const Nvrtc& nvrtc = *new Nvrtc;
+  void* program = nullptr;
+  if (nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) != 0) {
+    fail(Fault::kEnvironment, "NVRTC cannot create a program");
+  }
+  const std::string target = cat("--gpu-architecture=sm_", architecture);
+  // No contraction, since eager rounds after each operation.
+  const std::array options{target.c_str(), "--std=c++17", "--fmad=false", "-w"};
+  const int status = nvrtc.nvrtcCompileProgram(program, options.size(), options.data());
+  std::string output = status == 0
+                           ? fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+                           : fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+  nvrtc.nvrtcDestroyProgram(&program);
+  if (status != 0) fail(Fault::kEnvironment, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
+  return output;
+}
+
+}  // namespace kiln

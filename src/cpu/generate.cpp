@@ -1,0 +1,410 @@
+// The loops of a CPU kernel. There are four shapes:
+//   elements  vectors along the innermost axis, in blocks that threads share out;
+//   tiles     the same, with loads that run along another axis transposed in registers;
+//   rows      a reduction along memory: one row a work item, vectors along the row;
+//   columns   a reduction across memory: a block of neighbouring rows a work item, one a lane.
+// What does not fill a vector is done by a scalar copy of the loop.
+#include "cpu/generate.h"
+
+#include <algorithm>
+
+#include "cpu/statements.h"
+#include "kernel/axes.h"
+#include "kernel/preludes.h"
+
+namespace kiln::cpu {
+namespace {
+
+using kernel::Code;
+using kernel::Instruction;
+using kernel::Kernel;
+using kernel::kNone;
+using Names = Statements::Names;
+
+constexpr int64_t kElementBlock = 4096;
+constexpr int64_t kTileBlock = 256;
+constexpr int64_t kLongRow = 128;  // pays for several accumulators, which hide an addition's latency
+
+int vector_axis(const Kernel& kernel) {
+  const bool along_rows = kernel::rows_run_along_memory(kernel);
+  return (along_rows ? static_cast<int>(kernel.axes.size()) : kernel.parallel_count()) - 1;
+}
+
+int choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, int axis, const Target& target) {
+  int lanes = target.vector_bytes / 4;
+  if (axis == kNone) return lanes;
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    if (bytes_of(kernel.body[id].dtype) == 8 && sweeps.depends_on(id, axis)) {
+      lanes = target.vector_bytes / 8;
+    }
+  }
+  while (lanes > 4 && kernel.axes[axis].extent->hi < lanes) lanes /= 2;
+  return std::max(lanes, 4);
+}
+
+class Generator {
+ public:
+  Generator(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        target_(target),
+        sweeps_(kernel),
+        out_(kernel),
+        parallel_(kernel.parallel_count()),
+        axis_(vector_axis(kernel)),
+        lanes_(choose_lanes(kernel, sweeps_, axis_, target)),
+        vectors_(kernel, out_, axis_, uses_vectors() ? lanes_ : 1),
+        scalars_(kernel, out_, axis_, 1) {}
+
+  kernel::Source run() {
+    const bool reduces = parallel_ < std::ssize(kernel_.axes);
+    std::vector<int64_t> blocks(parallel_, 1);
+    if (!reduces && uses_vectors()) find_tiles();
+    if (tile_axis_ != kNone) blocks[tile_axis_] = lanes_;
+    if (axis_ != kNone && axis_ < parallel_) {
+      blocks[axis_] = reduces ? column_block() : (tile_axis_ != kNone ? kTileBlock : kElementBlock);
+    }
+    out_.block("for (i64 item = begin; item < end; ++item)", [&] {
+      locate_item(blocks);
+      Names names(kernel_.body.size());
+      if (axis_ == kNone) {
+        write(scalars_, sweeps_.goals(0), names);
+      } else if (!reduces) {
+        elements(names);
+      } else if (axis_ >= parallel_) {
+        row(names);
+      } else {
+        columns(names, blocks[axis_]);
+      }
+    });
+    return finish();
+  }
+
+ private:
+  Expr extent(int axis) const { return kernel_.axes[axis].extent; }
+
+  bool uses_vectors() const {
+    if (axis_ == kNone || extent(axis_)->hi < lanes_) return false;
+    return axis_ < parallel_ || !kernel_.has(Code::kScan);
+  }
+
+  bool has_tail() const { return !uses_vectors() || !sym::is_multiple(extent(axis_), lanes_); }
+
+  int64_t column_block() const {
+    // Wide blocks stream better, but each thread needs some.
+    const int64_t rows = kernel_.row_count()->hint;
+    int64_t block = sweeps_.count() > 1 ? 64 : 512;
+    while (block > 2L * lanes_ && rows / block < 2L * target_.processors) block /= 2;
+    return block;
+  }
+
+  // An axis in blocks gets a range, lo<k> to hi<k>; any other gets its value, a<k>.
+  void locate_item(const std::vector<int64_t>& blocks) {
+    Shape counts;
+    for (int k = 0; k < parallel_; ++k) counts.push_back(sym::ceil_div(extent(k), blocks[k]));
+    out_.source().work = element_count(*kernel_.context, counts);
+    const Exprs position =
+        unflatten(kernel_.context->index(sym::Role::kLane, 0, out_.source().work), counts);
+    for (int k = 0; k < parallel_; ++k) {
+      const std::string value = out_.index(position[k] * blocks[k], [](Expr) { return "item"; });
+      if (blocks[k] == 1) {
+        out_.line("const i64 a", k, " = ", value, ';');
+      } else {
+        out_.line("const i64 lo", k, " = ", value, ", hi", k, " = KILN_MIN(lo", k, " + ", blocks[k],
+                  ", ", out_.index(extent(k)), ");");
+      }
+    }
+  }
+
+  // Writes what `goals` need and `is_ready` accepts.
+  template <typename IsReady>
+  void hoist(Statements& statements, const std::vector<int>& goals, Names& names, IsReady is_ready) {
+    for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
+      const Code code = kernel_.body[id].code;
+      if (code != Code::kReduce && code != Code::kScan && is_ready(id)) statements.write(id, names);
+    }
+  }
+
+  void write(Statements& statements, const std::vector<int>& goals, Names& names) {
+    hoist(statements, goals, names, [](int) { return true; });
+  }
+
+  void hoist_above_vectors(const std::vector<int>& goals, Names& names) {
+    hoist(scalars_, goals, names, [&](int id) { return !sweeps_.depends_on(id, axis_); });
+  }
+
+  // Runs the vector axis, whose variable is declared, up to `end`.
+  template <typename Body>
+  void vector_loop(const std::string& end, const Names& outer, const Body& body) {
+    const std::string a = cat('a', axis_);
+    if (uses_vectors()) {
+      out_.block(cat("for (; ", a, " + ", lanes_, " <= ", end, "; ", a, " += ", lanes_, ')'),
+                 [&] { body(vectors_, Names(outer)); });
+    }
+    if (has_tail()) {
+      out_.block(cat("for (; ", a, " < ", end, "; ++", a, ')'), [&] { body(scalars_, Names(outer)); });
+    }
+  }
+
+  template <typename Body>
+  void reduced_loops(int from, int to, const Body& body) {
+    if (from == to) return body();
+    out_.block(cat("for (i64 a", from, " = 0; a", from, " < ", out_.index(extent(from)), "; ++a", from, ')'),
+               [&] { reduced_loops(from + 1, to, body); });
+  }
+
+  void elements(Names& names) {
+    const std::vector<int>& goals = sweeps_.goals(0);
+    const auto body = [&](Statements& statements, Names inner) { write(statements, goals, inner); };
+    if (tile_axis_ != kNone) return tiles(names, body);
+    hoist_above_vectors(goals, names);
+    out_.line("i64 a", axis_, " = lo", axis_, ';');
+    vector_loop(cat("hi", axis_), names, body);
+  }
+
+  void find_tiles() {
+    const int across = kernel::transposed_axis(kernel_);
+    if (across == kNone || extent(across)->hi < lanes_) return;
+    tile_axis_ = across;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      const Instruction& load = kernel_.body[id];
+      if (load.code != Code::kLoad || !kernel::dependencies(load).empty()) continue;
+      const Expr along = kernel::stride_along(load.expr, kernel_.axes[axis_].variable);
+      const Expr step = kernel::stride_along(load.expr, kernel_.axes[across].variable);
+      if (step && step.is(1) && along && !along.is(0)) tiled_loads_.emplace_back(id, along);
+    }
+  }
+
+  void fill_tile(int id, Expr stride, const Names& names) {
+    const DType dtype = kernel_.body[id].dtype;
+    const std::string from = vectors_.address(id, names);
+    if (bytes_of(dtype) == 4) {
+      return out_.line("transpose_f32((const f32*)(", from, "), ", out_.index(stride), ", (f32*)tile", id, ");");
+    }
+    out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", lanes_, "; ++j) tile", id,
+              "[j * ", lanes_, " + k] = (", from, ")[k * (", out_.index(stride), ") + j];");
+  }
+
+  template <typename Body>
+  void tiles(const Names& names, const Body& body) {
+    const int j = tile_axis_;
+    const std::string across = cat("for (i64 a", j, " = lo", j, "; a", j, " < hi", j, "; ++a", j, ')');
+    out_.line("i64 done = lo", axis_, ';');
+    const std::string head = cat("for (; hi", j, " - lo", j, " == ", lanes_, " && done + ", lanes_,
+                                 " <= hi", axis_, "; done += ", lanes_, ')');
+    out_.block(head, [&] {
+      out_.line("const i64 a", axis_, " = done, a", j, " = lo", j, ';');
+      Names inner = names;
+      for (const auto& [id, stride] : tiled_loads_) {
+        const DType dtype = kernel_.body[id].dtype;
+        out_.line(kernel::memory_type(dtype), " tile", id, '[', lanes_ * lanes_, "];");
+        fill_tile(id, stride, names);
+        inner[id] = cat("load_", dtype, "(tile", id, " + (a", j, " - lo", j, ") * ", lanes_, ')');
+      }
+      out_.block(across, [&] { body(vectors_, inner); });
+    });
+    if (!has_tail() && sym::is_multiple(extent(j), lanes_)) return;
+    out_.block(across, [&] {
+      out_.block(cat("for (i64 a", axis_, " = done; a", axis_, " < hi", axis_, "; ++a", axis_, ')'),
+                 [&] { body(scalars_, names); });
+    });
+  }
+
+  // The reductions and scans that a sweep advances.
+  std::vector<int> accumulations(int sweep) const {
+    std::vector<int> found = sweeps_.needed(sweeps_.goals(sweep), [](int) { return false; });
+    std::erase_if(found, [&](int id) {
+      return kernel_.body[id].code != Code::kReduce && kernel_.body[id].code != Code::kScan;
+    });
+    return found;
+  }
+
+  static std::string identity(const Instruction& reduction) {
+    return kernel::literal(ir::identity(reduction.reducer, reduction.dtype), reduction.dtype);
+  }
+
+  // Writes one element or vector of a sweep. `advance` folds a value into an accumulation.
+  template <typename Advance>
+  void sweep_body(Statements& statements, int sweep, Names& names, const Advance& advance) {
+    const auto is_done = [&](int id) { return !names[id].empty(); };
+    for (const int id : sweeps_.needed(sweeps_.goals(sweep), is_done)) {
+      const Instruction& instruction = kernel_.body[id];
+      if (instruction.code == Code::kReduce || instruction.code == Code::kScan) {
+        names[id] = advance(id, statements.as_vector(instruction.arguments[0], names));
+      } else {
+        statements.write(id, names);
+      }
+    }
+  }
+
+  void fold(Statements& statements, int id, const std::string& target, const std::string& from,
+            const std::string& value) {
+    const Instruction& reduction = kernel_.body[id];
+    statements.combine(target, traits(reduction.reducer).combine, reduction.dtype, from, value, true);
+  }
+
+  void row(Names& names) {
+    const int chains = extent(axis_)->hint >= kLongRow ? 4 : 1;
+    const auto chain = [](int id, int k) { return cat('v', id, '_', k); };
+    for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
+      const std::vector<int>& goals = sweeps_.goals(sweep);
+      hoist(scalars_, goals, names, [&](int id) { return !sweeps_.is_per_element(id); });
+      for (const int id : accumulations(sweep)) {
+        const Instruction& reduction = kernel_.body[id];
+        out_.line(scalars_.type(reduction.dtype, false), " r", id, " = ", identity(reduction), ';');
+        for (int k = 0; k < chains && uses_vectors(); ++k) {
+          out_.line(vectors_.type(reduction.dtype, true), ' ', chain(id, k), " = ",
+                    vectors_.splat(reduction.dtype, identity(reduction)), ';');
+        }
+      }
+      const auto body = [&](Statements& statements, Names inner) {
+        sweep_body(statements, sweep, inner, [&](int id, const std::string& value) {
+          std::string total = cat('r', id);
+          if (statements.width() == 1) {
+            fold(statements, id, total, total, value);
+            return total;
+          }
+          // Rotating the accumulators makes independent chains without unrolling the loop.
+          fold(statements, id, cat(statements.type(kernel_.body[id].dtype, true), " n", id), chain(id, 0), value);
+          for (int k = 0; k < chains; ++k) {
+            out_.line(chain(id, k), " = ", k + 1 < chains ? chain(id, k + 1) : cat('n', id), ';');
+          }
+          return total;
+        });
+      };
+      out_.block("", [&] {
+        reduced_loops(parallel_, axis_, [&] {
+          Names inner = names;
+          hoist_above_vectors(goals, inner);
+          out_.line("i64 a", axis_, " = 0;");
+          vector_loop(out_.index(extent(axis_)), inner, body);
+        });
+      });
+      for (const int id : accumulations(sweep)) {
+        names[id] = cat('r', id);
+        if (!uses_vectors()) continue;
+        for (int k = 1; k < chains; ++k) fold(vectors_, id, chain(id, 0), chain(id, 0), chain(id, k));
+        out_.block("for (int l = 0; l < KILN_LANES; ++l)", [&] {
+          fold(scalars_, id, names[id], names[id], Statements::lane_of(kernel_.body[id].dtype, chain(id, 0)));
+        });
+      }
+    }
+    write(scalars_, sweeps_.row_goals(), names);
+  }
+
+  void columns(const Names& names, int64_t block) {
+    const std::string length = cat("(hi", axis_, " - lo", axis_, ')');
+    const std::string whole = uses_vectors() ? cat(length, " / ", lanes_) : "0";
+    if (uses_vectors()) column_group(vectors_, names, cat("lo", axis_), whole, block / lanes_);
+    if (has_tail()) {
+      const std::string covered = cat(whole, " * ", lanes_);
+      column_group(scalars_, names, cat("lo", axis_, " + ", covered), cat(length, " - ", covered), lanes_);
+    }
+  }
+
+  // Reduces `count` vectors of rows side by side. What belongs to a row is kept in arrays.
+  void column_group(Statements& statements, Names names, const std::string& first,
+                    const std::string& count, int64_t capacity) {
+    const auto each_column = [&](const auto& body) {
+      out_.block("for (i64 u = 0; u < count; ++u)", [&] {
+        out_.line("const i64 a", axis_, " = first + u * ", statements.width(), ';');
+        Names inner = names;
+        body(inner);
+      });
+    };
+    const auto declare = [&](int id, bool is_vector) {
+      out_.line(statements.type(kernel_.body[id].dtype, is_vector), " r", id, '[', capacity, "];");
+    };
+    const auto slot = [](int id) { return cat('r', id, "[u]"); };
+    out_.block("", [&] {
+      out_.line("const i64 first = ", first, ", count = ", count, ';');
+      for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
+        const std::vector<int>& goals = sweeps_.goals(sweep);
+        const std::vector<int> kept = row_values(goals, names);
+        for (const int id : kept) declare(id, statements.varies(id));
+        for (const int id : accumulations(sweep)) declare(id, true);
+        each_column([&](Names& inner) {
+          write(statements, kept, inner);
+          for (const int id : kept) out_.line(slot(id), " = ", inner[id], ';');
+          for (const int id : accumulations(sweep)) {
+            const Instruction& reduction = kernel_.body[id];
+            out_.line(slot(id), " = ", statements.splat(reduction.dtype, identity(reduction)), ';');
+          }
+        });
+        for (const int id : kept) names[id] = slot(id);
+        reduced_loops(parallel_, static_cast<int>(kernel_.axes.size()), [&] {
+          const Names outer = names;
+          hoist_above_vectors(goals, names);
+          each_column([&](Names& inner) {
+            sweep_body(statements, sweep, inner, [&](int id, const std::string& value) {
+              fold(statements, id, slot(id), slot(id), value);
+              return slot(id);
+            });
+          });
+          names = outer;
+        });
+        for (const int id : accumulations(sweep)) names[id] = slot(id);
+      }
+      each_column([&](Names& inner) { write(statements, sweeps_.row_goals(), inner); });
+    });
+  }
+
+  // The values that a sweep's elements read, and that differ between rows but not within one.
+  std::vector<int> row_values(const std::vector<int>& goals, const Names& names) const {
+    std::vector<int> kept;
+    for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
+      if (!sweeps_.is_per_element(id) && kernel_.body[id].code != Code::kReduce) continue;
+      for (const int other : kernel::dependencies(kernel_.body[id])) {
+        if (names[other].empty() && !sweeps_.is_per_element(other) &&
+            sweeps_.depends_on(other, axis_) && std::ranges::count(kept, other) == 0) {
+          kept.push_back(other);
+        }
+      }
+    }
+    return kept;
+  }
+
+  kernel::Source finish() {
+    kernel::Source& source = out_.source();
+    source.width = lanes_;
+    std::string& text = source.definition;
+    text = "(void* const* pointers, const i64* sizes, i64 begin, i64 end) {\n";
+    for (size_t k = 0; k < source.buffers.size(); ++k) {
+      text += cat("  ", out_.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
+    }
+    for (size_t k = 0; k < source.sizes.size(); ++k) text += cat("  const i64 s", k, " = sizes[", k, "];\n");
+    text += out_.body() + "  return 0;\n}\n";
+    for (const Instruction& instruction : kernel_.body) {
+      if (instruction.is_check()) source.checks.push_back({std::string(instruction.origin), instruction.expr});
+    }
+    return std::move(source);
+  }
+
+  const Kernel& kernel_;
+  const Target& target_;
+  kernel::Sweeps sweeps_;
+  kernel::SourceWriter out_;
+  int parallel_;
+  int axis_;  // that vectors run along
+  int lanes_;
+  Statements vectors_;
+  Statements scalars_;
+  int tile_axis_ = kNone;
+  std::vector<std::pair<int, Expr>> tiled_loads_;  // with their strides along the vector axis
+};
+
+}  // namespace
+
+kernel::Source generate(const Kernel& kernel, const Target& target) {
+  return Generator(kernel, target).run();
+}
+
+std::string prelude(int lanes) {
+  return cat("#define KILN_LANES ", lanes, '\n', preludes::vector, preludes::vector_math,
+             preludes::scalar_math, preludes::scalar);
+}
+
+std::string function(const std::string& name, const kernel::Source& source) {
+  return cat("\nint ", name, source.definition);
+}
+
+}  // namespace kiln::cpu

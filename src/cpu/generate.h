@@ -1,0 +1,16 @@
+// C source for CPUs. A kernel does the work items from `begin` to `end`, and holds no threading:
+//   int name(void* const* pointers, const i64* sizes, i64 begin, i64 end)
+#pragma once
+
+#include "ir/target.h"
+#include "kernel/source.h"
+
+namespace kiln::cpu {
+
+kernel::Source generate(const kernel::Kernel& kernel, const Target& target);
+
+// What a unit of kernels with this many lanes starts with.
+std::string prelude(int lanes);
+std::string function(const std::string& name, const kernel::Source& source);
+
+}  // namespace kiln::cpu

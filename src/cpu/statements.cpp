@@ -1,0 +1,254 @@
+#include "cpu/statements.h"
+
+#include <algorithm>
+
+namespace kiln::cpu {
+namespace {
+
+using ir::Op;
+using kernel::Code;
+using kernel::Instruction;
+using kernel::kNone;
+using kernel::value_type;
+
+constexpr std::string_view kEachLane = "for (int l = 0; l < KILN_LANES; ++l) ";
+
+// These are in prelude/vector_math.c, for float32.
+bool is_own_math(Op op, DType dtype) {
+  constexpr std::array kOwn{Op::kExp,  Op::kExpm1, Op::kLog, Op::kLog1p,
+                            Op::kTanh, Op::kErf,   Op::kSin, Op::kCos};
+  return dtype == DType::kF32 && std::ranges::count(kOwn, op) != 0;
+}
+
+// These are in prelude/vector.c, for both float types.
+bool is_vector_arithmetic(Op op) {
+  constexpr std::array kOwn{Op::kFma,  Op::kSqrt, Op::kRsqrt, Op::kFloor, Op::kCeil,
+                            Op::kTrunc, Op::kRint, Op::kAbs,   Op::kMax,   Op::kMin};
+  return std::ranges::count(kOwn, op) != 0;
+}
+
+std::string math_name(Op op, DType dtype) {
+  if (is_own_math(op, dtype)) return cat(traits(op).name, "_f32");
+  return "__builtin_" + kernel::c_math_name(op, dtype);
+}
+
+std::string convert(const std::string& x, DType from, DType to) {
+  if (value_type(from) == value_type(to)) return x;
+  return cat("__builtin_convertvector(", x, ", v", value_type(to), ')');
+}
+
+std::string compare(const std::string& a, Op op, const std::string& b, DType dtype) {
+  const std::string mask = cat('(', a, kernel::infix(op), b, ')');
+  return bytes_of(math_type(dtype)) == 4 ? mask : cat("__builtin_convertvector(", mask, ", vi32)");
+}
+
+std::string vector_cast(DType from, DType to, const std::string& x) {
+  if (to == DType::kBool) return compare(x, Op::kNe, "0", from);
+  if (from == DType::kBool) return convert(cat("(-", x, ')'), from, to);
+  if (is_half(to)) return cat("vround_", to, '(', convert(x, from, to), ')');
+  if (is_float(from) && is_integer(to) && bytes_of(to) < 4) return "";
+  return convert(x, from, to);
+}
+
+std::string mask_op(Op op, const std::string& a, const std::string& b) {
+  switch (op) {
+    case Op::kNot:
+      return cat('~', a);
+    case Op::kAnd:
+    case Op::kMin:
+      return cat(a, " & ", b);
+    case Op::kOr:
+    case Op::kMax:
+      return cat(a, " | ", b);
+    case Op::kXor:
+    case Op::kNe:
+      return cat(a, " ^ ", b);
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
+Statements::Statements(const kernel::Kernel& kernel, kernel::SourceWriter& out, int axis, int width)
+    : kernel_(kernel), out_(out), lanes_(kernel, axis, width), axis_(axis), width_(width) {}
+
+std::string Statements::type(DType dtype, bool is_vector) const {
+  return cat(is_vector && width_ > 1 ? "v" : "", value_type(dtype));
+}
+
+std::string Statements::splat(DType dtype, const std::string& scalar) const {
+  if (width_ == 1) return scalar;
+  return cat("splat_", value_type(dtype), dtype == DType::kBool ? "(-" : "(", scalar, ')');
+}
+
+std::string Statements::as_vector(int id, const Names& names) const {
+  return varies(id) ? names[id] : splat(kernel_.body[id].dtype, names[id]);
+}
+
+std::string Statements::lane_of(DType dtype, const std::string& vector, std::string_view lane) {
+  return cat(dtype == DType::kBool ? "(-" : "(", vector, '[', lane, "])");
+}
+
+std::string Statements::in_lane(int id, const Names& names) const {
+  return varies(id) ? lane_of(kernel_.body[id].dtype, names[id]) : names[id];
+}
+
+std::string Statements::index(Expr e, const Names& names, bool per_lane) {
+  return out_.index(e, [&](Expr variable) -> std::string {
+    const int number = static_cast<int>(variable->value);
+    if (variable->role == sym::Role::kIndirect) return in_lane(number, names);
+    return per_lane && number == axis_ ? cat("(a", number, " + l)") : "";
+  });
+}
+
+std::string Statements::address(int id, const Names& names) {
+  const Instruction& access = kernel_.body[id];
+  return cat(out_.pointer(access.buffer), " + (", index(access.expr, names, false), ')');
+}
+
+std::string Statements::scalar(int id, const Names& names, bool per_lane) {
+  const Instruction& instruction = kernel_.body[id];
+  const auto masked = [&](const std::string& text) {
+    return instruction.mask == kNone ? text : cat(in_lane(instruction.mask, names), " ? ", text, " : 0");
+  };
+  if (instruction.code == Code::kBind) return masked(in_lane(instruction.arguments[0], names));
+  if (instruction.code == Code::kApply) {
+    std::vector<std::string> operands;
+    operands.reserve(3);
+    const int arity = traits(instruction.op).arity;
+    for (int k = 0; k < arity; ++k) operands.push_back(in_lane(instruction.arguments[k], names));
+    const DType from = kernel_.body[instruction.arguments[arity - 1]].dtype;
+    return kernel::scalar_op(instruction.op, from, instruction.dtype, operands, math_name);
+  }
+  std::string position = index(instruction.expr, names, per_lane);
+  if (instruction.code == Code::kIndex) return position;
+  if (instruction.code == Code::kCondition) return position + " >= 0";
+  return masked(kernel::from_memory(instruction.dtype,
+                                    cat(out_.pointer(instruction.buffer), '[', position, ']')));
+}
+
+// Returns an empty string for what has to be done lane by lane.
+std::string Statements::vector_op(Op op, DType from, DType to, std::span<const std::string> x) const {
+  if (op == Op::kCast) return vector_cast(from, to, x[0]);
+  if (op == Op::kWhere) return cat("select_", value_type(to), '(', join(x), ')');
+  if (from == DType::kBool) return mask_op(op, x[0], x.back());
+  if (!kernel::infix(op).empty()) {
+    return traits(op).gives_bool ? compare(x[0], op, x[1], from) : cat(x[0], kernel::infix(op), x[1]);
+  }
+  if (op == Op::kNeg || op == Op::kNot) return cat(op == Op::kNeg ? '-' : '~', x[0]);
+  if (is_float(from)) {
+    if (op == Op::kDiv) return cat(x[0], " / ", x[1]);
+    const bool exists = is_own_math(op, from) || is_vector_arithmetic(op);
+    return exists ? cat('v', traits(op).name, '_', from, '(', join(x), ')') : "";
+  }
+  if (op != Op::kMax && op != Op::kMin) return "";
+  return cat("select_", from, '(', compare(x[0], Op::kLt, x[1], from), ", ",
+             x[op == Op::kMin ? 0 : 1], ", ", x[op == Op::kMin ? 1 : 0], ')');
+}
+
+std::string Statements::vector(int id, const Names& names) {
+  const Instruction& instruction = kernel_.body[id];
+  if (instruction.code == Code::kApply) {
+    std::vector<std::string> operands;
+    operands.reserve(3);
+    const int arity = traits(instruction.op).arity;
+    for (int k = 0; k < arity; ++k) operands.push_back(as_vector(instruction.arguments[k], names));
+    const DType from = kernel_.body[instruction.arguments[arity - 1]].dtype;
+    return vector_op(instruction.op, from, instruction.dtype, operands);
+  }
+  const Expr step = lanes_.step(id);
+  if (instruction.code == Code::kBind || !step) return "";
+  const Expr e = instruction.expr;
+  const bool is_condition = instruction.code == Code::kCondition;
+  DType dtype = instruction.dtype;
+  if (is_condition) dtype = e->lo >= INT32_MIN && e->hi <= INT32_MAX ? DType::kI32 : DType::kI64;
+  const std::string ramp =
+      cat('(', splat(dtype, index(e, names, false)), " + ", convert("lane_numbers()", DType::kI32, dtype),
+          " * ", splat(dtype, out_.index(step)), ')');
+  return is_condition ? compare(splat(dtype, "0"), Op::kLe, ramp, dtype) : ramp;
+}
+
+void Statements::fill_lanes(const std::string& target, DType dtype, const std::string& scalar) {
+  out_.line(kEachLane, target, dtype == DType::kBool ? "[l] = -(" : "[l] = (", scalar, ");");
+}
+
+void Statements::combine(const std::string& target, Op op, DType dtype, const std::string& a,
+                         const std::string& b, bool is_vector) {
+  const std::array operands{a, b};
+  out_.line(target, " = ",
+            is_vector && width_ > 1 ? vector_op(op, dtype, dtype, operands)
+                                    : kernel::scalar_op(op, dtype, dtype, operands, math_name),
+            ';');
+}
+
+void Statements::load(int id, const Names& names) {
+  const Instruction& load = kernel_.body[id];
+  const std::string name = cat('t', id);
+  const std::string declaration = cat(type(load.dtype, true), ' ', name);
+  if (!lanes_.is_contiguous(id)) {
+    out_.line(declaration, " = {0};");
+    return fill_lanes(name, load.dtype, scalar(id, names, true));
+  }
+  const std::string whole = cat("load_", load.dtype, '(', address(id, names), ')');
+  if (load.mask == kNone) return out_.line(declaration, " = ", whole, ';');
+  const std::string& mask = names[load.mask];
+  out_.line(declaration, " = {0};");
+  out_.line("if (", varies(load.mask) ? "all_lanes" : "", '(', mask, ")) ", name, " = ", whole, ';');
+  if (!varies(load.mask)) return;
+  out_.block(cat("else if (any_lane(", mask, "))"),
+             [&] { fill_lanes(name, load.dtype, scalar(id, names, true)); });
+}
+
+void Statements::store(int id, const Names& names) {
+  const Instruction& store = kernel_.body[id];
+  const int value = store.arguments[0];
+  if (varies(id) && lanes_.is_contiguous(id)) {
+    const std::string where = address(id, names);
+    const std::string old = store.accumulates ? cat("load_", store.dtype, '(', where, ") + ") : "";
+    return out_.line("store_", store.dtype, '(', where, ", ", old, as_vector(value, names), ");");
+  }
+  out_.line(varies(id) ? kEachLane : "", out_.pointer(store.buffer), '[',
+            index(store.expr, names, varies(id)), store.accumulates ? "] += " : "] = ",
+            kernel::to_memory(store.dtype, in_lane(value, names)), ';');
+}
+
+void Statements::check(int id, const Names& names) {
+  const Instruction& check = kernel_.body[id];
+  const auto earlier = std::count_if(kernel_.body.begin(), kernel_.body.begin() + id,
+                                     std::mem_fn(&Instruction::is_check));
+  const std::string value = in_lane(check.arguments[0], names);
+  const std::string failed = check.code == Code::kBind
+                                 ? cat("(u64)", value, " >= (u64)(", out_.index(check.expr), ')')
+                                 : value + " == 0";
+  out_.line(varies(id) ? kEachLane : "", "if (",
+            check.mask == kNone ? "" : in_lane(check.mask, names) + " && ", failed, ") return ",
+            earlier + 1, ';');
+}
+
+void Statements::write(int id, Names& names) {
+  const Instruction& instruction = kernel_.body[id];
+  if (instruction.code == Code::kConstant) {
+    names[id] = kernel::literal(instruction.scalar, instruction.dtype);
+    return;
+  }
+  const std::string name = cat('t', id);
+  if (instruction.is_check()) check(id, names);
+  if (instruction.code == Code::kStore) {
+    store(id, names);
+  } else if (instruction.code == Code::kNonzero) {
+    // It has no value.
+  } else if (!varies(id)) {
+    out_.line(value_type(instruction.dtype), ' ', name, " = ", scalar(id, names, false), ';');
+  } else if (instruction.code == Code::kLoad) {
+    load(id, names);
+  } else if (const std::string whole = vector(id, names); !whole.empty()) {
+    out_.line(type(instruction.dtype, true), ' ', name, " = ", whole, ';');
+  } else {
+    out_.line(type(instruction.dtype, true), ' ', name, " = {0};");
+    fill_lanes(name, instruction.dtype, scalar(id, names, true));
+  }
+  names[id] = name;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,151 @@
+#include "cuda/launch_shape.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernel/axes.h"
+
+namespace kiln::cuda {
+namespace {
+
+using kernel::Code;
+using kernel::Instruction;
+using kernel::Kernel;
+using kernel::kNone;
+
+constexpr int64_t kBlock = 256;
+constexpr int64_t kLargestBlock = 1024;
+constexpr int kMaxLanes = 8;
+constexpr int kMaxUnrolled = 8;
+constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
+
+int64_t power_of_two(int64_t at_least, int64_t lo, int64_t hi) {
+  const auto rounded = std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, hi)));
+  return std::clamp(static_cast<int64_t>(rounded), lo, hi);
+}
+
+void choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, const Target& target,
+                  LaunchShape& shape) {
+  if (shape.axis == kNone || kernel.has(Code::kScan)) return;
+  const Expr extent = kernel.axes[shape.axis].extent;
+  int narrowest = 8;
+  bool has_atomics = false;
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    const Instruction& access = kernel.body[id];
+    has_atomics |= access.accumulates;
+    if (access.is_access() && sweeps.depends_on(id, shape.axis) && sweeps.is_per_element(id)) {
+      narrowest = std::min(narrowest, bytes_of(access.dtype));
+    }
+  }
+  int lanes = std::min(target.vector_bytes / narrowest, kMaxLanes);
+  // A small kernel ends soonest when spread over the most threads.
+  const int64_t elements = kernel.row_count()->hint * kernel.row_length()->hint;
+  const bool is_one_long_row = kernel.axes[shape.axis].reduced && extent->hint > kLargestBlock;
+  while (lanes > 1 && elements / lanes < target.processors * 128L && !is_one_long_row) lanes /= 2;
+  int packed = lanes;
+  while (!sym::is_multiple(extent, packed)) packed /= 2;
+  // Atomics are quickest when a warp's addresses are neighbours.
+  shape.packed = (packed * 2 >= lanes && !has_atomics) || extent->hint < 32L * lanes;
+  shape.lanes = shape.packed ? packed : lanes;
+}
+
+// Two accesses that disagree about the innermost axis can both use whole 32-byte sectors, if a warp
+// covers a small tile.
+void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
+  const int across = kernel::transposed_axis(kernel);
+  if (across == kNone || !shape.packed) return;
+  std::vector<Digit> low;
+  for (const auto& [axis, most] : {std::pair{shape.axis, shape.lanes >= 4 ? 2 : 4}, {across, 16}}) {
+    Digit& high = *std::ranges::find(shape.row_digits, axis, &Digit::axis);
+    const int64_t size = std::clamp<int64_t>(high.extent->hi, 1, most);
+    low.push_back({axis, kernel.context->constant(size)});
+    high = {axis, sym::ceil_div(high.extent, size), size};
+  }
+  shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
+}
+
+void shape_rows(int64_t rows, int64_t length, const Target& target, LaunchShape& shape) {
+  // About three units a thread, or fewer if the rows alone cannot fill the device.
+  int64_t threads = power_of_two((length + 2) / 3, 1, kLargestBlock);
+  const int64_t most = power_of_two(length, 1, kLargestBlock);
+  while (threads < most && rows * threads < target.processors * 512L) threads *= 2;
+  if (threads == kLargestBlock && length <= 4 * threads && rows > target.processors) threads /= 2;
+  shape.threads_per_row = static_cast<int>(threads);
+  shape.rows_per_block = static_cast<int>(std::max<int64_t>(128 / threads, 1));
+}
+
+void shape_columns(int64_t rows, int64_t across, int64_t length, const Target& target,
+                   LaunchShape& shape) {
+  shape.row_is_fastest = true;
+  const bool fills_device = rows >= target.processors * 1024L || length <= 4;
+  if (fills_device && length <= 512) {
+    shape.rows_per_block = kBlock;
+    return;
+  }
+  int64_t width = power_of_two(across, 1, 32);
+  while (width > 4 && rows / width < target.processors) width /= 2;
+  const bool is_short_of_blocks = width <= 8 && rows / width < target.processors;
+  const int64_t threads = is_short_of_blocks && shape.lanes <= 2 ? kLargestBlock : kBlock;
+  shape.rows_per_block = static_cast<int>(width);
+  shape.threads_per_row = static_cast<int>(power_of_two(length, 32 / width, threads / width));
+}
+
+int choose_unrolling(const Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape) {
+  const Expr length = count(*kernel.context, shape.element_digits);
+  if (length->lo < 1 || length->hi > int64_t{kMaxUnrolled} * shape.threads_per_row ||
+      kernel.has(Code::kScan)) {
+    return 0;
+  }
+  const int turns = static_cast<int>((length->hi - 1) / shape.threads_per_row) + 1;
+  int bytes = 0;
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    const Instruction& load = kernel.body[id];
+    if (load.code != Code::kLoad || !sweeps.is_per_element(id)) continue;
+    bytes += shape.packed ? bytes_of(load.dtype) : std::max(bytes_of(load.dtype), 4);
+  }
+  const int budget = shape.threads() > 512 ? kRegisterBytes / 2 : kRegisterBytes;
+  return turns == 1 || turns * shape.lanes * bytes <= budget ? turns : 0;
+}
+
+}  // namespace
+
+Expr units(const Kernel& kernel, const LaunchShape& shape, int axis) {
+  const Expr extent = kernel.axes[axis].extent;
+  if (axis != shape.axis) return extent;
+  return shape.packed ? extent / shape.lanes : sym::ceil_div(extent, shape.lanes);
+}
+
+Expr count(sym::Context& context, const std::vector<Digit>& digits) {
+  Expr total = context.constant(1);
+  for (const Digit& digit : digits) total = total * digit.extent;
+  return total;
+}
+
+LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& sweeps,
+                                const Target& target) {
+  const int axes = static_cast<int>(kernel.axes.size());
+  const int parallel = kernel.parallel_count();
+  const bool along_rows = kernel.has(Code::kScan) || kernel::rows_run_along_memory(kernel);
+  LaunchShape shape{.axis = (along_rows ? axes : parallel) - 1};
+  choose_lanes(kernel, sweeps, target, shape);
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    (axis < parallel ? shape.row_digits : shape.element_digits)
+        .push_back({axis, units(kernel, shape, axis)});
+  }
+  const int64_t rows = count(*kernel.context, shape.row_digits)->hint;
+  if (parallel == axes) {
+    tile_transposition(kernel, shape);
+    shape.rows_per_block = rows < target.processors * kBlock ? 128 : kBlock;
+    return shape;
+  }
+  const int64_t length = count(*kernel.context, shape.element_digits)->hint;
+  if (along_rows) {
+    shape_rows(rows, length, target, shape);
+  } else {
+    shape_columns(rows, shape.row_digits[0].extent->hint, length, target, shape);
+  }
+  shape.unrolled = choose_unrolling(kernel, sweeps, shape);
+  return shape;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,42 @@
+// How a kernel's loops map onto threads.
+#pragma once
+
+#include "ir/target.h"
+#include "kernel/sweeps.h"
+
+namespace kiln::cuda {
+
+// One digit of a thread's position: it adds weight * digit to an axis, counted in units.
+struct Digit {
+  int axis;
+  Expr extent;
+  int64_t weight = 1;
+};
+
+struct LaunchShape {
+  // Each thread takes `lanes` elements of this axis at a time, which make a unit.
+  int axis = kernel::kNone;
+  int lanes = 1;
+  // Packed lanes are neighbours, and move as one access where alignment allows. Otherwise they
+  // lie a whole axis of units apart, which suits any size and still keeps loads in flight.
+  bool packed = true;
+
+  std::vector<Digit> row_digits;      // over the parallel axes, fastest first
+  std::vector<Digit> element_digits;  // over the reduced axes
+
+  int rows_per_block = 1;
+  int threads_per_row = 1;
+  bool row_is_fastest = false;  // neighbouring threads take neighbouring rows
+  // If not zero, each thread takes this many units of its row, and keeps its loads in registers.
+  int unrolled = 0;
+
+  int threads() const { return rows_per_block * threads_per_row; }
+};
+
+Expr units(const kernel::Kernel& kernel, const LaunchShape& shape, int axis);
+Expr count(sym::Context& context, const std::vector<Digit>& digits);
+
+LaunchShape choose_launch_shape(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps,
+                                const Target& target);
+
+}  // namespace kiln::cuda

@@ -1,0 +1,145 @@
+// What generated CUDA kernels are written in. It includes nothing, so that NVRTC is quick, and it
+// also compiles as host C++ for the emulator in tests/.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+
+#define KILN_INLINE static __device__ __forceinline__
+
+// N neighbouring elements, moved 16 bytes at a time.
+template <typename T, int N>
+struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T lane[N];
+};
+
+KILN_INLINE f32 f32_from_bits(u32 bits) { return __uint_as_float(bits); }
+KILN_INLINE f64 f64_from_bits(u64 bits) { return __longlong_as_double(bits); }
+KILN_INLINE f32 rsqrt_f32(f32 x) { return rsqrtf(x); }
+KILN_INLINE f64 rsqrt_f64(f64 x) { return rsqrt(x); }
+KILN_INLINE f64 max_f64(f64 a, f64 b) { return a != a || a > b ? a : b; }
+KILN_INLINE f64 min_f64(f64 a, f64 b) { return a != a || a < b ? a : b; }
+
+// 16-bit floats are held as float32 values that are already rounded.
+KILN_INLINE f32 widen_bf16(u16 half) { return __uint_as_float((u32)half << 16); }
+KILN_INLINE u16 narrow_bf16(f32 x) { return __float_as_uint(x) >> 16; }
+
+#if __CUDA_ARCH__ >= 800
+// The paired conversion is the fast one, and with a zero partner its result is the float32.
+KILN_INLINE f32 round_bf16(f32 x) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+}
+KILN_INLINE f32 max_f32(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+KILN_INLINE f32 min_f32(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+KILN_INLINE f32 round_bf16(f32 x) {
+  u32 bits = __float_as_uint(x);
+  return __uint_as_float(x != x ? 0x7fff0000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+KILN_INLINE f32 max_f32(f32 a, f32 b) { return a != a || a > b ? a : b; }
+KILN_INLINE f32 min_f32(f32 a, f32 b) { return a != a || a < b ? a : b; }
+#endif
+
+#ifdef __CUDA_ARCH__
+KILN_INLINE f32 widen_f16(u16 half) {
+  f32 x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+  return x;
+}
+KILN_INLINE u16 narrow_f16(f32 x) {
+  u16 half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+  return half;
+}
+#else
+KILN_INLINE f32 widen_f16(u16 half) { return __builtin_bit_cast(_Float16, half); }
+KILN_INLINE u16 narrow_f16(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
+#endif
+KILN_INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
+
+KILN_INLINE void atomic_add(f32* to, f32 x) { atomicAdd(to, x); }
+KILN_INLINE void atomic_add(f64* to, f64 x) { atomicAdd(to, x); }
+KILN_INLINE void atomic_add(i32* to, i32 x) { atomicAdd(to, x); }
+KILN_INLINE void atomic_add(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
+
+// Stops the device as a failed assertion in one of PyTorch's kernels does.
+static __device__ __noinline__ void index_out_of_range(const char* op) {
+  __assertfail("index out of range", "kiln", 0, op, 1);
+}
+
+// Combines each of the N `values` over the threads that share a row, and gives all of them the
+// results. There are COUNT such threads, STRIDE apart; STRIDE is at most a warp.
+template <int COUNT, int STRIDE, int N, typename T, typename Combine>
+KILN_INLINE void reduce_row(T* values, void* shared, Combine combine) {
+  constexpr int kSpan = COUNT * STRIDE;
+#pragma unroll
+  for (int distance = STRIDE; distance < (kSpan < 32 ? kSpan : 32); distance *= 2) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      values[n] = combine(values[n], (T)__shfl_xor_sync(0xffffffff, +values[n], distance));
+    }
+  }
+  if (kSpan <= 32) return;
+  constexpr int kWarps = kSpan <= 32 ? 1 : kSpan / 32;
+  T* partials = (T*)shared;
+  const int warp = threadIdx.x / 32;
+  const int column = threadIdx.x % STRIDE;
+  if (threadIdx.x % 32 < STRIDE) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) partials[(warp * N + n) * STRIDE + column] = values[n];
+  }
+  __syncthreads();
+  partials += warp / kWarps * kWarps * N * STRIDE + column;
+#pragma unroll
+  for (int n = 0; n < N; ++n) values[n] = partials[n * STRIDE];
+#pragma unroll 4
+  for (int other = 1; other < kWarps; ++other) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[n] = combine(values[n], partials[(other * N + n) * STRIDE]);
+  }
+  __syncthreads();
+}
+
+// The running combination over COUNT neighbouring threads, continuing from `carry`, which is then
+// advanced past all of them.
+template <int COUNT, typename T, typename Combine>
+KILN_INLINE T scan_row(T value, T& carry, void* shared, Combine combine) {
+  constexpr int kWidth = COUNT < 32 ? COUNT : 32;
+#pragma unroll
+  for (int distance = 1; distance < kWidth; distance *= 2) {
+    const T before = (T)__shfl_up_sync(0xffffffff, +value, distance);
+    if (threadIdx.x % kWidth >= distance) value = combine(before, value);
+  }
+  const T total = (T)__shfl_sync(0xffffffff, +value, threadIdx.x % 32 | (kWidth - 1));
+  if (COUNT <= 32) {
+    value = combine(carry, value);
+    carry = combine(carry, total);
+    return value;
+  }
+  constexpr int kWarps = COUNT / kWidth;
+  T* totals = (T*)shared;
+  const int warp = threadIdx.x / 32;
+  if (threadIdx.x % 32 == 0) totals[warp] = total;
+  __syncthreads();
+  for (int other = warp / kWarps * kWarps, end = other + kWarps; other < end; ++other) {
+    if (other == warp) value = combine(carry, value);
+    carry = combine(carry, totals[other]);
+  }
+  __syncthreads();
+  return value;
+}

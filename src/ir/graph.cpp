@@ -1,0 +1,18 @@
+#include "ir/graph.h"
+
+namespace kiln::ir {
+
+Value Graph::add(Node node) {
+  node.graph = this;
+  if (node.origin.empty()) node.origin = origin_;
+  return put_back(std::make_unique<Node>(std::move(node)));
+}
+
+void Graph::set_origin(std::string_view name) { origin_ = *origins_.emplace(name).first; }
+
+Value Graph::put_back(std::unique_ptr<Node> node) {
+  node->id = static_cast<int>(nodes_.size());
+  return nodes_.emplace_back(std::move(node)).get();
+}
+
+}  // namespace kiln::ir

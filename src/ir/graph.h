@@ -1,0 +1,139 @@
+// Tensor IR: a list of immutable values in an order where operands come first.
+#pragma once
+
+#include <memory>
+#include <unordered_set>
+#include <utility>
+
+#include "ir/scalar.h"
+#include "runtime/call.h"
+
+namespace kiln::ir {
+
+enum class Prim : uint8_t {
+  // Argument `number`. A Python number has the opaque type, and binds the size in `expr`.
+  kInput,
+  // `scalar` everywhere.
+  kConstant,
+  // The integer `expr`, over the result's dimensions.
+  kIndex,
+  // `op` on operands of the result's shape.
+  kPointwise,
+  // Element i is operand 0 at `map`(i), or `scalar` where one of `conditions` is negative.
+  // Further operands, of the result's shape, give the variables x0, x1, ... of `map`, each checked
+  // against its entry in `bounds`.
+  kView,
+  // The operands joined along dims[0].
+  kConcat,
+  // `reducer` over `dims`, which stay as size one.
+  kReduce,
+  // The running `reducer` along dims[0].
+  kScan,
+  // Operand 0 with element i of operand 1 stored at `map`(i), or added there if `accumulates`.
+  // Further operands are indices, as for a view.
+  kScatter,
+  // Memory whose content is never read.
+  kEmpty,
+  // The operand in memory. If `fresh`, it shares that memory with no input or other fresh copy.
+  kCopy,
+  // Overwrites operand 0, an input, with operand 1. Every other use of the input sees the old value.
+  kWrite,
+  // Has the host make `call`. Its operands are in memory.
+  kCall,
+  // Result `number` of a call; `fresh` as for a copy. A Python number binds the size in `expr`.
+  kResult,
+  // Ends the graph; the results are the arguments of `call`.
+  kReturn,
+};
+
+struct PrimTraits {
+  std::string_view name;
+};
+
+inline constexpr std::array<PrimTraits, 15> kPrims{{{"input"}, {"constant"}, {"index"},
+    {"pointwise"}, {"view"}, {"concat"}, {"reduce"}, {"scan"}, {"scatter"}, {"empty"}, {"copy"},
+    {"write"}, {"call"}, {"result"}, {"return"}}};
+
+class Graph;
+
+struct Node {
+  Prim prim = Prim::kConstant;
+  DType dtype = DType::kOpaque;
+  Device device;
+  Shape shape;
+  std::vector<Node*> operands;
+
+  Op op = Op::kNeg;
+  Reducer reducer = Reducer::kSum;
+  Scalar scalar;
+  Expr expr;
+  int number = 0;
+  std::vector<int> dims;
+  Exprs map;
+  Exprs conditions;
+  Exprs bounds;
+  bool accumulates = false;
+  bool fresh = false;
+  bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
+  std::unique_ptr<Call> call;
+
+  // A value with strides is computed once, and lives in memory unless fusion finds no need.
+  // One without is recomputed by each kernel that uses it.
+  std::optional<Exprs> strides;
+
+  std::string_view origin;  // the ATen op that it came from
+  Graph* graph = nullptr;
+  int id = 0;  // its position in the graph
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  bool is_plain_view() const {
+    return prim == Prim::kView && operands.size() == 1 && conditions.empty();
+  }
+  // Whether its memory is filled by someone other than Kiln's kernels.
+  bool is_external() const { return prim == Prim::kInput || prim == Prim::kResult; }
+};
+
+using Value = Node*;
+
+class Graph {
+ public:
+  Graph() : context_(std::make_shared<sym::Context>()) {}
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() = default;
+
+  sym::Context& context() const { return *context_; }
+  const std::shared_ptr<sym::Context>& shared_context() const { return context_; }
+  const std::vector<std::unique_ptr<Node>>& nodes() const { return nodes_; }
+  size_t size() const { return nodes_.size(); }
+
+  Value add(Node node);
+  // Names the origin of the nodes added from now on.
+  void set_origin(std::string_view name);
+
+  // A pass that inserts or drops nodes takes them all out, and puts back those it keeps.
+  std::vector<std::unique_ptr<Node>> take_nodes() { return std::exchange(nodes_, {}); }
+  Value put_back(std::unique_ptr<Node> node);
+
+ private:
+  std::shared_ptr<sym::Context> context_;
+  std::vector<std::unique_ptr<Node>> nodes_;
+  std::unordered_set<std::string> origins_;
+  std::string_view origin_;
+};
+
+inline sym::Context& context_of(const Node* value) { return value->graph->context(); }
+inline Expr element_count(const Node* value) {
+  return kiln::element_count(context_of(value), value->shape);
+}
+// The variables i0, i1, ... that range over `shape`.
+inline Exprs dim_variables(sym::Context& context, const Shape& shape) {
+  return context.indices(sym::Role::kDim, shape);
+}
+
+std::string print(const Graph& graph);
+std::unique_ptr<Graph> parse(std::string_view text);
+// Throws if the graph is malformed, naming the node and the stage that produced it.
+void verify(const Graph& graph, std::string_view stage);
+
+}  // namespace kiln::ir

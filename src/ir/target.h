@@ -1,0 +1,22 @@
+// What the compiler needs to know about the processor that a device's kernels run on.
+#pragma once
+
+#include <map>
+
+#include "base/dtype.h"
+
+namespace kiln {
+
+struct Target {
+  bool is_gpu = false;
+  int processors = 1;     // threads on a CPU, multiprocessors on a GPU
+  int vector_bytes = 16;  // the widest register of a CPU, or access of a GPU
+  int architecture = 0;   // a GPU's compute capability, such as 90
+
+  // How many simple instructions on elements take as long as starting one more kernel.
+  double launch_cost() const { return is_gpu ? 5e5 * processors : 2e4; }
+};
+
+using Targets = std::map<Device, Target>;
+
+}  // namespace kiln

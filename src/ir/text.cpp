@@ -1,0 +1,158 @@
+// The printed form of tensor IR, and its parser:
+//
+//   size s0 from 2 to 1024 hint 8
+//   %0 = input f32[s0, 4] cpu () number 0 strides [4, 1]
+//   %1 = view f32[4, s0] cpu (%0) map [i1, i0] from "aten.t.default"
+#include "ir/graph.h"
+
+namespace kiln::ir {
+namespace {
+
+struct ListAttribute {
+  std::string_view name;
+  Exprs Node::* member;
+};
+
+// Bounds come first, since they define the variables that the map uses.
+constexpr std::array<ListAttribute, 3> kLists{
+    {{"bounds", &Node::bounds}, {"map", &Node::map}, {"conditions", &Node::conditions}}};
+
+struct FlagAttribute {
+  std::string_view name;
+  bool Node::* member;
+};
+
+constexpr std::array<FlagAttribute, 3> kFlags{
+    {{"accumulates", &Node::accumulates}, {"fresh", &Node::fresh}, {"unaligned", &Node::unaligned}}};
+
+bool has_reducer(const Node& node) { return node.prim == Prim::kReduce || node.prim == Prim::kScan; }
+
+std::string print(const Node& node) {
+  std::string line = cat('%', node.id, " = ", kPrims[static_cast<int>(node.prim)].name);
+  if (node.prim == Prim::kPointwise) line += cat('.', traits(node.op).name);
+  if (has_reducer(node)) line += cat('.', traits(node.reducer).name);
+  line += cat(' ', node.dtype, '[', join(node.shape), "] ", node.device, " (",
+              join(node.operands, ", ", [](Value operand) { return cat('%', operand->id); }), ')');
+  if (node.is_external()) line += cat(" number ", node.number);
+  if (node.prim == Prim::kConstant || !node.conditions.empty()) {
+    line += cat(" scalar ", scalar_text(node.scalar, node.dtype));
+  }
+  if (node.expr) line += cat(" expr ", node.expr);
+  if (!node.dims.empty()) line += cat(" dims [", join(node.dims), ']');
+  for (const auto& [name, member] : kLists) {
+    if (!(node.*member).empty()) line += cat(' ', name, " [", join(node.*member), ']');
+  }
+  for (const auto& [name, member] : kFlags) {
+    if (node.*member) line += cat(' ', name);
+  }
+  if (node.strides) line += cat(" strides [", join(*node.strides), ']');
+  if (node.call) line += cat(" call ", *node.call);
+  if (!node.origin.empty()) line += cat(" from ", quoted(node.origin));
+  return line + '\n';
+}
+
+class Parser {
+ public:
+  Parser(std::string_view text, Graph& graph) : in_(text), graph_(graph) {}
+
+  void run() {
+    while (in_.accept("size")) size();
+    while (in_.peek() != '\0') node();
+  }
+
+ private:
+  template <typename Enum, typename Table>
+  Enum named(const Table& table) {
+    const std::string_view name = in_.word();
+    const auto found = find_named<Enum>(table, name);
+    if (!found) in_.reject(cat("unknown name ", name));
+    return *found;
+  }
+
+  int64_t integer_after(std::string_view keyword) {
+    in_.expect(keyword);
+    return in_.integer();
+  }
+
+  Exprs exprs(const sym::VariableLookup& variable = {}) {
+    Exprs list;
+    in_.list("[", "]", [&] { list.push_back(sym::parse(in_, graph_.context(), variable)); });
+    return list;
+  }
+
+  void size() {
+    in_.expect(cat('s', graph_.context().sizes().size()));
+    const int64_t lo = integer_after("from");
+    const int64_t hi = integer_after("to");
+    if (lo > hi) in_.reject("empty range");
+    graph_.context().new_size(lo, hi, integer_after("hint"));
+  }
+
+  void node() {
+    if (integer_after("%") != std::ssize(graph_)) in_.reject("values must be numbered in order");
+    in_.expect("=");
+    Node node{.prim = named<Prim>(kPrims)};
+    if (node.prim == Prim::kPointwise || has_reducer(node)) in_.expect(".");
+    if (node.prim == Prim::kPointwise) node.op = named<Op>(kOps);
+    if (has_reducer(node)) node.reducer = named<Reducer>(kReducers);
+    node.dtype = named<DType>(kDTypes);
+    node.shape = exprs();
+    if (!in_.accept("cpu")) node.device.cuda_index = static_cast<int>(integer_after("cuda:"));
+    in_.list("(", ")", [&] {
+      const int64_t id = integer_after("%");
+      if (id < 0 || id >= std::ssize(graph_)) in_.reject("operand is not defined yet");
+      node.operands.push_back(graph_.nodes()[id].get());
+    });
+    attributes(node);
+    graph_.set_origin(in_.accept("from") ? in_.string_literal() : "");
+    graph_.add(std::move(node));
+  }
+
+  void attributes(Node& node) {
+    const bool over_updates = node.prim == Prim::kScatter && node.operands.size() > 1;
+    const auto variable = [&](sym::Role role, int64_t number) -> Expr {
+      if (role != sym::Role::kDim && role != sym::Role::kIndirect) return {};
+      const Shape& domain = over_updates ? node.operands[1]->shape : node.shape;
+      const Exprs& extents = role == sym::Role::kDim ? domain : node.bounds;
+      if (number >= std::ssize(extents)) return {};
+      return graph_.context().index(role, number, extents[number]);
+    };
+    if (in_.accept("number")) node.number = static_cast<int>(in_.integer());
+    if (in_.accept("scalar")) {
+      node.scalar = is_float(node.dtype) ? Scalar::of_real(node.dtype, in_.real())
+                                         : Scalar::of_integer(node.dtype, in_.integer());
+    }
+    if (in_.accept("expr")) node.expr = sym::parse(in_, graph_.context(), variable);
+    if (in_.accept("dims")) {
+      in_.list("[", "]", [&] { node.dims.push_back(static_cast<int>(in_.integer())); });
+    }
+    for (const auto& [name, member] : kLists) {
+      if (in_.accept(name)) node.*member = exprs(variable);
+    }
+    for (const auto& [name, member] : kFlags) node.*member = in_.accept(name);
+    if (in_.accept("strides")) node.strides = exprs();
+    if (in_.accept("call")) node.call = std::make_unique<Call>(parse_call(in_, graph_.context()));
+  }
+
+  Scanner in_;
+  Graph& graph_;
+};
+
+}  // namespace
+
+std::string print(const Graph& graph) {
+  std::string text;
+  for (const Expr size : graph.context().sizes()) {
+    text += cat("size ", size, " from ", size->lo, " to ", size->hi, " hint ", size->hint, '\n');
+  }
+  for (const auto& node : graph.nodes()) text += print(*node);
+  return text;
+}
+
+std::unique_ptr<Graph> parse(std::string_view text) {
+  auto graph = std::make_unique<Graph>();
+  Parser(text, *graph).run();
+  return graph;
+}
+
+}  // namespace kiln::ir

@@ -1,0 +1,274 @@
+// Each materialized value and each call starts as a task. In the graph's order, a new task joins
+// those that it reads from, and then those that read the same memory, largest traffic first.
+#include "kernel/fusion.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "kernel/axes.h"
+#include "kernel/expand.h"
+#include "kernel/group.h"
+#include "kernel/split.h"
+#include "kernel/task_graph.h"
+
+namespace kiln::kernel {
+namespace {
+
+using ir::Node;
+using ir::Prim;
+
+// Joining a distant reader would keep one of the two results alive for the whole distance.
+constexpr int kSiblingDistance = 64;
+constexpr int kSiblingsTried = 4;
+
+struct Task {
+  const Node* node;
+  std::optional<Kernel> kernel;
+  std::optional<Group> group;  // held by leaders that can still fuse
+};
+
+struct Candidate {
+  int task;
+  bool is_producer;
+  int64_t bytes;
+  auto rank() const { return std::tuple(is_producer, bytes, task); }
+};
+
+class Fusion {
+ public:
+  Fusion(const ir::Graph& graph, const Targets& targets)
+      : graph_(graph),
+        targets_(targets),
+        producer_(graph.size(), kNone),
+        readers_(graph.size()),
+        is_returned_(graph.size()),
+        gate_(graph.context().sizes().size(), kNone) {}
+
+  Schedule run() {
+    for (const Node* result : graph_.nodes().back()->operands) is_returned_[result->id] = true;
+    for (const auto& node : graph_.nodes()) {
+      if (node->prim == Prim::kCall) {
+        add_call(*node);
+      } else if (node->prim == Prim::kResult) {
+        producer_[node->id] = producer_[node->operands[0]->id];
+        note_bound_sizes(*node);
+      } else if (node->prim == Prim::kInput) {
+        note_bound_sizes(*node);
+      } else if (node->strides && node->prim != Prim::kEmpty) {
+        add_kernel(*node);
+      }
+    }
+    for (const int task : order_.order()) emit(task);
+    return std::move(schedule_);
+  }
+
+ private:
+  // A size that no input gives comes from the first result that mentions it.
+  void note_bound_sizes(const Node& node) {
+    Exprs mentioned = node.shape;
+    mentioned.insert(mentioned.end(), node.strides->begin(), node.strides->end());
+    if (node.expr) mentioned.push_back(node.expr);
+    for (const Expr e : mentioned) {
+      if (e->kind == sym::Kind::kVar && known_sizes_.insert(e->value).second) {
+        gate_[e->value] = producer_[node.id];
+        has_gates_ |= node.prim == Prim::kResult;
+      }
+    }
+  }
+
+  template <typename Visitor>
+  void for_each_late_size(Expr e, const Visitor& visitor) {
+    if (!has_gates_ || !e) return;
+    sym::visit(e, [&](Expr part) {
+      const bool is_size = part->kind == sym::Kind::kVar && part->role == sym::Role::kSize;
+      if (is_size && gate_[part->value] != kNone) visitor(gate_[part->value]);
+    });
+  }
+
+  void wait_for_sizes(const Exprs& exprs, std::vector<int>& predecessors) {
+    for (const Expr e : exprs) for_each_late_size(e, [&](int gate) { predecessors.push_back(gate); });
+  }
+
+  void read(const Node* value, std::vector<int>& predecessors) {
+    std::vector<int>& readers = readers_[value->id];
+    const int task = static_cast<int>(tasks_.size());
+    if (!readers.empty() && readers.back() == task) return;
+    readers.push_back(task);
+    if (producer_[value->id] != kNone) predecessors.push_back(producer_[value->id]);
+  }
+
+  // Adds edges from all tasks so far, through those that the last such barrier did not cover.
+  void wait_for_all(std::vector<int>& predecessors) {
+    for (int task = last_barrier_; task < std::ssize(tasks_); ++task) predecessors.push_back(task);
+    last_barrier_ = static_cast<int>(tasks_.size());
+  }
+
+  void add_call(const Node& node) {
+    const int task = static_cast<int>(tasks_.size());
+    std::vector<int> predecessors;
+    for (const Node* operand : node.operands) read(operand, predecessors);
+    Exprs scalars;
+    for_each_leaf(node.call->arguments, [&](const Argument& argument) {
+      scalars.push_back(argument.expr);
+      if (!argument.layout) return;
+      wait_for_sizes(argument.layout->sizes, predecessors);
+      wait_for_sizes({argument.layout->offset}, predecessors);
+    });
+    wait_for_sizes(scalars, predecessors);
+    if (node.call->has_effect) {
+      if (last_effect_ != kNone) predecessors.push_back(last_effect_);
+      last_effect_ = task;
+      // It may be an assertion that later uses of these sizes rely on.
+      for (const Expr e : scalars) for_each_late_size(e, [&](int& gate) { gate = task; });
+    }
+    if (node.call->mutates) wait_for_all(predecessors);
+    producer_[node.id] = order_.add(predecessors, node.id);
+    tasks_.push_back({&node});
+  }
+
+  void add_kernel(const Node& node) {
+    const Target& target = targets_.at(node.device);
+    const Node& domain = node.prim == Prim::kScatter ? *node.operands[1] : node;
+    if (element_count(&domain).is(0)) {
+      if (node.prim == Prim::kScatter) producer_[node.id] = producer_[node.operands[0]->id];
+      return;
+    }
+    Kernel kernel = expand(node, target);
+    normalize_axes(kernel);
+
+    std::vector<int> predecessors;
+    std::vector<Candidate> candidates;
+    for (const Instruction& instruction : kernel.body) {
+      if (has_gates_) wait_for_sizes({instruction.expr}, predecessors);
+      if (instruction.code != Code::kLoad) continue;
+      note_candidates(*instruction.buffer, candidates);
+      read(instruction.buffer, predecessors);
+    }
+    for (const Axis& axis : kernel.axes) wait_for_sizes({axis.extent}, predecessors);
+    wait_for_sizes(node.shape, predecessors);
+    if (node.prim == Prim::kScatter) read(node.operands[0], predecessors);
+    if (node.prim == Prim::kWrite) wait_for_readers(*node.operands[0], predecessors);
+
+    const int task = producer_[node.id] = order_.add(predecessors, priority(node, predecessors));
+    Task& added = tasks_.emplace_back(&node, std::move(kernel));
+    if (node.prim == Prim::kScatter || node.prim == Prim::kScan) return;
+    added.group.emplace(*added.kernel, task);
+    std::ranges::sort(candidates, std::greater(), &Candidate::rank);
+    int tried = kNone;
+    for (const Candidate& candidate : candidates) {
+      if (candidate.task != tried) try_to_join(order_.leader(candidate.task), order_.leader(task));
+      tried = candidate.task;
+    }
+  }
+
+  void wait_for_readers(const Node& input, std::vector<int>& predecessors) {
+    const std::vector<int>& readers = readers_[input.id];
+    predecessors.insert(predecessors.end(), readers.begin(), readers.end());
+    // What such a call returned may be a view of the input, with readers of its own.
+    const auto may_alias = [&](int task) {
+      const Call* call = tasks_[task].node->call.get();
+      return call != nullptr && !call->borrows;
+    };
+    if (std::ranges::any_of(readers, may_alias)) wait_for_all(predecessors);
+  }
+
+  // The copies that make results stand at the graph's end, but free their sources if run early.
+  int priority(const Node& node, const std::vector<int>& predecessors) const {
+    if (node.prim != Prim::kCopy || !is_returned_[node.id] || predecessors.empty()) return node.id;
+    return tasks_[std::ranges::max(predecessors)].node->id;
+  }
+
+  void note_candidates(const Node& source, std::vector<Candidate>& candidates) const {
+    const int64_t bytes = element_count(&source)->hint * bytes_of(source.dtype);
+    if (producer_[source.id] != kNone) candidates.push_back({producer_[source.id], true, bytes});
+    const int task = static_cast<int>(tasks_.size());
+    for (const int other : readers_[source.id] | std::views::reverse | std::views::take(kSiblingsTried)) {
+      if (other != task && task - other <= kSiblingDistance) candidates.push_back({other, false, bytes});
+    }
+  }
+
+  void try_to_join(int earlier, int later) {
+    std::optional<Group>& first = tasks_[earlier].group;
+    std::optional<Group>& second = tasks_[later].group;
+    if (earlier == later || !first || !second) return;
+    auto joined = Group::join(*first, *second, targets_.at(tasks_[later].node->device));
+    if (!joined || !order_.can_merge(earlier, later)) return;
+    order_.merge(earlier, later);
+    first = std::move(joined);
+    second.reset();
+  }
+
+  void emit(int leader) {
+    Task& task = tasks_[leader];
+    if (!task.kernel) {
+      schedule_.steps.emplace_back(task.node);
+      return;
+    }
+    if (!task.group) {
+      schedule_.steps.emplace_back(std::move(*task.kernel));
+      return;
+    }
+    const Kernel kernel = task.group->assemble([&](const Node* value) {
+      return value->is_external() || is_returned_[value->id] ||
+             std::ranges::any_of(readers_[value->id],
+                                 [&](int reader) { return order_.leader(reader) != leader; });
+    });
+    const int64_t parts =
+        task.group->needs_whole_rows() || !kernel.has(Code::kReduce)
+            ? 1
+            : parts_per_row(targets_.at(kernel.device), kernel.row_count()->hint,
+                            kernel.row_length()->hint, rows_run_along_memory(kernel));
+    if (parts == 1) {
+      schedule_.steps.emplace_back(expand_deviations(kernel));
+      return;
+    }
+    auto [partial, combined] = split_rows(kernel, parts, [&](DType dtype, Expr elements) {
+      const int id = static_cast<int>(graph_.size() + schedule_.partial_results.size());
+      return &schedule_.partial_results.emplace_back(Node{.prim = Prim::kEmpty,
+                                                          .dtype = dtype,
+                                                          .device = kernel.device,
+                                                          .shape = {elements},
+                                                          .strides = contiguous_strides({elements}),
+                                                          .origin = task.node->origin,
+                                                          .graph = task.node->graph,
+                                                          .id = id});
+    });
+    schedule_.steps.emplace_back(expand_deviations(partial));
+    schedule_.steps.emplace_back(std::move(combined));
+  }
+
+  const ir::Graph& graph_;
+  const Targets& targets_;
+  std::deque<Task> tasks_;
+  TaskGraph order_;
+  Schedule schedule_;
+
+  // By node.
+  std::vector<int> producer_;
+  std::vector<std::vector<int>> readers_;
+  std::vector<bool> is_returned_;
+
+  // By size: the call after which it may be used.
+  std::vector<int> gate_;
+  std::unordered_set<int64_t> known_sizes_;
+  bool has_gates_ = false;
+
+  int last_effect_ = kNone;
+  int last_barrier_ = 0;
+};
+
+}  // namespace
+
+Schedule fuse(const ir::Graph& graph, const Targets& targets) { return Fusion(graph, targets).run(); }
+
+std::string print(const Schedule& schedule) {
+  std::string text;
+  for (const auto& step : schedule.steps) {
+    const auto* call = std::get_if<const Node*>(&step);
+    text += call != nullptr ? cat("call %", (*call)->id, ' ', (*call)->call->name, '\n')
+                            : print(std::get<Kernel>(step));
+  }
+  return text;
+}
+
+}  // namespace kiln::kernel

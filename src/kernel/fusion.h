@@ -1,0 +1,21 @@
+// Turns a graph with layouts into an ordered list of fused kernels and calls.
+#pragma once
+
+#include <deque>
+#include <variant>
+
+#include "ir/target.h"
+#include "kernel/kernel.h"
+
+namespace kiln::kernel {
+
+struct Schedule {
+  std::vector<std::variant<Kernel, const ir::Node*>> steps;  // kernels, and call nodes
+  std::deque<ir::Node> partial_results;  // of split reductions; their ids follow the graph's
+};
+
+Schedule fuse(const ir::Graph& graph, const Targets& targets);
+
+std::string print(const Schedule& schedule);
+
+}  // namespace kiln::kernel

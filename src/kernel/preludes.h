@@ -1,0 +1,14 @@
+// The text of the files in src/*/prelude, which the build embeds.
+#pragma once
+
+#include <string_view>
+
+namespace kiln::preludes {
+
+extern const std::string_view scalar;
+extern const std::string_view vector;
+extern const std::string_view vector_math;
+extern const std::string_view scalar_math;
+extern const std::string_view device;
+
+}  // namespace kiln::preludes

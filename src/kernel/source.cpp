@@ -1,0 +1,78 @@
+#include "kernel/source.h"
+
+#include <algorithm>
+
+namespace kiln::kernel {
+
+SourceWriter::SourceWriter(const Kernel& kernel) {
+  int64_t cost = 0;
+  for (const Instruction& instruction : kernel.body) {
+    cost += instruction.code == Code::kApply ? traits(instruction.op).cost : 1;
+    if (!instruction.is_access()) continue;
+    cost += bytes_of(instruction.dtype);
+    const ir::Node* storage = storage_of(instruction.buffer);
+    const size_t position = std::ranges::find(source_.buffers, storage) - source_.buffers.begin();
+    if (position == source_.buffers.size()) {
+      source_.buffers.push_back(storage);
+      source_.written.push_back(false);
+    }
+    if (instruction.code == Code::kStore) source_.written[position] = true;
+  }
+  source_.cost = kernel.context->constant(cost);
+  for (const Axis& axis : kernel.axes) {
+    // A chunk's extent depends on which chunk it is; the first is as long as any.
+    source_.cost = source_.cost * substitute(axis.extent, [](Expr variable) {
+                     return variable.uses_indices() ? variable * 0 : Expr();
+                   });
+  }
+  source_.kind = kernel.has(Code::kReduce) ? "reduce" : "map";
+  if (kernel.has(Code::kScan)) source_.kind = "scan";
+}
+
+std::string SourceWriter::pointer(const ir::Node* value) const {
+  return cat('p', std::ranges::find(source_.buffers, storage_of(value)) - source_.buffers.begin());
+}
+
+std::string SourceWriter::pointer_type(size_t parameter) const {
+  return cat(source_.written[parameter] ? "" : "const ",
+             memory_type(source_.buffers[parameter]->dtype), '*');
+}
+
+std::string SourceWriter::index(Expr e, const Variables& variables, bool narrow) {
+  const auto operand = [&](Expr whole, int which) {
+    return index(whole->operand(which), variables, narrow);
+  };
+  const auto call = [&](std::string_view name, Expr whole) {
+    const std::string first = operand(whole, 0);
+    return cat(name, '(', first, ", ", operand(whole, 1), ')');
+  };
+  return sym::print(e, [&](Expr part) -> std::string {
+    switch (part->kind) {
+      case sym::Kind::kVar: {
+        if (part->role != sym::Role::kSize) return variables ? variables(part) : "";
+        Exprs& sizes = source_.sizes;
+        const size_t position = std::ranges::find(sizes, part) - sizes.begin();
+        if (position == sizes.size()) sizes.push_back(part);
+        return cat(narrow ? "(i32)s" : "s", position);
+      }
+      case sym::Kind::kFloorDiv:
+      case sym::Kind::kMod: {
+        const bool divides = part->kind == sym::Kind::kFloorDiv;
+        if (part->operand(1)->lo < 1 || !sym::is_nonnegative(part->operand(0))) {
+          return call(divides ? "floor_div" : "floor_mod", part);
+        }
+        const std::string dividend = operand(part, 0);
+        return cat(narrow ? "(i32)((u32)(" : "(i64)((u64)(", dividend, divides ? ") / (" : ") % (",
+                   operand(part, 1), "))");
+      }
+      case sym::Kind::kMin:
+        return call("KILN_MIN", part);
+      case sym::Kind::kMax:
+        return call("KILN_MAX", part);
+      default:
+        return "";
+    }
+  });
+}
+
+}  // namespace kiln::kernel

@@ -1,0 +1,39 @@
+// The dependences between tasks, kept free of cycles while tasks merge.
+#pragma once
+
+#include <vector>
+
+namespace kiln::kernel {
+
+class TaskGraph {
+ public:
+  // Tasks that are ready run in the order of their priorities, least first.
+  int add(const std::vector<int>& predecessors, int priority);
+
+  // The task that stands for `task` and all that it has merged with.
+  int leader(int task);
+  // Whether no third task has to run between two leaders. May say no when the search grows long,
+  // which keeps fusion linear.
+  bool can_merge(int a, int b);
+  // `a` stays the leader.
+  void merge(int a, int b);
+
+  // The leaders, in an order that they can run in.
+  std::vector<int> order();
+
+ private:
+  struct Task {
+    int leader;
+    int priority;
+    std::vector<int> predecessors;
+    std::vector<int> successors;
+    int visit = 0;
+  };
+
+  bool may_reach_indirectly(int from, int to);
+
+  std::vector<Task> tasks_;
+  int search_ = 0;
+};
+
+}  // namespace kiln::kernel

@@ -1,0 +1,155 @@
+// Weighs, for each value, recomputing it at every use against computing it once.
+#include <algorithm>
+#include <ranges>
+
+#include "passes/passes.h"
+
+namespace kiln::passes {
+namespace {
+
+using ir::Node;
+using ir::Prim;
+
+// Work, in simple instructions an element.
+constexpr double kCheap = 8;      // always worth repeating
+constexpr double kSharable = 48;  // worth repeating for a few users
+constexpr double kLargest = 400;  // bounds the depth of one expression
+
+// Uses are counted by site: the nearest node downstream that fixes at which indices the value is
+// needed. Any number of uses from one site cost one evaluation.
+struct Demand {
+  std::vector<const Node*> sites;
+  double site_count = 0;
+  double evaluations = 0;
+  bool is_returned = false;
+};
+
+// One element's cost, as a set so that shared operands count once.
+struct Cost {
+  struct Part {
+    int id;
+    double work;
+    double bytes;
+    bool operator<(const Part& other) const { return id < other.id; }
+  };
+  std::vector<Part> parts;
+  bool reads_reduction = false;
+
+  double total(double Part::* member) const {
+    double sum = 0;
+    for (const Part& part : parts) sum += part.*member;
+    return sum;
+  }
+};
+
+double count(const Node& node) {
+  double total = 1;
+  for (const Expr size : node.shape) total *= static_cast<double>(size->hint);
+  return std::max(total, 1.0);
+}
+
+bool is_forced(const Node& node) {
+  switch (node.prim) {
+    case Prim::kConstant:
+    case Prim::kIndex:
+    case Prim::kPointwise:
+    case Prim::kView:
+    case Prim::kConcat:
+      return node.strides.has_value();
+    default:
+      return node.call == nullptr;
+  }
+}
+
+void add_site(Demand& demand, const Node* site, double site_count, double evaluations) {
+  // Uses from one site are close together, so a short memory finds nearly all repeats.
+  constexpr ptrdiff_t kRecent = 16;
+  const auto recent = demand.sites.end() - std::min(std::ssize(demand.sites), kRecent);
+  if (std::find(recent, demand.sites.end(), site) != demand.sites.end()) return;
+  demand.sites.push_back(site);
+  demand.site_count += site_count;
+  demand.evaluations += evaluations;
+}
+
+std::vector<Demand> find_demands(const ir::Graph& graph) {
+  std::vector<Demand> demands(graph.size());
+  for (const auto& node : graph.nodes() | std::views::reverse) {
+    const Demand& own = demands[node->id];
+    const bool forced = is_forced(*node) || own.is_returned || node->call;
+    const bool repeats = own.site_count != 1 || own.evaluations > count(*node);
+    for (size_t k = 0; k < node->operands.size(); ++k) {
+      const Node& operand = *node->operands[k];
+      Demand& demand = demands[operand.id];
+      demand.is_returned |= node->prim == Prim::kReturn;
+      if (node->is_plain_view() && !forced) {
+        add_site(demand, node.get(), own.site_count, own.evaluations);
+      } else if (node->prim == Prim::kPointwise && !forced && !repeats) {
+        add_site(demand, own.sites[0], 1, own.evaluations);
+      } else {
+        add_site(demand, node.get(), 1, count(node->prim == Prim::kView ? *node : operand));
+      }
+    }
+  }
+  return demands;
+}
+
+Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
+  Cost cost;
+  Cost::Part own{node.id, node.prim == Prim::kIndex ? 1.0 : 0.0, 0};
+  for (const Node* operand : node.operands) {
+    const Cost& other = costs[operand->id];
+    cost.reads_reduction |= other.reads_reduction && count(*operand) == count(node);
+    if (node.prim == Prim::kPointwise) {
+      std::vector<Cost::Part> both;
+      std::set_union(cost.parts.begin(), cost.parts.end(), other.parts.begin(), other.parts.end(),
+                     std::back_inserter(both));
+      cost.parts = std::move(both);
+    } else {
+      own.work += other.total(&Cost::Part::work) + (node.is_plain_view() ? 0 : 2);
+      own.bytes += other.total(&Cost::Part::bytes) * std::min(1.0, count(*operand) / count(node));
+    }
+  }
+  if (node.prim == Prim::kPointwise) own.work = std::max(traits(node.op).cost, 1);
+  if (node.prim != Prim::kConstant) cost.parts.push_back(own);
+  return cost;
+}
+
+bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
+                      const Target& target) {
+  if (node.operands.empty() || node.is_plain_view()) return false;
+  const double work = cost.total(&Cost::Part::work);
+  if (work > kLargest) return true;
+  const double extra = demand.evaluations - count(node);
+  const double users = demand.site_count;
+  if (users > 1) {
+    if (work > (users > 3 ? kCheap : kSharable)) return true;
+    // Keeping it costs one write, and a read by each user but the one that it fuses with.
+    const double reread = cost.total(&Cost::Part::bytes) * (users - 1);
+    if (extra > 0 && reread >= users * bytes_of(node.dtype)) return true;
+  }
+  if (extra <= 0) return false;
+  // What follows a reduction joins its kernel, so keeping it starts no other.
+  return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost());
+}
+
+}  // namespace
+
+std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets) {
+  const std::vector<Demand> demands = find_demands(graph);
+  std::vector<bool> kept(graph.size());
+  std::vector<Cost> costs(graph.size());
+  for (const auto& node : graph.nodes()) {
+    if (node->call) continue;
+    Cost& cost = costs[node->id];
+    if (!is_forced(*node) && !demands[node->id].is_returned) {
+      cost = cost_of(*node, costs);
+      if (!is_worth_keeping(*node, demands[node->id], cost, targets.at(node->device))) continue;
+    }
+    kept[node->id] = true;
+    cost = {{{node->id, 0, static_cast<double>(bytes_of(node->dtype))}},
+            node->prim == Prim::kReduce || cost.reads_reduction};
+  }
+  return kept;
+}
+
+}  // namespace kiln::passes

@@ -1,0 +1,27 @@
+// Rewrites of tensor IR, declared in the order that they run.
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/target.h"
+
+namespace kiln::passes {
+
+// Composes views, folds identities and merges equal values.
+void simplify(ir::Graph& graph);
+
+void remove_dead_code(ir::Graph& graph);
+
+// Drops each copy whose operand is, or can be, laid out so that a window on it will do.
+void elide_copies(ir::Graph& graph);
+
+// Turns concatenations of many parts into a store for each, and gives every scatter a base that
+// nothing else reads, so that it can work in place.
+void prepare_scatters(ir::Graph& graph);
+
+// Which values to compute once, by id; the others are recomputed wherever they are used.
+std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets);
+
+// Gives strides to those values, following the memory order of what they read.
+void assign_layouts(ir::Graph& graph, const std::vector<bool>& materialized);
+
+}  // namespace kiln::passes

@@ -1,0 +1,26 @@
+// Turns a schedule into a program: steps, and the memory that they use.
+#pragma once
+
+#include "kernel/fusion.h"
+#include "runtime/program.h"
+
+namespace kiln::plan {
+
+// A kernel of the schedule, compiled.
+struct ReadyKernel {
+  Launch launch;
+  std::vector<const ir::Node*> buffers;
+};
+
+// `kernels` are in the schedule's order.
+Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
+                      std::vector<ReadyKernel> kernels, const Targets& targets);
+
+// Fills in each step's `creates` and `releases`, and gives scratch buffers their slots.
+void plan_memory(Program& program);
+
+// Checks that each step uses only buffers and sizes that are defined and still alive, and that no
+// two live buffers share a slot.
+void verify(const Program& program);
+
+}  // namespace kiln::plan

@@ -1,0 +1,126 @@
+// The extension module kiln._native.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "aten/importer.h"
+#include "base/error.h"
+#include "compile/compiler.h"
+#include "compile/toolchain.h"
+#include "python/bind_importer.h"
+#include "python/python_host.h"
+#include "runtime/executor.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+struct Session {
+  Compiler compiler;
+  std::weak_ptr<ScratchPool> scratch;  // lives as long as any program does
+};
+
+struct Compiled {
+  std::unique_ptr<Executor> executor;
+  Compilation facts;  // its program has moved to the executor
+
+  const Program& program() const { return executor->program(); }
+};
+
+Compiled compile(Session& session, aten::Importer& importer, const nb::object& services, const nb::list& constants,
+                 int cpu_threads, std::string dump_prefix) {
+  Compiled compiled;
+  {
+    const nb::gil_scoped_release unlocked;
+    compiled.facts = session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix)});
+  }
+  std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
+  if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
+  auto host = make_host(compiled.facts.program, services, constants);
+  compiled.executor = std::make_unique<Executor>(std::move(compiled.facts.program), std::move(host), scratch);
+  return compiled;
+}
+
+// Empties `arguments`, so that a tensor is freed as soon as the program is done with it.
+nb::object run(Compiled& compiled, nb::list arguments) {
+  std::vector<HostValue> values;
+  values.reserve(arguments.size());
+  for (const nb::handle argument : arguments) values.emplace_back(&compiled.executor->host(), argument.inc_ref().ptr());
+  arguments.clear();
+  return nb::borrow(static_cast<PyObject*>(compiled.executor->run(std::move(values)).handle()));
+}
+
+// The name of each step but the last, and whether it is one of Kiln's kernels.
+std::vector<std::pair<std::string, bool>> steps(const Compiled& compiled) {
+  std::vector<std::pair<std::string, bool>> names;
+  for (const Step& step : compiled.program().steps) {
+    names.emplace_back(std::visit([](const auto& action) { return action.name; }, step.action),
+                       std::holds_alternative<Launch>(step.action));
+  }
+  names.pop_back();
+  return names;
+}
+
+// The memory order of a result whose layout was left to Kiln; otherwise nothing.
+std::vector<int> result_order(const Compiled& compiled, size_t position) {
+  const Step& last = compiled.program().steps.back();
+  const Argument& result = std::get<Call>(last.action).arguments.at(position);
+  if (result.kind != Argument::Kind::kTensor || result.layout) return {};
+  const Buffer& buffer = compiled.program().buffers[last.operands[result.number]];
+  return buffer.sizes.size() == 4 && is_dense(buffer.sizes, buffer.strides) ? memory_order(buffer.strides) : std::vector<int>();
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object errors = nb::module_::import_("kiln._errors");
+    const nb::object type = errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+using Emulator = std::function<nb::bytes(const std::string&, const std::vector<std::pair<std::string, int>>&)>;
+
+void emulating_session(Session* self, const Emulator& emulator) {
+  new (self) Session{Compiler([emulator](const Unit& unit) {
+    const nb::gil_scoped_acquire locked;
+    const nb::bytes made = emulator(unit.source, unit.kernels);
+    return std::string(made.c_str(), made.size());
+  })};
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro's own parameter
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  bind_importer(module);
+  nb::class_<Session>(module, "Compiler")
+      .def(nb::init<>())
+      .def("__init__", emulating_session, "emulator"_a)
+      .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
+      .def("compile", compile);
+  nb::class_<Compiled>(module, "Program")
+      .def("run", run)
+      .def("steps", steps)
+      .def("result_order", result_order)
+      .def("__str__", [](const Compiled& self) { return print(self.program()); })
+      .def_prop_ro("kernels_compiled", [](const Compiled& self) { return self.facts.kernels_compiled; })
+      .def_prop_ro("kernels_reused", [](const Compiled& self) { return self.facts.kernels_reused; })
+      .def_prop_ro("seconds", [](const Compiled& self) { return self.facts.seconds; });
+  module.def("compile_cuda", [](const std::string& source, int architecture) {
+    std::string cubin;
+    {
+      const nb::gil_scoped_release unlocked;
+      cubin = compile_cuda(source, architecture);
+    }
+    return nb::bytes(cubin.data(), cubin.size());
+  });
+}
+
+}  // namespace kiln::python

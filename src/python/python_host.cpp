@@ -1,0 +1,233 @@
+#include "python/python_host.h"
+
+#include <dlfcn.h>
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "python/dlpack.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+using dlpack::TypeCode;
+
+// By DType.
+constexpr std::array<dlpack::Type, 10> kTypes{{{TypeCode::kBool, 8}, {TypeCode::kUInt, 8},
+    {TypeCode::kInt, 8}, {TypeCode::kInt, 16}, {TypeCode::kInt, 32}, {TypeCode::kInt, 64},
+    {TypeCode::kFloat, 16}, {TypeCode::kBFloat, 16}, {TypeCode::kFloat, 32}, {TypeCode::kFloat, 64}}};
+
+nb::handle object(void* handle) { return static_cast<PyObject*>(handle); }
+
+void check(int status) {
+  if (status != 0) throw nb::python_error();
+}
+
+template <typename Items, typename Convert>
+nb::object tuple_of(const Items& items, const Convert& convert) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(items)));
+  if (!tuple) throw nb::python_error();
+  Py_ssize_t position = 0;
+  for (const auto& item : items) PyTuple_SetItem(tuple.ptr(), position++, convert(item).release().ptr());
+  return tuple;
+}
+
+nb::object integers(Extents values) {
+  return tuple_of(values, [](int64_t value) { return nb::int_(value); });
+}
+
+// The OpenMP runtime that PyTorch uses, so that its threads are ours too. GNU's and LLVM's both
+// have these entry points.
+struct OpenMp {
+  explicit OpenMp(const std::string& pytorch_library) {
+    void* library = dlopen(pytorch_library.c_str(), RTLD_NOW | RTLD_NOLOAD);
+    parallel = reinterpret_cast<decltype(parallel)>(dlsym(library, "GOMP_parallel"));
+    thread = reinterpret_cast<decltype(thread)>(dlsym(library, "omp_get_thread_num"));
+    threads = reinterpret_cast<decltype(threads)>(dlsym(library, "omp_get_num_threads"));
+    if (library != nullptr) dlclose(library);
+  }
+
+  void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
+  int (*thread)();
+  int (*threads)();
+};
+
+class PythonHost final : public Host {
+ public:
+  PythonHost(const Program& program, const nb::object& services, const nb::list& constants)
+      : services_(services),
+        constants_(constants),
+        view_(services.attr("view")),
+        thread_count_(services.attr("thread_count")),
+        openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))) {
+    const nb::object capsule = services.attr("DLPACK_API");
+    api_ = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    if (api_ == nullptr) throw nb::python_error();
+    while (api_ != nullptr && api_->version.major != 1) api_ = api_->previous;
+    if (api_ == nullptr) fail(Fault::kEnvironment, "this PyTorch does not offer version 1 of DLPack");
+    for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
+      const auto* call = std::get_if<Call>(&step.action);
+      if (call == nullptr) continue;
+      const nb::object given = call->function >= 0 ? nb::object(constants_[call->function]) : nb::none();
+      const nb::tuple found(services.attr("resolve")(call->name, given, call->writes_out));
+      functions_.try_emplace(key_of(*call), Function{found[0], nb::tuple(found[1])});
+    }
+  }
+
+  void release(void* handle) override { object(handle).dec_ref(); }
+
+  TensorInfo describe(void* tensor) override {
+    dlpack::Tensor info{};
+    check(api_->describe_object(tensor, &info));
+    const auto rank = static_cast<size_t>(info.rank);
+    const bool is_cuda = info.device_type == dlpack::kCuda;
+    return {info.data != nullptr ? static_cast<char*>(info.data) + info.byte_offset : nullptr,
+            static_cast<DType>(std::ranges::find(kTypes, info.type) - kTypes.begin()),
+            {is_cuda ? info.device_index : -1},
+            {info.sizes, rank},
+            {info.strides, rank}};
+  }
+
+  int64_t number_bits(void* number) override {
+    if (PyFloat_Check(object(number).ptr()) != 0) return std::bit_cast<int64_t>(nb::cast<double>(object(number)));
+    return nb::cast<int64_t>(nb::int_(object(number)));
+  }
+
+  HostValue allocate(const TensorInfo& type) override {
+    nb::object& allocator = allocators_[{type.device, type.dtype}];
+    if (!allocator) {
+      nb::object made = services_.attr("allocator")(static_cast<int>(type.dtype), type.device.cuda_index);
+      if (!allocator) allocator = std::move(made);
+    }
+    return own(allocator(integers(type.sizes), integers(type.strides)));
+  }
+
+  HostValue borrow(const TensorInfo& tensor) override {
+    if (std::ranges::count(tensor.sizes, 0) != 0) return allocate(tensor);
+    struct Borrowed {
+      dlpack::ManagedTensor managed;
+      std::vector<int64_t> sizes;
+      std::vector<int64_t> strides;
+    };
+    auto* borrowed = new Borrowed{{}, {tensor.sizes.begin(), tensor.sizes.end()}, {tensor.strides.begin(), tensor.strides.end()}};
+    borrowed->managed = {
+        .version = api_->version,
+        .owner = borrowed,
+        .deleter = [](dlpack::ManagedTensor* managed) { delete static_cast<Borrowed*>(managed->owner); },
+        .tensor = {tensor.data, tensor.device.is_cuda() ? dlpack::kCuda : dlpack::kCpu,
+                   std::max(tensor.device.cuda_index, 0), static_cast<int32_t>(tensor.sizes.size()),
+                   kTypes.at(static_cast<size_t>(tensor.dtype)), borrowed->sizes.data(), borrowed->strides.data(), 0}};
+    void* made = nullptr;
+    check(api_->managed_to_object(&borrowed->managed, &made));
+    return {this, made};
+  }
+
+  HostValue view(void* base, Extents sizes, Extents strides, int64_t offset) override {
+    return own(view_(object(base), integers(sizes), integers(strides), offset));
+  }
+
+  void copy(void* to, void* from) override { object(to).attr("copy_")(object(from)); }
+
+  std::vector<HostValue> call(const Call& call, std::span<void* const> tensors, Extents sizes) override {
+    const Function& function = functions_.at(key_of(call));
+    std::vector<nb::object> arguments;
+    arguments.reserve(call.arguments.size() + 1);
+    for (const Argument& argument : call.arguments) arguments.push_back(convert(argument, tensors, sizes));
+    if (call.writes_out) arguments.push_back(nb::borrow(object(tensors[0])));
+    const size_t keywords = function.keywords.size();
+    static_assert(sizeof(nb::object) == sizeof(PyObject*));
+    const nb::object result = nb::steal(
+        PyObject_Vectorcall(function.callable.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
+                            arguments.size() - keywords, keywords != 0 ? function.keywords.ptr() : nullptr));
+    if (!result) throw nb::python_error();
+    std::vector<HostValue> results;
+    if (!call.writes_out) flatten(result, results);
+    return results;
+  }
+
+  HostValue pack(const Call& call, std::span<void* const> tensors, Extents sizes) override {
+    nb::list results;
+    for (const Argument& argument : call.arguments) results.append(convert(argument, tensors, sizes));
+    return own(std::move(results));
+  }
+
+  void* current_stream(Device device) override {
+    void* stream = nullptr;
+    check(api_->current_stream(dlpack::kCuda, device.cuda_index, &stream));
+    return stream;
+  }
+
+  void on_all_threads(const std::function<void(int, int)>& body) override {
+    const auto count = nb::cast<unsigned>(thread_count_());
+    const nb::gil_scoped_release unlocked;
+    if (count == 1 || openmp_.parallel == nullptr) return body(0, 1);
+    auto each = [&] { body(openmp_.thread(), openmp_.threads()); };
+    openmp_.parallel([](void* task) { (*static_cast<decltype(each)*>(task))(); }, &each, count, 0);
+  }
+
+ private:
+  struct Function {
+    nb::object callable;
+    nb::tuple keywords;  // the names of the last arguments
+  };
+
+  using Key = std::tuple<int, bool, std::string_view>;
+
+  // The names belong to the program's steps, which do not move.
+  static Key key_of(const Call& call) { return {call.function, call.writes_out, call.name}; }
+
+  HostValue own(nb::object value) { return {this, value.release().ptr()}; }
+
+  // Takes the tensors that it uses off the front of `tensors`.
+  nb::object convert(const Argument& argument, std::span<void* const>& tensors, Extents sizes) {
+    switch (argument.kind) {
+      case Argument::Kind::kBool:
+        return nb::bool_(evaluate(argument.expr, sizes) != 0);
+      case Argument::Kind::kInt:
+        return nb::int_(evaluate(argument.expr, sizes));
+      case Argument::Kind::kFloat:
+        return nb::float_(std::bit_cast<double>(evaluate(argument.expr, sizes)));
+      case Argument::Kind::kString:
+        return nb::cast(argument.text);
+      case Argument::Kind::kList: {
+        nb::list items;
+        for (const Argument& item : argument.items) items.append(convert(item, tensors, sizes));
+        return items;
+      }
+      case Argument::Kind::kTensor:
+        return nb::borrow(object(std::exchange(tensors, tensors.subspan(1))[0]));
+      case Argument::Kind::kObject:
+        return constants_[argument.number];
+      default:
+        return nb::none();
+    }
+  }
+
+  void flatten(nb::handle value, std::vector<HostValue>& leaves) {
+    if (nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value)) {
+      for (const nb::handle item : value) flatten(item, leaves);
+    } else {
+      leaves.push_back(own(nb::borrow(value)));
+    }
+  }
+
+  nb::object services_;
+  nb::list constants_;
+  nb::object view_;
+  nb::object thread_count_;
+  OpenMp openmp_;
+  dlpack::ExchangeApi* api_ = nullptr;
+  std::map<Key, Function> functions_;
+  std::map<std::pair<Device, DType>, nb::object> allocators_;
+};
+
+}  // namespace
+
+std::unique_ptr<Host> make_host(const Program& program, const nb::object& services, const nb::list& constants) {
+  return std::make_unique<PythonHost>(program, services, constants);
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,34 @@
+#include "runtime/binary.h"
+
+#include "base/error.h"
+#include "base/files.h"
+#include "runtime/cuda_driver.h"
+
+namespace kiln {
+
+CpuKernel Binary::cpu_kernel(const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  if (!library_) {
+    const TemporaryFolder folder;
+    const std::string path = folder.file("kernels.so");
+    write_file(path, bytes_);
+    library_ = SharedLibrary::open(path);
+    if (!library_) {
+      fail(Fault::kEnvironment, "cannot load compiled kernels: ", SharedLibrary::last_error(),
+           ". If that folder forbids running code, set TMPDIR to one that allows it.");
+    }
+  }
+  CpuKernel kernel = nullptr;
+  library_->bind(kernel, name.c_str());
+  return kernel;
+}
+
+void* Binary::cuda_kernel(Device device, const std::string& name) {
+  const std::scoped_lock lock(mutex_);
+  const CudaDevice& gpu = CudaDevice::get(device);
+  void*& module = modules_[device];
+  if (module == nullptr) module = gpu.load_module(bytes_);
+  return gpu.find_kernel(module, name);
+}
+
+}  // namespace kiln

@@ -1,0 +1,32 @@
+// Machine code for some kernels, loaded when first asked for.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "base/dtype.h"
+#include "base/shared_library.h"
+
+namespace kiln {
+
+// Returns 0, or the position of a failed check counting from 1.
+using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t begin, int64_t end);
+
+class Binary {
+ public:
+  // A shared object, or a cubin.
+  explicit Binary(std::string bytes) : bytes_(std::move(bytes)) {}
+
+  CpuKernel cpu_kernel(const std::string& name);
+  // The driver's handle. Modules are never unloaded, since the device may still be running them.
+  void* cuda_kernel(Device device, const std::string& name);
+
+ private:
+  std::string bytes_;
+  std::mutex mutex_;
+  std::unique_ptr<SharedLibrary> library_;
+  std::map<Device, void*> modules_;
+};
+
+}  // namespace kiln

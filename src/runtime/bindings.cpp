@@ -1,0 +1,174 @@
+#include "runtime/bindings.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kSlotAlignment = 256;
+constexpr std::string_view kCaller = "the caller";
+
+bool is_size(Expr e) { return e->kind == sym::Kind::kVar; }
+
+bool has_layout(const TensorInfo& actual, const TensorInfo& wanted, bool must_align) {
+  if (std::ranges::count(actual.sizes, 0) != 0) return true;
+  for (size_t dim = 0; dim < actual.sizes.size(); ++dim) {
+    if (actual.sizes[dim] != 1 && actual.strides[dim] != wanted.strides[dim]) return false;
+  }
+  // A tensor of zeros may have no memory at all.
+  return actual.data != nullptr && (!must_align || reinterpret_cast<uintptr_t>(actual.data) % 16 == 0);
+}
+
+std::string type_text(const TensorInfo& info) {
+  return cat(info.dtype, '[', join(info.sizes), "] on ", info.device);
+}
+
+}  // namespace
+
+Bindings::Bindings(const Program& program, Host& host, ScratchPool& pool)
+    : program_(program),
+      host_(host),
+      pool_(pool),
+      bound_(program.buffers.size()),
+      sizes_(program.context->sizes().size()),
+      slots_(program.slots.size()),
+      slot_offsets_(program.slots.size()) {}
+
+void Bindings::begin(std::vector<HostValue> arguments) {
+  const std::vector<int>& ids = program_.arguments;
+  if (arguments.size() != ids.size()) {
+    fail(Fault::kInput, "the program takes ", ids.size(), " arguments, but got ", arguments.size());
+  }
+  is_bound_.assign(sizes_.size(), false);
+  described_.clear();
+  for (size_t k = 0; k < ids.size(); ++k) {
+    bound_[ids[k]].original = std::move(arguments[k]);
+    described_.push_back(learn(ids[k], kCaller));
+  }
+  // An argument's sizes may be written in terms of later ones'.
+  for (size_t k = 0; k < ids.size(); ++k) {
+    if (const auto& actual = described_[k]) conform(ids[k], *actual, kCaller);
+  }
+  reserve_scratch();
+}
+
+void Bindings::end() {
+  for (const int id : program_.arguments) release(id);
+  for (const int id : program_.steps.back().operands) release(id);
+  gpu_scratch_.clear();
+  if (cpu_scratch_) pool_.give_back(std::move(cpu_scratch_));
+}
+
+void Bindings::reserve_scratch() {
+  const std::vector<Slot>& slots = program_.slots;
+  // The slots of one device are together.
+  for (size_t begin = 0, end = 0; begin < slots.size(); begin = end) {
+    const Device device = slots[begin].device;
+    int64_t total = 0;
+    for (; end < slots.size() && slots[end].device == device; ++end) {
+      int64_t bytes = 1;
+      for (const Expr e : slots[end].bytes) bytes = std::max(bytes, evaluate(e, sizes_));
+      slot_offsets_[end] = total;
+      total += (bytes + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment;
+    }
+    char* start = nullptr;
+    if (device.is_cuda()) {
+      // The host's allocator knows when a stream has finished with memory.
+      const int64_t stride = 1;
+      gpu_scratch_.push_back(host_.allocate({nullptr, DType::kU8, device, {&total, 1}, {&stride, 1}}));
+      start = static_cast<char*>(host_.describe(gpu_scratch_.back().handle()).data);
+    } else {
+      cpu_scratch_ = pool_.take(total);
+      start = cpu_scratch_.get();
+    }
+    for (size_t slot = begin; slot < end; ++slot) slots_[slot] = start + slot_offsets_[slot];
+  }
+}
+
+TensorInfo Bindings::evaluate_type(const Buffer& buffer, const Shape& sizes, const Exprs& strides,
+                                   std::vector<int64_t>& storage) const {
+  storage.clear();
+  for (const Expr size : sizes) storage.push_back(evaluate(size, sizes_));
+  for (const Expr stride : strides) storage.push_back(evaluate(stride, sizes_));
+  const Extents both = storage;
+  return {nullptr, buffer.dtype, buffer.device, both.first(sizes.size()), both.last(sizes.size())};
+}
+
+void Bindings::create(int id) {
+  const Buffer& buffer = program_.buffers[id];
+  Bound& bound = bound_[id];
+  if (buffer.storage == Buffer::Storage::kScratch) {
+    bound.data = slots_[buffer.slot];
+    return;
+  }
+  bound.original = host_.allocate(evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_));
+  bound.data = host_.describe(bound.original.handle()).data;
+}
+
+void Bindings::adopt(int id, HostValue value, std::string_view from) {
+  bound_[id].original = std::move(value);
+  if (const auto actual = learn(id, from)) conform(id, *actual, from);
+}
+
+void Bindings::release(int id) {
+  Bound& bound = bound_[id];
+  if (bound.stand_in && program_.buffers[id].is_written) {
+    host_.copy(bound.original.handle(), bound.stand_in.handle());
+  }
+  bound.stand_in.reset();
+  bound.original.reset();
+}
+
+void Bindings::bind_size(Expr size, int64_t value, std::string_view from) {
+  if (is_bound_[size->value]) return;
+  if ((value < size->lo && size->lo > -sym::kInfinity) || value > size->hi) {
+    fail(Fault::kInput, from, " gave a size of ", value, ", but the program needs it to be ",
+         value < size->lo ? cat("at least ", size->lo) : cat("at most ", size->hi));
+  }
+  sizes_[size->value] = value;
+  is_bound_[size->value] = true;
+}
+
+std::optional<TensorInfo> Bindings::learn(int id, std::string_view from) {
+  const Buffer& buffer = program_.buffers[id];
+  if (buffer.number) bind_size(buffer.number, host_.number_bits(original(id)), from);
+  const auto is_new = [&](Expr e) { return is_size(e) && !is_bound_[e->value]; };
+  if (!buffer.is_addressed && std::ranges::none_of(buffer.sizes, is_new) &&
+      std::ranges::none_of(buffer.strides, is_new)) {
+    return std::nullopt;
+  }
+  const TensorInfo actual = host_.describe(original(id));
+  for (size_t dim = 0; dim < std::min(buffer.sizes.size(), actual.sizes.size()); ++dim) {
+    if (is_size(buffer.sizes[dim])) bind_size(buffer.sizes[dim], actual.sizes[dim], from);
+  }
+  for (size_t dim = 0; dim < std::min(buffer.sizes.size(), actual.sizes.size()); ++dim) {
+    if (is_size(buffer.strides[dim])) bind_size(buffer.strides[dim], actual.strides[dim], from);
+  }
+  return buffer.is_addressed ? std::optional(actual) : std::nullopt;
+}
+
+void Bindings::conform(int id, const TensorInfo& actual, std::string_view from) {
+  const Buffer& buffer = program_.buffers[id];
+  Bound& bound = bound_[id];
+  const TensorInfo wanted = evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_);
+  if (actual.dtype != wanted.dtype || actual.device != wanted.device ||
+      !std::ranges::equal(actual.sizes, wanted.sizes)) {
+    fail(Fault::kInput, from, " gave a tensor ", type_text(actual), " where the program expects ",
+         type_text(wanted));
+  }
+  bound.data = actual.data;
+  if (has_layout(actual, wanted, buffer.is_aligned)) return;
+  bound.stand_in = host_.allocate(wanted);
+  bound.data = host_.describe(bound.stand_in.handle()).data;
+  // A broadcast dimension is copied once.
+  std::vector<int64_t> distinct(wanted.sizes.begin(), wanted.sizes.end());
+  for (size_t dim = 0; dim < distinct.size(); ++dim) {
+    if (wanted.strides[dim] == 0) distinct[dim] = 1;
+  }
+  host_.copy(host_.view(bound.stand_in.handle(), distinct, wanted.strides, 0).handle(),
+             host_.view(bound.original.handle(), distinct, actual.strides, 0).handle());
+}
+
+}  // namespace kiln

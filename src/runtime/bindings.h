@@ -1,0 +1,64 @@
+// What a program's buffers and sizes stand for during one call. Whatever comes from outside is
+// checked here against what the kernels were compiled for.
+#pragma once
+
+#include "runtime/host.h"
+#include "runtime/program.h"
+#include "runtime/scratch_pool.h"
+
+namespace kiln {
+
+class Bindings {
+ public:
+  Bindings(const Program& program, Host& host, ScratchPool& pool);
+
+  void begin(std::vector<HostValue> arguments);
+  void end();
+
+  void create(int id);
+  // Takes over a result of the call named `from`.
+  void adopt(int id, HostValue value, std::string_view from);
+  void release(int id);
+
+  Extents sizes() const { return sizes_; }
+  void* data(int id) const { return bound_[id].data; }
+  // The host's value as it came.
+  void* original(int id) const { return bound_[id].original.handle(); }
+  // The tensor that holds data(id).
+  void* tensor(int id) const {
+    return bound_[id].stand_in ? bound_[id].stand_in.handle() : original(id);
+  }
+
+  // The result points into `storage`.
+  TensorInfo evaluate_type(const Buffer& buffer, const Shape& sizes, const Exprs& strides,
+                           std::vector<int64_t>& storage) const;
+
+ private:
+  struct Bound {
+    HostValue original;
+    HostValue stand_in;  // a copy, if the original is not laid out as the kernels expect
+    void* data = nullptr;
+  };
+
+  void bind_size(Expr size, int64_t value, std::string_view from);
+  // Binds the sizes that are new, and returns the tensor's description if it is needed later.
+  std::optional<TensorInfo> learn(int id, std::string_view from);
+  void conform(int id, const TensorInfo& actual, std::string_view from);
+  void reserve_scratch();
+
+  const Program& program_;
+  Host& host_;
+  ScratchPool& pool_;
+  std::vector<Bound> bound_;
+  std::vector<int64_t> sizes_;
+  std::vector<bool> is_bound_;
+  std::vector<std::optional<TensorInfo>> described_;
+  std::vector<int64_t> geometry_;
+
+  std::vector<char*> slots_;
+  std::vector<int64_t> slot_offsets_;
+  ScratchPool::Block cpu_scratch_;
+  std::vector<HostValue> gpu_scratch_;
+};
+
+}  // namespace kiln

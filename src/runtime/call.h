@@ -1,0 +1,60 @@
+// A call that the host makes on Kiln's behalf. Tensor IR and programs hold the same description.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "sym/layout.h"
+
+namespace kiln {
+
+struct Argument {
+  enum class Kind : uint8_t {
+    kNone,
+    kBool,    // `expr` is nonzero
+    kInt,     // `expr`
+    kFloat,   // `expr` holds the bits of a double
+    kString,  // `text`
+    kList,    // `items`
+    kTensor,  // `layout` on operand `number`; without a layout, that operand as it is
+    kObject,  // the host's constant `number`: a dtype, a device, a generator
+  };
+
+  Kind kind = Kind::kNone;
+  Expr expr;
+  int number = 0;
+  std::optional<Layout> layout;
+  std::string text;
+  std::vector<Argument> items;
+};
+
+struct Call {
+  std::string name;   // such as aten.sort.default
+  int function = -1;  // the host's constant to call; if negative, the host looks the name up
+  std::vector<Argument> arguments;
+  // Keeps its place among other such calls, and runs even if its results are unused.
+  bool has_effect = false;
+  // Writes to an operand, so it runs after everything that precedes it.
+  bool mutates = false;
+  // Neither keeps nor returns an operand, so operands may live in Kiln's scratch memory.
+  bool borrows = false;
+  // Takes its one result as a last argument, and writes into it.
+  bool writes_out = false;
+};
+
+// Calls `visitor` on each argument that is not a list.
+template <typename Arguments, typename Visitor>
+void for_each_leaf(Arguments& arguments, const Visitor& visitor) {
+  for (auto& argument : arguments) {
+    if (argument.kind == Argument::Kind::kList) {
+      for_each_leaf(argument.items, visitor);
+    } else {
+      visitor(argument);
+    }
+  }
+}
+
+void append(std::string& out, const Call& call);
+Call parse_call(Scanner& in, sym::Context& context);
+
+}  // namespace kiln

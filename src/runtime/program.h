@@ -1,0 +1,76 @@
+// A compiled program is data: buffers, steps and binaries.
+#pragma once
+
+#include <variant>
+
+#include "base/dtype.h"
+#include "runtime/binary.h"
+#include "runtime/call.h"
+
+namespace kiln {
+
+inline constexpr int kNoBuffer = -1;
+
+struct Buffer {
+  enum class Storage : uint8_t {
+    kArgument,  // the caller's
+    kResult,    // what a call returns
+    kTensor,    // allocated from the host, because the host gets to keep it
+    kScratch,   // in `slot`
+  };
+
+  Storage storage = Storage::kScratch;
+  DType dtype = DType::kOpaque;
+  Device device;
+  Shape sizes;
+  Exprs strides;
+  int slot = 0;
+
+  // For an argument or a result:
+  Expr number;                // the size that it binds, if it is a number
+  bool is_addressed = false;  // Kiln reaches into it, so its strides are checked
+  bool is_aligned = false;    // and it must start on a 16-byte boundary
+  bool is_written = false;
+};
+
+// Scratch memory that buffers take turns in; as large as the largest of `bytes`.
+struct Slot {
+  Device device;
+  Exprs bytes;
+};
+
+struct KernelCheck {
+  std::string op;
+  Expr bound;  // of an index; null for a divisor
+};
+
+struct Launch {
+  std::shared_ptr<Binary> binary;
+  std::string name;
+  Device device;
+  int threads = 0;  // in a block, on a GPU
+  Expr work;        // items on a CPU, blocks on a GPU
+  Expr cost;        // simple instructions in all
+  Exprs sizes;
+  std::vector<KernelCheck> checks;
+};
+
+struct Step {
+  std::variant<Launch, Call> action;
+  std::vector<int> operands;
+  std::vector<int> results;   // of a call, by position; kNoBuffer for one that is unused
+  std::vector<int> creates;   // buffers that need memory before the step
+  std::vector<int> releases;  // buffers that nothing uses after it
+};
+
+struct Program {
+  std::shared_ptr<sym::Context> context;
+  std::vector<Buffer> buffers;
+  std::vector<int> arguments;
+  std::vector<Slot> slots;
+  std::vector<Step> steps;  // the last is a call whose arguments are the program's results
+};
+
+std::string print(const Program& program);
+
+}  // namespace kiln

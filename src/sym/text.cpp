@@ -1,0 +1,83 @@
+#include "sym/text.h"
+
+#include <array>
+#include <cctype>
+
+#include "base/text.h"
+
+namespace kiln::sym {
+namespace {
+
+constexpr std::string_view kRoleLetters = "sixale";
+
+struct Function {
+  std::string_view name;
+  Kind kind;
+  Expr (*build)(Expr, Expr);
+};
+
+constexpr std::array<Function, 4> kFunctions{{
+    {"div", Kind::kFloorDiv, operator/},
+    {"mod", Kind::kMod, operator%},
+    {"min", Kind::kMin, min},
+    {"max", Kind::kMax, max},
+}};
+
+Expr parse_variable(Scanner& in, Context& context, const VariableLookup& variable) {
+  const std::string_view name = in.word();
+  const size_t letter = kRoleLetters.find(name[0]);
+  int64_t number = -1;
+  const char* end = name.data() + name.size();
+  if (letter != std::string_view::npos && std::from_chars(&name[0] + 1, end, number).ptr == end &&
+      number >= 0) {
+    const auto role = static_cast<Role>(letter);
+    if (role == Role::kSize && number < std::ssize(context.sizes())) return context.sizes()[number];
+    if (const Expr found = variable ? variable(role, number) : Expr()) return found;
+  }
+  in.reject(cat("unknown variable ", name));
+}
+
+Expr parse_factor(Scanner& in, Context& context, const VariableLookup& variable) {
+  const Scanner::Nested nested(in);
+  if (std::isdigit(in.peek()) != 0 || in.peek() == '-') return context.constant(in.integer());
+  for (const Function& function : kFunctions) {
+    if (!in.accept(function.name)) continue;
+    Exprs operands;
+    in.list("(", ")", [&] { operands.push_back(parse(in, context, variable)); });
+    if (operands.size() != 2) in.reject(cat(function.name, " takes two operands"));
+    return function.build(operands[0], operands[1]);
+  }
+  return parse_variable(in, context, variable);
+}
+
+}  // namespace
+
+std::string print(Expr e, const std::function<std::string(Expr)>& special) {
+  if (std::string text = special ? special(e) : ""; !text.empty()) return text;
+  const auto operand = [&](const Term& term) { return print(term.expr, special); };
+  if (e->kind == Kind::kConst) return cat(e->value);
+  if (e->kind == Kind::kVar) return cat(kRoleLetters[static_cast<int>(e->role)], e->value);
+  if (e->kind == Kind::kProduct) return join(e->terms, "*", operand);
+  for (const Function& function : kFunctions) {
+    if (function.kind == e->kind) return cat(function.name, '(', join(e->terms, ", ", operand), ')');
+  }
+  std::string text = join(e->terms, " + ", [&](const Term& term) {
+    return term.coefficient == 1 ? operand(term) : cat(term.coefficient, '*', operand(term));
+  });
+  return e->value == 0 ? text : cat(text, " + ", e->value);
+}
+
+void append(std::string& out, Expr e) { out += print(e, {}); }
+
+Expr parse(Scanner& in, Context& context, const VariableLookup& variable) {
+  const auto product = [&] {
+    Expr value = parse_factor(in, context, variable);
+    while (in.accept("*")) value = value * parse_factor(in, context, variable);
+    return value;
+  };
+  Expr total = product();
+  while (in.accept("+")) total = total + product();
+  return total;
+}
+
+}  // namespace kiln::sym

@@ -1,0 +1,18 @@
+// The printed form of expressions: `2*s0*i1 + div(i0, 4) + -1`.
+#pragma once
+
+#include "base/scanner.h"
+#include "sym/expr.h"
+
+namespace kiln::sym {
+
+void append(std::string& out, Expr e);
+
+// Prints `e`, letting `special` spell any subexpression; it returns an empty string to decline.
+std::string print(Expr e, const std::function<std::string(Expr)>& special);
+
+// `variable` gives the index variable of a role and number, or null if there is none.
+using VariableLookup = std::function<Expr(Role, int64_t)>;
+Expr parse(Scanner& in, Context& context, const VariableLookup& variable = {});
+
+}  // namespace kiln::sym
