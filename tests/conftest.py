@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from harness import MACHINES, Machine
 
 

@@ -5,19 +5,22 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+import kiln
 import torch
 from emulator import toolchain
-from torch.utils._pytree import tree_leaves, tree_map
-
-import kiln
 from kiln import _native
 from kiln._backend import Backend
 from kiln._fx import compile_graph
+from torch.utils._pytree import tree_leaves, tree_map
 
 MACHINES = ("cpu", "emulator", "cuda")
-LIBRARY_OP = re.compile(r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default")
+LIBRARY_OP = re.compile(
+    r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
+)
 
-_emulating_backend = Backend(functools.partial(compile_graph, compiler=_native.Compiler(toolchain.build)))
+_emulating_backend = Backend(
+    functools.partial(compile_graph, compiler=_native.Compiler(toolchain.build))
+)
 
 
 @dataclass
@@ -32,7 +35,9 @@ class Counts:
     @staticmethod
     def since(before):
         now = kiln.stats()
-        gained = {name: now[name] - before[name] for name in ("programs", "compiled_runs", "kernel_steps")}
+        gained = {
+            name: now[name] - before[name] for name in ("programs", "compiled_runs", "kernel_steps")
+        }
         return Counts(**gained, fallbacks=Counter(now["fallbacks"]) - Counter(before["fallbacks"]))
 
     def unexpected_fallbacks(self):
@@ -47,7 +52,9 @@ def duplicate(value, device):
     """A copy with the same strides and offset."""
     if not isinstance(value, torch.Tensor):
         return value
-    storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu()).to(device, copy=True)
+    storage = (
+        torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu()).to(device, copy=True)
+    )
     copy = torch.empty(0, dtype=value.dtype, device=device)
     copy.set_(storage.untyped_storage(), value.storage_offset(), value.shape, value.stride())
     return copy.requires_grad_(value.requires_grad)
@@ -71,7 +78,11 @@ def observe(function, args):
         "results": results,
         "arguments": arguments,
         "gradients": gradients,
-        "strides": [[s for s, n in zip(r.stride(), r.shape, strict=True) if n > 1] for r in tensors if r.numel()],
+        "strides": [
+            [s for s, n in zip(r.stride(), r.shape, strict=True) if n > 1]
+            for r in tensors
+            if r.numel()
+        ],
         "aliasing": [storages.index(storage) for storage in storages],
     }
 
@@ -91,7 +102,9 @@ class Machine:
     def check(self, function, *args, **settings):
         return self.check_calls(function, [args], **settings)
 
-    def check_calls(self, function, calls, *, kernels=None, fallbacks=(), dynamic=False, tolerance=None):
+    def check_calls(
+        self, function, calls, *, kernels=None, fallbacks=(), dynamic=False, tolerance=None
+    ):
         """`fallbacks` are the ops that must go to PyTorch, besides products and convolutions."""
         before = kiln.stats()
         compiled = self.compile(function, dynamic=dynamic)
@@ -100,7 +113,9 @@ class Machine:
             actual = observe(compiled, self.place(args))
             for exact in ("strides", "aliasing"):
                 assert actual.pop(exact) == expected.pop(exact), exact
-            torch.testing.assert_close(actual, expected, equal_nan=True, rtol=tolerance, atol=tolerance)
+            torch.testing.assert_close(
+                actual, expected, equal_nan=True, rtol=tolerance, atol=tolerance
+            )
         counts = Counts.since(before)
         assert counts.compiled_runs >= len(calls)
         assert counts.unexpected_fallbacks() == set(fallbacks)

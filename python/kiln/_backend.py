@@ -12,7 +12,13 @@ from kiln._fx import CompiledGraph, compile_graph
 
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 # Inductor's options for what Kiln always does, or that change no result.
-_ACCEPTED_OPTIONS = ("cpp_wrapper", "emulate_precision_casts", "epilogue_fusion", "fallback_random", "shape_padding")
+_ACCEPTED_OPTIONS = (
+    "cpp_wrapper",
+    "emulate_precision_casts",
+    "epilogue_fusion",
+    "fallback_random",
+    "shape_padding",
+)
 
 _SAVED = "kiln_saved_only"
 
@@ -69,10 +75,16 @@ class Backend:
 
         def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
             results = _results(graph)
-            saved = [k for k, node in enumerate(results) if isinstance(node, Node) and _SAVED in node.meta]
+            saved = [
+                k
+                for k, node in enumerate(results)
+                if isinstance(node, Node) and _SAVED in node.meta
+            ]
             compiled = self._compile(graph, any_layout=saved)
             orders.update(
-                (results[k].name, compiled.program.result_order(k)) for k in saved if results[k].op != "placeholder"
+                (results[k].name, compiled.program.result_order(k))
+                for k in saved
+                if results[k].op != "placeholder"
             )
             return _private.boxed(compiled)
 

@@ -57,7 +57,9 @@ def compile_graph(
     start = time.perf_counter()
     graph = GraphImporter(module, orders or {}, any_layout, compiler.emulates_gpu)
     lowering = time.perf_counter() - start
-    program = compiler.compile(graph.native, _host, graph.constants, torch.get_num_threads(), _dump_prefix(number))
+    program = compiler.compile(
+        graph.native, _host, graph.constants, torch.get_num_threads(), _dump_prefix(number)
+    )
 
     steps = program.steps()
     fallbacks = [name for name, is_kernel in steps if not is_kernel]
@@ -69,7 +71,10 @@ def compile_graph(
     _stats.add_seconds([("import", lowering), *program.seconds])
     _log.info(
         "program %d: %d kernel steps and %d calls to PyTorch, in %.2f s",
-        number, len(steps) - len(fallbacks), len(fallbacks), time.perf_counter() - start,
+        number,
+        len(steps) - len(fallbacks),
+        len(fallbacks),
+        time.perf_counter() - start,
     )
     for op, reason in dict.fromkeys(graph.native.refusals):
         _log.info("program %d: %s goes to PyTorch: %s", number, op, reason)

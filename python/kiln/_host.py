@@ -54,5 +54,7 @@ def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
     return functools.partial(torch.empty_strided, dtype=DTYPES[dtype], device=device)
 
 
-def view(base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+def view(
+    base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
     return base.as_strided(sizes, strides, base.storage_offset() + offset if offset else None)

@@ -120,8 +120,12 @@ class GraphImporter:
             value = self.native.add_input(self._type(value), [])
         self._values[node] = value
 
-    def _evaluate(self, function: Callable[..., Any], arguments: list[Any], size: _native.Size) -> None:
-        self.native.add_call("python.expression", self._constant(function), arguments, [size], has_effect=True)
+    def _evaluate(
+        self, function: Callable[..., Any], arguments: list[Any], size: _native.Size
+    ) -> None:
+        self.native.add_call(
+            "python.expression", self._constant(function), arguments, [size], has_effect=True
+        )
 
     def _call(self, node: Node) -> None:
         target, example = node.target, node.meta.get("val", _UNKNOWN)
@@ -132,7 +136,9 @@ class GraphImporter:
                 return
         is_op = isinstance(target, _private.OpOverload)
         # A number is worked out from its expression when something needs it.
-        if isinstance(example, SYMBOLIC if is_op else _NUMBERS) and self._symbols.are_known(example):
+        if isinstance(example, SYMBOLIC if is_op else _NUMBERS) and self._symbols.are_known(
+            example
+        ):
             if not (is_op and _private.signature(target).has_effect):
                 self._values[node] = example
                 return
@@ -142,22 +148,32 @@ class GraphImporter:
             examples = [None]
         # A number that binds nothing new is known already.
         types = [
-            None if item is None or (isinstance(item, _NUMBERS) and self._symbols.are_known(item)) else self._type(item)
+            None
+            if item is None or (isinstance(item, _NUMBERS) and self._symbols.are_known(item))
+            else self._type(item)
             for item in examples
         ]
         handles = self.native.add_call(name, function, arguments, types, **traits)
-        values = (item if isinstance(item, _NUMBERS) else handle for item, handle in zip(examples, handles, strict=True))
+        values = (
+            item if isinstance(item, _NUMBERS) else handle
+            for item, handle in zip(examples, handles, strict=True)
+        )
         self._values[node] = _shaped_like(example, values)
 
     def _op(self, node: Node) -> tuple[str, int, list[Any], dict[str, bool]]:
         op = _private.signature(node.target)
         given, named = node.args, node.kwargs
-        arguments = [*given, *(named.get(name, default) for name, default in op.parameters[len(given) :])]
+        arguments = [
+            *given,
+            *(named.get(name, default) for name, default in op.parameters[len(given) :]),
+        ]
         if node.target not in self._functions:
             self._functions[node.target] = self._constant(node.target)
         example = node.meta.get("val")
         traits = {
-            "has_effect": op.has_effect or isinstance(example, SYMBOLIC) or "unbacked_bindings" in node.meta,
+            "has_effect": op.has_effect
+            or isinstance(example, SYMBOLIC)
+            or "unbacked_bindings" in node.meta,
             "mutates": op.mutates,
             "shares_memory": op.shares_memory,
             "may_lower": not named.get("pin_memory"),
@@ -174,4 +190,9 @@ class GraphImporter:
             return target(*given, **named)
 
         name = f"{getattr(target, 'namespace', 'python')}.{getattr(target, '__name__', target)}"
-        return name, self._constant(call), self._argument(leaves), {"has_effect": True, "shares_memory": True}
+        return (
+            name,
+            self._constant(call),
+            self._argument(leaves),
+            {"has_effect": True, "shares_memory": True},
+        )

@@ -85,8 +85,10 @@ def symbolic(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> tuple[Any,
 def integer_facts(expression: Any, environment: Any) -> tuple[float, float, int | None]:
     """The least and greatest value, and the example's value if there is one."""
     bounds = environment.bound_sympy(expression)
-    lo, hi = (int(b) if isinstance(b, sympy.Integer) else s * math.inf
-              for b, s in ((bounds.lower, -1), (bounds.upper, 1)))
+    lo, hi = (
+        int(b) if isinstance(b, sympy.Integer) else s * math.inf
+        for b, s in ((bounds.lower, -1), (bounds.upper, 1))
+    )
     example = expression.xreplace(environment.backed_var_to_val)
     return lo, hi, int(example) if isinstance(example, sympy.Integer | int) else None
 

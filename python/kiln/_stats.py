@@ -10,7 +10,14 @@ _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
 _seconds: defaultdict[str, float] = defaultdict(float)
 
-_COUNTS = ("programs", "compiled_runs", "eager_runs", "kernels_compiled", "cache_hits", "kernel_steps")
+_COUNTS = (
+    "programs",
+    "compiled_runs",
+    "eager_runs",
+    "kernels_compiled",
+    "cache_hits",
+    "kernel_steps",
+)
 
 
 def stats() -> dict[str, Any]:

@@ -35,7 +35,11 @@ class Symbols:
         if isinstance(value, torch.SymInt):
             return self._translate(expression, environment)
         if isinstance(value, torch.SymBool):
-            return self._computed(expression, environment).as_bool() if expression.free_symbols else bool(expression)
+            return (
+                self._computed(expression, environment).as_bool()
+                if expression.free_symbols
+                else bool(expression)
+            )
         if not expression.free_symbols:
             return float(expression)
         if expression.is_integer:
@@ -47,7 +51,11 @@ class Symbols:
         if not isinstance(value, SYMBOLIC):
             return None
         expression, environment = _private.symbolic(value)
-        if isinstance(value, torch.SymBool) and isinstance(expression, sympy.Eq) and expression.rhs == 1:
+        if (
+            isinstance(value, torch.SymBool)
+            and isinstance(expression, sympy.Eq)
+            and expression.rhs == 1
+        ):
             expression = expression.lhs
         return self._computed(expression, environment) if expression.is_Symbol else None
 
@@ -86,6 +94,9 @@ class Symbols:
         if not expression.is_Symbol:
             symbols = sorted(expression.free_symbols, key=str)
             sizes = [self._computed(symbol, environment) for symbol in symbols]
-            arguments = [s if symbol.is_integer else s.as_float() for symbol, s in zip(symbols, sizes, strict=True)]
+            arguments = [
+                s if symbol.is_integer else s.as_float()
+                for symbol, s in zip(symbols, sizes, strict=True)
+            ]
             self._evaluate(_private.as_function(expression, symbols), arguments, size)
         return size

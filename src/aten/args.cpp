@@ -42,7 +42,8 @@ const TensorType& Args::result(std::optional<size_t> k) const {
 // A GPU op may take a 0-d CPU tensor, which reaches the kernel by value.
 Term Args::from_host(int handle) const {
   const Term x = importer_.value(handle);
-  if (x->device.is_cuda() || x->rank() != 0) throw Unsupported{"its operands are on different devices"};
+  if (x->device.is_cuda() || x->rank() != 0)
+    throw Unsupported{"its operands are on different devices"};
   ir::Graph& graph = importer_.graph();
   if (x->prim == ir::Prim::kConstant) return ir::constant(graph, x->dtype, device(), x->scalar);
   const Expr bits = context().new_size(-sym::kInfinity, sym::kInfinity, 0);
@@ -51,7 +52,8 @@ Term Args::from_host(int handle) const {
                        .has_effect = true,
                        .borrows = true},
                       {TensorType{.number = bits}});
-  return number_value({.kind = is_float(x->dtype) ? Kind::kFloat : Kind::kInt, .expr = bits}, x->dtype);
+  return number_value({.kind = is_float(x->dtype) ? Kind::kFloat : Kind::kInt, .expr = bits},
+                      x->dtype);
 }
 
 Term Args::tensor(const Argument& argument) const {
@@ -70,7 +72,8 @@ std::vector<Term> Args::tensors(size_t i) const {
 Term Args::number_value(const Argument& argument, DType dtype) const {
   if (!argument.expr) throw Unsupported{"an argument is not a real number"};
   if (argument.kind != Kind::kFloat) return index_value(dtype, argument.expr);
-  if (const auto bits = argument.expr.constant()) return constant(dtype, std::bit_cast<double>(*bits));
+  if (const auto bits = argument.expr.constant())
+    return constant(dtype, std::bit_cast<double>(*bits));
   return ir::cast(ir::apply(Op::kFromBits, {index_value(DType::kI64, argument.expr)}), dtype);
 }
 
@@ -100,7 +103,8 @@ DType Args::common_type(std::initializer_list<size_t> positions) const {
 }
 
 Expr Args::size(const Argument& argument) {
-  if (argument.kind != Kind::kInt && argument.kind != Kind::kBool) throw Unsupported{"an argument is not an integer"};
+  if (argument.kind != Kind::kInt && argument.kind != Kind::kBool)
+    throw Unsupported{"an argument is not an integer"};
   return argument.expr;
 }
 
@@ -142,7 +146,8 @@ std::vector<int> Args::dims(size_t i, int rank) const {
 }
 
 Term Args::constant(DType dtype, double number, Shape shape) const {
-  return ir::constant(importer_.graph(), dtype, device(), ir::Scalar::of_real(dtype, number), std::move(shape));
+  return ir::constant(importer_.graph(), dtype, device(), ir::Scalar::of_real(dtype, number),
+                      std::move(shape));
 }
 
 Term Args::index_value(DType dtype, Expr e, Shape shape) const {

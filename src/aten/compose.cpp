@@ -28,7 +28,8 @@ Term position_of(Term x, Term extreme, int dim) {
   const Expr size = x->shape[dim];
   const DType dtype = size->hi <= INT32_MAX ? DType::kI32 : DType::kI64;
   const Term matches = is_float(x->dtype) ? eq(x, extreme) | is_nan(x) : eq(x, extreme);
-  return cast(reduce(Reducer::kMin, where(matches, positions(x, dim, dtype), size - 1), {dim}), DType::kI64);
+  return cast(reduce(Reducer::kMin, where(matches, positions(x, dim, dtype), size - 1), {dim}),
+              DType::kI64);
 }
 
 Term at_least_1d(Term x) { return x->rank() == 0 ? reshape(x, {context_of(x).constant(1)}) : x; }
@@ -52,9 +53,11 @@ DType scatter_sum_type(const Args& a, DType dtype) {
   return DType::kF64;
 }
 
-Term scatter_add(const Args& a, Term base, Term updates, Exprs map, const std::vector<ir::Indirect>& indirect) {
+Term scatter_add(const Args& a, Term base, Term updates, Exprs map,
+                 const std::vector<ir::Indirect>& indirect) {
   const DType wide = base->dtype == DType::kBool ? DType::kI32 : scatter_sum_type(a, base->dtype);
-  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, true), base->dtype);
+  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, true),
+              base->dtype);
 }
 
 Argument library_operand(Term x, Exprs strides) {
@@ -66,7 +69,9 @@ Argument library_operand(Term x, Exprs strides) {
 
 TensorType library_result(Term like, Shape shape, std::span<const int> order) {
   Exprs strides = dense_strides(shape, order);
-  return {like->dtype, like->device, {std::move(shape), std::move(strides), context_of(like).constant(0)}};
+  return {like->dtype,
+          like->device,
+          {std::move(shape), std::move(strides), context_of(like).constant(0)}};
 }
 
 }  // namespace kiln::aten

@@ -19,7 +19,8 @@ Term sign(Term x);
 std::vector<int> dim_range(int begin, int end);
 Expr count_along(Term x, const std::vector<int>& dims);
 Term mean(Term x, const std::vector<int>& dims);
-// The first position along `dim` at which `x` is `extreme`, or NaN; the dimension stays as size one.
+// The first position along `dim` at which `x` is `extreme`, or NaN; the dimension stays as size
+// one.
 Term position_of(Term x, Term extreme, int dim);
 
 // A 0-d value as one of size [1]; any other as it is.

@@ -35,7 +35,8 @@ Shape without_ones(Shape shape) {
 // Lowerings may leave the last cast, and dimensions of size one, to this.
 Term conform(Term value, const TensorType& type) {
   if (without_ones(value->shape) != without_ones(type.layout.sizes)) {
-    throw Unsupported{cat("is [", join(value->shape), "] the shape [", join(type.layout.sizes), ']')};
+    throw Unsupported{
+        cat("is [", join(value->shape), "] the shape [", join(type.layout.sizes), ']')};
   }
   if (value->device != type.device) throw Unsupported{"the result is on another device"};
   return ir::reshape(ir::cast(value, type.dtype), type.layout.sizes);
@@ -129,21 +130,24 @@ std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
   });
   for (const auto& type : results) {
     if (!type) continue;
-    if (type->dtype == DType::kOpaque) throw Unsupported{"Kiln has no kernels for the result's type or device"};
+    if (type->dtype == DType::kOpaque)
+      throw Unsupported{"Kiln has no kernels for the result's type or device"};
     const Layout& layout = type->layout;
     const bool is_plain = layout.offset.is(0) && is_non_overlapping(layout.sizes, layout.strides);
     if (!lowering.is_view && !is_plain) throw Unsupported{"the result has an unusual layout"};
   }
   Args args(*this, call, results);
   const Results values = lowering.build(args);
-  KILN_CHECK(values.size() == results.size(), call.name, " was lowered to ", values.size(), " results");
+  KILN_CHECK(values.size() == results.size(), call.name, " was lowered to ", values.size(),
+             " results");
   std::vector<int> handles(values.size(), -1);
   for (size_t k = 0; k < values.size(); ++k) {
     const auto& type = results[k];
     if (!type || values[k] == nullptr) continue;
     if (lowering.is_view) {
       handles[k] = static_cast<int>(tensors_.size());
-      tensors_.push_back({conform(values[k], *type), type->layout, tensors_[call.arguments[0].number].storage});
+      tensors_.push_back(
+          {conform(values[k], *type), type->layout, tensors_[call.arguments[0].number].storage});
     } else {
       handles[k] = add_owner(conform(values[k], *type), type->layout, false);
     }
@@ -155,9 +159,10 @@ bool Importer::add_write(const Call& call) {
   if (call.name != "aten.copy_.default" || call.arguments[1].kind != Kind::kTensor) return false;
   const ir::Value input = value(call.arguments[0].number);
   const ir::Value source = value(call.arguments[1].number);
-  if (input->prim != Prim::kInput || input->dtype == DType::kOpaque || source->dtype == DType::kOpaque ||
-      input->device != source->device || input->shape != source->shape ||
-      !is_non_overlapping(input->shape, *input->strides) || !mutations_.empty() ||
+  if (input->prim != Prim::kInput || input->dtype == DType::kOpaque ||
+      source->dtype == DType::kOpaque || input->device != source->device ||
+      input->shape != source->shape || !is_non_overlapping(input->shape, *input->strides) ||
+      !mutations_.empty() ||
       std::ranges::count(writes_, input, &std::pair<ir::Value, ir::Value>::first) != 0) {
     return false;
   }
@@ -166,11 +171,13 @@ bool Importer::add_write(const Call& call) {
   return true;
 }
 
-std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory, bool may_lower) {
+std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory,
+                                    bool may_lower) {
   graph_.set_origin(call.name);
   if (call.mutates) {
     const Argument& target = call.arguments.at(0);
-    const bool on_input = target.kind == Kind::kTensor && tensors_[target.number].storage->value->prim == Prim::kInput;
+    const bool on_input = target.kind == Kind::kTensor &&
+                          tensors_[target.number].storage->value->prim == Prim::kInput;
     if (on_input && results.size() <= 1) {
       std::vector<int> handles(results.size(), target.number);
       if (add_write(call)) return handles;
@@ -178,7 +185,10 @@ std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool 
       if (call.name == "aten.copy_.default" && call.arguments[1].kind == Kind::kTensor) {
         const ir::Value source = value(call.arguments[1].number);
         if (source->dtype != DType::kOpaque && !source->is_external()) {
-          call.arguments[1].number = add_owner(source, {source->shape, contiguous_strides(source->shape), graph_.context().constant(0)}, false);
+          call.arguments[1].number = add_owner(
+              source,
+              {source->shape, contiguous_strides(source->shape), graph_.context().constant(0)},
+              false);
         }
       }
       place_arguments(call.arguments, true);
@@ -203,7 +213,8 @@ void Importer::finish(std::vector<Argument> results, const std::vector<int>& any
     if (results[k].kind != Kind::kTensor) continue;
     const Tensor& tensor = tensors_[results[k].number];
     const bool allowed = uses_channels_last_ && tensor.layout.sizes.size() == 4 &&
-                         tensor.storage->in_memory == nullptr && tensor.layout == tensor.storage->layout &&
+                         tensor.storage->in_memory == nullptr &&
+                         tensor.layout == tensor.storage->layout &&
                          std::ranges::binary_search(any_layout, k);
     is_free.try_emplace(tensor.storage, true).first->second &= allowed;
   }
@@ -214,10 +225,12 @@ void Importer::finish(std::vector<Argument> results, const std::vector<int>& any
       result = in_memory(result.number, true);
       continue;
     }
-    if (storage.in_memory == nullptr) storage.in_memory = ir::copy(storage.value, std::nullopt, true);
+    if (storage.in_memory == nullptr)
+      storage.in_memory = ir::copy(storage.value, std::nullopt, true);
     result.number = storage.in_memory->id;
   }
-  for (const auto& [input, source] : writes_) graph_.add(ir::derived(Prim::kWrite, input, {input, source}));
+  for (const auto& [input, source] : writes_)
+    graph_.add(ir::derived(Prim::kWrite, input, {input, source}));
   for (Call& mutation : mutations_) emit_call(std::move(mutation), {});
   emit_call({.arguments = std::move(results)}, {});
 }

@@ -38,7 +38,8 @@ class Importer {
   int add_input(const TensorType& type, const std::vector<int>& order);
   // `shares_memory` says that the op may return or keep an operand. Returns a handle for each
   // result, or -1 for None.
-  std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory, bool may_lower);
+  std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory,
+                            bool may_lower);
   // Results in `any_layout` are read only by another of Kiln's programs.
   void finish(std::vector<Argument> results, const std::vector<int>& any_layout);
 

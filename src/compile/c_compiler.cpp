@@ -50,7 +50,8 @@ int run(std::vector<std::string> command, const std::string& log) {
   const int error = posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
-    fail(Fault::kEnvironment, "cannot run '", command[0], "': ", std::strerror(error), ". ", kAdvice);
+    fail(Fault::kEnvironment, "cannot run '", command[0], "': ", std::strerror(error), ". ",
+         kAdvice);
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {

@@ -17,7 +17,8 @@ constexpr Target kEmulatedGpu{.is_gpu = true, .processors = 4, .architecture = 9
 // Times the stages, and dumps what they make.
 class Recorder {
  public:
-  Recorder(const CompileOptions& options, Compilation& result) : options_(options), result_(result) {}
+  Recorder(const CompileOptions& options, Compilation& result)
+      : options_(options), result_(result) {}
 
   void finished(std::string_view stage) {
     const auto now = Clock::now();
@@ -47,14 +48,16 @@ class Recorder {
 };
 
 std::string build_natively(const Unit& unit) {
-  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture) : compile_c(unit.source);
+  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
+                            : compile_c(unit.source);
 }
 
 Targets find_targets(const ir::Graph& graph, const CompileOptions& options, bool emulates_gpu) {
   Targets targets;
   for (const auto& node : graph.nodes()) {
     if (targets.contains(node->device)) continue;
-    targets[node->device] = emulates_gpu ? kEmulatedGpu : detect_target(node->device, options.cpu_threads);
+    targets[node->device] =
+        emulates_gpu ? kEmulatedGpu : detect_target(node->device, options.cpu_threads);
   }
   return targets;
 }
@@ -62,7 +65,8 @@ Targets find_targets(const ir::Graph& graph, const CompileOptions& options, bool
 }  // namespace
 
 Compiler::Compiler() : kernels_(build_natively) {}
-Compiler::Compiler(KernelStore::Toolchain emulator) : kernels_(std::move(emulator)), emulates_gpu_(true) {}
+Compiler::Compiler(KernelStore::Toolchain emulator)
+    : kernels_(std::move(emulator)), emulates_gpu_(true) {}
 
 Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
   const Targets targets = find_targets(graph, options, emulates_gpu_);
@@ -91,10 +95,15 @@ Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
     const auto* kernel = std::get_if<kernel::Kernel>(&step);
     if (kernel == nullptr) continue;
     const Target& target = targets.at(kernel->device);
-    const auto& source = sources.emplace_back((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target));
+    const auto& source =
+        sources.emplace_back((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target));
     requests.push_back({&source, target});
-    ready.push_back({{.device = kernel->device, .threads = source.width, .work = source.work,
-                      .cost = source.cost, .sizes = source.sizes, .checks = source.checks},
+    ready.push_back({{.device = kernel->device,
+                      .threads = source.width,
+                      .work = source.work,
+                      .cost = source.cost,
+                      .sizes = source.sizes,
+                      .checks = source.checks},
                      source.buffers});
   }
   recorder.finished("generate");

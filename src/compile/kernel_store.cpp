@@ -18,7 +18,8 @@ constexpr size_t kSmallestUnit = 4000;
 
 // Kernels of one family can share a unit.
 std::string family_of(const KernelStore::Request& request) {
-  return request.target.is_gpu ? cat("sm", request.target.architecture) : cat("lanes", request.source->width);
+  return request.target.is_gpu ? cat("sm", request.target.architecture)
+                               : cat("lanes", request.source->width);
 }
 
 size_t usable_cores() {
@@ -39,14 +40,17 @@ struct Pending {
 void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
   size_t total = 0;
   for (const Pending& kernel : family) total += kernel.size();
-  const size_t count = std::clamp<size_t>(total / kSmallestUnit, 1, std::min(usable_cores(), family.size()));
+  const size_t count =
+      std::clamp<size_t>(total / kSmallestUnit, 1, std::min(usable_cores(), family.size()));
   const auto& [example, target] = *family[0].request;
   const size_t first = units.size();
-  units.resize(first + count, {target, target.is_gpu ? cuda::prelude() : cpu::prelude(example->width)});
+  units.resize(first + count,
+               {target, target.is_gpu ? cuda::prelude() : cpu::prelude(example->width)});
   std::ranges::stable_sort(family, std::greater(), &Pending::size);
   for (Pending& kernel : family) {
     const auto own = std::span(units).subspan(first);
-    const auto unit = std::ranges::min_element(own, {}, [](const Unit& u) { return u.source.size(); });
+    const auto unit =
+        std::ranges::min_element(own, {}, [](const Unit& u) { return u.source.size(); });
     const kernel::Source& source = *kernel.request->source;
     unit->source += (target.is_gpu ? cuda::function : cpu::function)(kernel.name, source);
     unit->kernels.emplace_back(kernel.name, source.width);
@@ -54,7 +58,8 @@ void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
   }
 }
 
-std::vector<std::shared_ptr<Binary>> build(const std::vector<Unit>& units, const KernelStore::Toolchain& toolchain) {
+std::vector<std::shared_ptr<Binary>> build(const std::vector<Unit>& units,
+                                           const KernelStore::Toolchain& toolchain) {
   std::vector<std::shared_ptr<Binary>> binaries(units.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
@@ -82,13 +87,15 @@ KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests,
   std::unique_lock lock(mutex_);
   for (const Request& request : requests) {
     const std::string family = family_of(request);
-    const auto [key, is_new] = distinct.insert(cat(family, ' ', request.source->width, request.source->definition));
+    const auto [key, is_new] =
+        distinct.insert(cat(family, ' ', request.source->width, request.source->definition));
     keys.push_back(&*key);
     if (!is_new) continue;
     const bool is_known = known_.contains(*key);
     ++(is_known ? outcome.reused : outcome.compiled);
     if (is_known) continue;
-    const std::string name = cat("kiln_", request.source->kind, '_', known_.size() + outcome.compiled);
+    const std::string name =
+        cat("kiln_", request.source->kind, '_', known_.size() + outcome.compiled);
     families[family].push_back({&request, &*key, name});
   }
   lock.unlock();
@@ -100,7 +107,8 @@ KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests,
 
   lock.lock();
   for (const auto& [name, family] : families) {
-    for (const Pending& kernel : family) known_.try_emplace(*kernel.key, binaries[kernel.unit], kernel.name);
+    for (const Pending& kernel : family)
+      known_.try_emplace(*kernel.key, binaries[kernel.unit], kernel.name);
   }
   for (const std::string* key : keys) outcome.kernels.push_back(known_.at(*key));
   return outcome;

@@ -36,7 +36,8 @@ class KernelStore {
 
   explicit KernelStore(Toolchain toolchain) : toolchain_(std::move(toolchain)) {}
 
-  Outcome get(const std::vector<Request>& requests, const std::function<void(const Unit&)>& inspect);
+  Outcome get(const std::vector<Request>& requests,
+              const std::function<void(const Unit&)>& inspect);
 
  private:
   Toolchain toolchain_;

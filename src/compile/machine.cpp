@@ -20,7 +20,9 @@ int cpu_vector_bytes() {
 Target detect_target(Device device, int cpu_threads) {
   if (!device.is_cuda()) return {.processors = cpu_threads, .vector_bytes = cpu_vector_bytes()};
   const CudaDevice& gpu = CudaDevice::get(device);
-  return {.is_gpu = true, .processors = gpu.multiprocessors(), .architecture = gpu.compute_capability()};
+  return {.is_gpu = true,
+          .processors = gpu.multiprocessors(),
+          .architecture = gpu.compute_capability()};
 }
 
 }  // namespace kiln

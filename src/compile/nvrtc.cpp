@@ -15,15 +15,17 @@ std::unique_ptr<SharedLibrary> open_nvrtc() {
       if (auto library = opener(name)) return library;
     }
   }
-  fail(Fault::kEnvironment,
-       "Kiln needs NVRTC for GPU kernels, and cannot find libnvrtc. PyTorch's CUDA wheels bring it; "
-       "otherwise add the CUDA toolkit's library folder to LD_LIBRARY_PATH.");
+  fail(
+      Fault::kEnvironment,
+      "Kiln needs NVRTC for GPU kernels, and cannot find libnvrtc. PyTorch's CUDA wheels bring it; "
+      "otherwise add the CUDA toolkit's library folder to LD_LIBRARY_PATH.");
 }
 
 struct Nvrtc {
-  Nvrtc() : library(open_nvrtc()) { KILN_NVRTC(KILN_BIND_FUNCTION) }
+  Nvrtc()
+      : library(open_nvrtc()){KILN_NVRTC(KILN_BIND_FUNCTION)}
 
-  std::unique_ptr<SharedLibrary> library;
+        std::unique_ptr<SharedLibrary> library;
   KILN_NVRTC(KILN_DECLARE_FUNCTION)
 };
 
@@ -51,7 +53,8 @@ std::string compile_cuda(const std::string& source, int architecture) {
                            ? fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
                            : fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
   nvrtc.nvrtcDestroyProgram(&program);
-  if (status != 0) fail(Fault::kEnvironment, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
+  if (status != 0)
+    fail(Fault::kEnvironment, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
   return output;
 }
 

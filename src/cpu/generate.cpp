@@ -23,14 +23,16 @@ using Names = Statements::Names;
 
 constexpr int64_t kElementBlock = 4096;
 constexpr int64_t kTileBlock = 256;
-constexpr int64_t kLongRow = 128;  // pays for several accumulators, which hide an addition's latency
+constexpr int64_t kLongRow =
+    128;  // pays for several accumulators, which hide an addition's latency
 
 int vector_axis(const Kernel& kernel) {
   const bool along_rows = kernel::rows_run_along_memory(kernel);
   return (along_rows ? static_cast<int>(kernel.axes.size()) : kernel.parallel_count()) - 1;
 }
 
-int choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, int axis, const Target& target) {
+int choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, int axis,
+                 const Target& target) {
   int lanes = target.vector_bytes / 4;
   if (axis == kNone) return lanes;
   for (int id = 0; id < std::ssize(kernel.body); ++id) {
@@ -117,7 +119,8 @@ class Generator {
 
   // Writes what `goals` need and `is_ready` accepts.
   template <typename IsReady>
-  void hoist(Statements& statements, const std::vector<int>& goals, Names& names, IsReady is_ready) {
+  void hoist(Statements& statements, const std::vector<int>& goals, Names& names,
+             IsReady is_ready) {
     for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
       const Code code = kernel_.body[id].code;
       if (code != Code::kReduce && code != Code::kScan && is_ready(id)) statements.write(id, names);
@@ -141,14 +144,16 @@ class Generator {
                  [&] { body(vectors_, Names(outer)); });
     }
     if (has_tail()) {
-      out_.block(cat("for (; ", a, " < ", end, "; ++", a, ')'), [&] { body(scalars_, Names(outer)); });
+      out_.block(cat("for (; ", a, " < ", end, "; ++", a, ')'),
+                 [&] { body(scalars_, Names(outer)); });
     }
   }
 
   template <typename Body>
   void reduced_loops(int from, int to, const Body& body) {
     if (from == to) return body();
-    out_.block(cat("for (i64 a", from, " = 0; a", from, " < ", out_.index(extent(from)), "; ++a", from, ')'),
+    out_.block(cat("for (i64 a", from, " = 0; a", from, " < ", out_.index(extent(from)), "; ++a",
+                   from, ')'),
                [&] { reduced_loops(from + 1, to, body); });
   }
 
@@ -178,16 +183,18 @@ class Generator {
     const DType dtype = kernel_.body[id].dtype;
     const std::string from = vectors_.address(id, names);
     if (bytes_of(dtype) == 4) {
-      return out_.line("transpose_f32((const f32*)(", from, "), ", out_.index(stride), ", (f32*)tile", id, ");");
+      return out_.line("transpose_f32((const f32*)(", from, "), ", out_.index(stride),
+                       ", (f32*)tile", id, ");");
     }
-    out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", lanes_, "; ++j) tile", id,
-              "[j * ", lanes_, " + k] = (", from, ")[k * (", out_.index(stride), ") + j];");
+    out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", lanes_, "; ++j) tile",
+              id, "[j * ", lanes_, " + k] = (", from, ")[k * (", out_.index(stride), ") + j];");
   }
 
   template <typename Body>
   void tiles(const Names& names, const Body& body) {
     const int j = tile_axis_;
-    const std::string across = cat("for (i64 a", j, " = lo", j, "; a", j, " < hi", j, "; ++a", j, ')');
+    const std::string across =
+        cat("for (i64 a", j, " = lo", j, "; a", j, " < hi", j, "; ++a", j, ')');
     out_.line("i64 done = lo", axis_, ';');
     const std::string head = cat("for (; hi", j, " - lo", j, " == ", lanes_, " && done + ", lanes_,
                                  " <= hi", axis_, "; done += ", lanes_, ')');
@@ -239,7 +246,8 @@ class Generator {
   void fold(Statements& statements, int id, const std::string& target, const std::string& from,
             const std::string& value) {
     const Instruction& reduction = kernel_.body[id];
-    statements.combine(target, traits(reduction.reducer).combine, reduction.dtype, from, value, true);
+    statements.combine(target, traits(reduction.reducer).combine, reduction.dtype, from, value,
+                       true);
   }
 
   void row(Names& names) {
@@ -264,7 +272,8 @@ class Generator {
             return total;
           }
           // Rotating the accumulators makes independent chains without unrolling the loop.
-          fold(statements, id, cat(statements.type(kernel_.body[id].dtype, true), " n", id), chain(id, 0), value);
+          fold(statements, id, cat(statements.type(kernel_.body[id].dtype, true), " n", id),
+               chain(id, 0), value);
           for (int k = 0; k < chains; ++k) {
             out_.line(chain(id, k), " = ", k + 1 < chains ? chain(id, k + 1) : cat('n', id), ';');
           }
@@ -282,9 +291,11 @@ class Generator {
       for (const int id : accumulations(sweep)) {
         names[id] = cat('r', id);
         if (!uses_vectors()) continue;
-        for (int k = 1; k < chains; ++k) fold(vectors_, id, chain(id, 0), chain(id, 0), chain(id, k));
+        for (int k = 1; k < chains; ++k)
+          fold(vectors_, id, chain(id, 0), chain(id, 0), chain(id, k));
         out_.block("for (int l = 0; l < KILN_LANES; ++l)", [&] {
-          fold(scalars_, id, names[id], names[id], Statements::lane_of(kernel_.body[id].dtype, chain(id, 0)));
+          fold(scalars_, id, names[id], names[id],
+               Statements::lane_of(kernel_.body[id].dtype, chain(id, 0)));
         });
       }
     }
@@ -297,7 +308,8 @@ class Generator {
     if (uses_vectors()) column_group(vectors_, names, cat("lo", axis_), whole, block / lanes_);
     if (has_tail()) {
       const std::string covered = cat(whole, " * ", lanes_);
-      column_group(scalars_, names, cat("lo", axis_, " + ", covered), cat(length, " - ", covered), lanes_);
+      column_group(scalars_, names, cat("lo", axis_, " + ", covered), cat(length, " - ", covered),
+                   lanes_);
     }
   }
 
@@ -371,10 +383,12 @@ class Generator {
     for (size_t k = 0; k < source.buffers.size(); ++k) {
       text += cat("  ", out_.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
     }
-    for (size_t k = 0; k < source.sizes.size(); ++k) text += cat("  const i64 s", k, " = sizes[", k, "];\n");
+    for (size_t k = 0; k < source.sizes.size(); ++k)
+      text += cat("  const i64 s", k, " = sizes[", k, "];\n");
     text += out_.body() + "  return 0;\n}\n";
     for (const Instruction& instruction : kernel_.body) {
-      if (instruction.is_check()) source.checks.push_back({std::string(instruction.origin), instruction.expr});
+      if (instruction.is_check())
+        source.checks.push_back({std::string(instruction.origin), instruction.expr});
     }
     return std::move(source);
   }

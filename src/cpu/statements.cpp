@@ -22,7 +22,7 @@ bool is_own_math(Op op, DType dtype) {
 
 // These are in prelude/vector.c, for both float types.
 bool is_vector_arithmetic(Op op) {
-  constexpr std::array kOwn{Op::kFma,  Op::kSqrt, Op::kRsqrt, Op::kFloor, Op::kCeil,
+  constexpr std::array kOwn{Op::kFma,   Op::kSqrt, Op::kRsqrt, Op::kFloor, Op::kCeil,
                             Op::kTrunc, Op::kRint, Op::kAbs,   Op::kMax,   Op::kMin};
   return std::ranges::count(kOwn, op) != 0;
 }
@@ -110,7 +110,8 @@ std::string Statements::address(int id, const Names& names) {
 std::string Statements::scalar(int id, const Names& names, bool per_lane) {
   const Instruction& instruction = kernel_.body[id];
   const auto masked = [&](const std::string& text) {
-    return instruction.mask == kNone ? text : cat(in_lane(instruction.mask, names), " ? ", text, " : 0");
+    return instruction.mask == kNone ? text
+                                     : cat(in_lane(instruction.mask, names), " ? ", text, " : 0");
   };
   if (instruction.code == Code::kBind) return masked(in_lane(instruction.arguments[0], names));
   if (instruction.code == Code::kApply) {
@@ -129,12 +130,14 @@ std::string Statements::scalar(int id, const Names& names, bool per_lane) {
 }
 
 // Returns an empty string for what has to be done lane by lane.
-std::string Statements::vector_op(Op op, DType from, DType to, std::span<const std::string> x) const {
+std::string Statements::vector_op(Op op, DType from, DType to,
+                                  std::span<const std::string> x) const {
   if (op == Op::kCast) return vector_cast(from, to, x[0]);
   if (op == Op::kWhere) return cat("select_", value_type(to), '(', join(x), ')');
   if (from == DType::kBool) return mask_op(op, x[0], x.back());
   if (!kernel::infix(op).empty()) {
-    return traits(op).gives_bool ? compare(x[0], op, x[1], from) : cat(x[0], kernel::infix(op), x[1]);
+    return traits(op).gives_bool ? compare(x[0], op, x[1], from)
+                                 : cat(x[0], kernel::infix(op), x[1]);
   }
   if (op == Op::kNeg || op == Op::kNot) return cat(op == Op::kNeg ? '-' : '~', x[0]);
   if (is_float(from)) {
@@ -163,9 +166,9 @@ std::string Statements::vector(int id, const Names& names) {
   const bool is_condition = instruction.code == Code::kCondition;
   DType dtype = instruction.dtype;
   if (is_condition) dtype = e->lo >= INT32_MIN && e->hi <= INT32_MAX ? DType::kI32 : DType::kI64;
-  const std::string ramp =
-      cat('(', splat(dtype, index(e, names, false)), " + ", convert("lane_numbers()", DType::kI32, dtype),
-          " * ", splat(dtype, out_.index(step)), ')');
+  const std::string ramp = cat('(', splat(dtype, index(e, names, false)), " + ",
+                               convert("lane_numbers()", DType::kI32, dtype), " * ",
+                               splat(dtype, out_.index(step)), ')');
   return is_condition ? compare(splat(dtype, "0"), Op::kLe, ramp, dtype) : ramp;
 }
 
@@ -194,7 +197,8 @@ void Statements::load(int id, const Names& names) {
   if (load.mask == kNone) return out_.line(declaration, " = ", whole, ';');
   const std::string& mask = names[load.mask];
   out_.line(declaration, " = {0};");
-  out_.line("if (", varies(load.mask) ? "all_lanes" : "", '(', mask, ")) ", name, " = ", whole, ';');
+  out_.line("if (", varies(load.mask) ? "all_lanes" : "", '(', mask, ")) ", name, " = ", whole,
+            ';');
   if (!varies(load.mask)) return;
   out_.block(cat("else if (any_lane(", mask, "))"),
              [&] { fill_lanes(name, load.dtype, scalar(id, names, true)); });

@@ -68,7 +68,8 @@ class Generator {
     out_.source().work = sym::ceil_div(rows, shape_.rows_per_block);
     Names names(kernel_.body.size());
     if (shape_.element_digits.empty()) {
-      out_.line("const ", int_, " row = (", int_, ")blockIdx.x * ", shape_.threads(), " + threadIdx.x;");
+      out_.line("const ", int_, " row = (", int_, ")blockIdx.x * ", shape_.threads(),
+                " + threadIdx.x;");
       out_.line("if (row >= ", index(rows), ") return;");
       locate("row", shape_.row_digits);
       write(sweeps_.goals(0), names, {});
@@ -100,7 +101,8 @@ class Generator {
   void locate(const std::string& position, const std::vector<Digit>& digits) {
     const Expr total = count(*kernel_.context, digits);
     // Not an index variable, since its extent may itself depend on the row.
-    Expr rest = kernel_.context->index(sym::Role::kLane, 0, kernel_.context->constant(sym::kInfinity));
+    Expr rest =
+        kernel_.context->index(sym::Role::kLane, 0, kernel_.context->constant(sym::kInfinity));
     std::map<int, Expr> values;
     for (const Digit& digit : digits) {
       Expr& value = values.try_emplace(digit.axis, total * 0).first->second;
@@ -110,7 +112,8 @@ class Generator {
     const auto variables = [&](Expr v) { return v->role == sym::Role::kLane ? position : ""; };
     for (const auto& [axis, value] : values) {
       const int64_t scale = axis == shape_.axis && shape_.packed ? shape_.lanes : 1;
-      out_.line("const ", int_, " a", axis, " = ", out_.index(value * scale, variables, narrow_), ';');
+      out_.line("const ", int_, " a", axis, " = ", out_.index(value * scale, variables, narrow_),
+                ';');
       if (std::ranges::count(digits, axis, &Digit::axis) > 1) {
         out_.line("if (a", axis, " >= ", index(kernel_.axes[axis].extent), ") return;");
       }
@@ -128,7 +131,8 @@ class Generator {
       }
       const std::string end = index(kernel_.axes[shape_.axis].extent);
       out_.line("const ", int_, " wanted = a", shape_.axis, " + l * (",
-                index(units(kernel_, shape_, shape_.axis)), "), at = KILN_MIN(wanted, ", end, " - 1);");
+                index(units(kernel_, shape_, shape_.axis)), "), at = KILN_MIN(wanted, ", end,
+                " - 1);");
       Guard narrower = guard;
       std::string& part = kernel_.axes[shape_.axis].reduced ? narrower.element : narrower.row;
       part = both(part, "wanted == at");
@@ -158,22 +162,26 @@ class Generator {
       const int arity = traits(instruction.op).arity;
       for (int k = 0; k < arity; ++k) operands.push_back(names[instruction.arguments[k]]);
       const DType from = kernel_.body[instruction.arguments[arity - 1]].dtype;
-      return kernel::scalar_op(instruction.op, from, instruction.dtype, operands, kernel::c_math_name);
+      return kernel::scalar_op(instruction.op, from, instruction.dtype, operands,
+                               kernel::c_math_name);
     }
     if (instruction.code == Code::kLoad) {
-      const std::string value = kernel::from_memory(instruction.dtype, element(id, names, varies(id)));
+      const std::string value =
+          kernel::from_memory(instruction.dtype, element(id, names, varies(id)));
       return instruction.mask == kNone ? value : cat(names[instruction.mask], " ? ", value, " : 0");
     }
-    return index(instruction.expr, names, varies(id)) + (instruction.code == Code::kCondition ? " >= 0" : "");
+    return index(instruction.expr, names, varies(id)) +
+           (instruction.code == Code::kCondition ? " >= 0" : "");
   }
 
   void bind(int id, const Names& names) {
     const Instruction& bind = kernel_.body[id];
     const std::string& value = names[bind.arguments[0]];
     const std::string mask = bind.mask == kNone ? "" : names[bind.mask];
-    out_.line("if (", mask, mask.empty() ? "" : " && ", "(u64)", value, " >= (u64)(", index(bind.expr),
-              ")) { index_out_of_range(", quoted(bind.origin), "); return; }");
-    out_.line("const ", int_, " t", id, " = ", mask, mask.empty() ? "" : " ? ", value, mask.empty() ? ";" : " : 0;");
+    out_.line("if (", mask, mask.empty() ? "" : " && ", "(u64)", value, " >= (u64)(",
+              index(bind.expr), ")) { index_out_of_range(", quoted(bind.origin), "); return; }");
+    out_.line("const ", int_, " t", id, " = ", mask, mask.empty() ? "" : " ? ", value,
+              mask.empty() ? ";" : " : 0;");
   }
 
   // Where a load is kept for later sweeps, or an empty string.
@@ -197,7 +205,8 @@ class Generator {
     const std::string whole = cat("*(const ", type, "*)&", element(id, names, false));
     std::string name = keeping(id);
     out_.line(name.empty() ? cat("const ", type, " t", id) : name, " = ",
-              load.mask == kNone ? whole : cat(names[load.mask], " ? ", whole, " : ", type, "{}"), ';');
+              load.mask == kNone ? whole : cat(names[load.mask], " ? ", whole, " : ", type, "{}"),
+              ';');
     names[id] = lane_of_pack(id, name.empty() ? cat('t', id) : name);
   }
 
@@ -210,7 +219,8 @@ class Generator {
     if (instruction.code == Code::kBind) {
       bind(id, names);
     } else {
-      out_.line("const ", value_type(instruction.dtype), " t", id, " = ", expression(id, names), ';');
+      out_.line("const ", value_type(instruction.dtype), " t", id, " = ", expression(id, names),
+                ';');
     }
     names[id] = cat('t', id);
     if (const std::string kept = keeping(id); !kept.empty()) out_.line(kept, " = ", names[id], ';');
@@ -218,7 +228,8 @@ class Generator {
 
   void store_element(int id, const std::string& value, const Names& names, const Guard& guard) {
     const std::string where = element(id, names, varies(id));
-    if (kernel_.body[id].accumulates) return out_.line(when(guard), "atomic_add(&", where, ", ", value, ");");
+    if (kernel_.body[id].accumulates)
+      return out_.line(when(guard), "atomic_add(&", where, ", ", value, ");");
     out_.line(when(guard), where, " = ", value, ';');
   }
 
@@ -226,14 +237,16 @@ class Generator {
     return kernel::to_memory(kernel_.body[id].dtype, names[kernel_.body[id].arguments[0]]);
   }
 
-  std::string combine(const Instruction& reduction, const std::string& a, const std::string& b) const {
+  std::string combine(const Instruction& reduction, const std::string& a,
+                      const std::string& b) const {
     return kernel::scalar_op(traits(reduction.reducer).combine, reduction.dtype, reduction.dtype,
                              std::array{a, b}, kernel::c_math_name);
   }
 
   std::string combiner(const Instruction& reduction) const {
     const std::string_view type = value_type(reduction.dtype);
-    return cat("[](", type, " a, ", type, " b) -> ", type, " { return ", combine(reduction, "a", "b"), "; }");
+    return cat("[](", type, " a, ", type, " b) -> ", type, " { return ",
+               combine(reduction, "a", "b"), "; }");
   }
 
   static std::string identity(const Instruction& reduction) {
@@ -250,8 +263,9 @@ class Generator {
       out_.line(when(guard.element), accumulator(id), " = ",
                 combine(instruction, accumulator(id), names[instruction.arguments[0]]), ';');
     } else if (instruction.code == Code::kScan) {
-      out_.line("const ", value_type(instruction.dtype), " t", id, " = scan_row<", shape_.threads_per_row, ">(",
-                names[instruction.arguments[0]], ", r", id, "[0], shared, ", combiner(instruction), ");");
+      out_.line("const ", value_type(instruction.dtype), " t", id, " = scan_row<",
+                shape_.threads_per_row, ">(", names[instruction.arguments[0]], ", r", id,
+                "[0], shared, ", combiner(instruction), ");");
       names[id] = cat('t', id);
     } else if (instruction.code != Code::kStore) {
       define(id, names);
@@ -302,7 +316,8 @@ class Generator {
     const Instruction& store = kernel_.body[id];
     if (!varies(id)) return statement(id, names, guard);
     if (is_packed(id) && !store.accumulates) {
-      return out_.line(when(guard), "*(", pack_type(store.dtype), "*)&", element(id, names, false), " = t", id, ';');
+      return out_.line(when(guard), "*(", pack_type(store.dtype), "*)&", element(id, names, false),
+                       " = t", id, ';');
     }
     each_lane(guard, [&](const Guard& lane_guard) {
       store_element(id, cat('t', id, ".lane[l]"), names, lane_guard);
@@ -347,8 +362,8 @@ class Generator {
         if (load.code != Code::kLoad || !sweeps_.is_per_element(id) || ++uses[id] != 2) continue;
         kept_[id] = true;
         const bool packs = is_packed_load(id);
-        out_.line(packs ? pack_type(load.dtype) : cat(value_type(load.dtype)), " kept", id, '[', shape_.unrolled,
-                  ']', varies(id) && !packs ? cat('[', shape_.lanes, "];") : ";");
+        out_.line(packs ? pack_type(load.dtype) : cat(value_type(load.dtype)), " kept", id, '[',
+                  shape_.unrolled, ']', varies(id) && !packs ? cat('[', shape_.lanes, "];") : ";");
       }
     }
   }
@@ -358,14 +373,16 @@ class Generator {
     const int threads = shape_.threads_per_row;
     const bool is_ragged = shape_.unrolled != 0 ? !length.is(int64_t{shape_.unrolled} * threads)
                                                 : kernel_.has(Code::kScan);
-    std::string head = cat("for (", int_, " next = thread; next", is_ragged ? " - thread" : "", " < ",
-                           index(length), "; next += ", threads, ')');
-    if (shape_.unrolled != 0) head = cat("for (int turn = 0; turn < ", shape_.unrolled, "; ++turn)");
+    std::string head = cat("for (", int_, " next = thread; next", is_ragged ? " - thread" : "",
+                           " < ", index(length), "; next += ", threads, ')');
+    if (shape_.unrolled != 0)
+      head = cat("for (int turn = 0; turn < ", shape_.unrolled, "; ++turn)");
     const bool is_light = in_sweep(number).size() * shape_.lanes < 200 && !kernel_.has(Code::kScan);
     out_.line("#pragma unroll", shape_.unrolled != 0 ? "" : (is_light ? " 4" : " 1"));
     out_.block(head, [&] {
       if (shape_.unrolled != 0) out_.line("const ", int_, " next = thread + turn * ", threads, ';');
-      out_.line("const ", int_, " unit = ", is_ragged ? cat("KILN_MIN(next, ", index(length - 1), ");") : "next;");
+      out_.line("const ", int_,
+                " unit = ", is_ragged ? cat("KILN_MIN(next, ", index(length - 1), ");") : "next;");
       locate("unit", shape_.element_digits);
       Names inner = names;
       write(sweeps_.goals(number), inner, {is_ragged ? "unit == next" : "", "is_row"});
@@ -382,11 +399,14 @@ class Generator {
     const int lanes_per_thread = shape_.row_is_fastest ? shape_.lanes : 1;
     const int divisor = shape_.row_is_fastest ? shape_.rows_per_block : threads;
     int widest = 4;
-    for (const Instruction& instruction : kernel_.body) widest = std::max(widest, bytes_of(instruction.dtype));
-    out_.line("__shared__ u64 shared[", std::max(shape_.threads() / 32 * stride * lanes_per_thread * widest / 8, 1), "];");
-    out_.line("const int thread = threadIdx.x", shape_.row_is_fastest ? " / " : " % ", divisor, ';');
-    out_.line("const ", int_, " wanted_row = (", int_, ")blockIdx.x * ", shape_.rows_per_block, " + threadIdx.x",
-              shape_.row_is_fastest ? " % " : " / ", divisor, ';');
+    for (const Instruction& instruction : kernel_.body)
+      widest = std::max(widest, bytes_of(instruction.dtype));
+    out_.line("__shared__ u64 shared[",
+              std::max(shape_.threads() / 32 * stride * lanes_per_thread * widest / 8, 1), "];");
+    out_.line("const int thread = threadIdx.x", shape_.row_is_fastest ? " / " : " % ", divisor,
+              ';');
+    out_.line("const ", int_, " wanted_row = (", int_, ")blockIdx.x * ", shape_.rows_per_block,
+              " + threadIdx.x", shape_.row_is_fastest ? " % " : " / ", divisor, ';');
     const bool is_exact = sym::is_multiple(rows, shape_.rows_per_block);
     out_.line("const bool is_row = ", is_exact ? "true" : cat("wanted_row < ", index(rows)), ';');
     out_.line("const ", int_, " row = is_row ? wanted_row : ", index(rows - 1), ';');
@@ -404,8 +424,8 @@ class Generator {
       }
       sweep(number, names);
       for (const int id : reductions) {
-        out_.line("reduce_row<", threads, ", ", stride, ", ", lanes_per_thread, ">(r", id, ", shared, ",
-                  combiner(kernel_.body[id]), ");");
+        out_.line("reduce_row<", threads, ", ", stride, ", ", lanes_per_thread, ">(r", id,
+                  ", shared, ", combiner(kernel_.body[id]), ");");
         names[id] = accumulator(id);
       }
     }
@@ -447,7 +467,8 @@ kernel::Source generate(const Kernel& kernel, const Target& target) {
 std::string prelude() { return cat(preludes::device, preludes::scalar); }
 
 std::string function(const std::string& name, const kernel::Source& source) {
-  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width, ") ", name, source.definition);
+  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width, ") ", name,
+             source.definition);
 }
 
 }  // namespace kiln::cuda

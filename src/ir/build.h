@@ -15,7 +15,7 @@ struct Unsupported {
 class Term {
  public:
   Term() = default;
-  Term(Value value) : value_(value) {}  // NOLINT(google-explicit-constructor)
+  Term(Value value) : value_(value) {}       // NOLINT(google-explicit-constructor)
   operator Value() const { return value_; }  // NOLINT(google-explicit-constructor)
   Value operator->() const { return value_; }
 

@@ -36,7 +36,8 @@ enum class Prim : uint8_t {
   kEmpty,
   // The operand in memory. If `fresh`, it shares that memory with no input or other fresh copy.
   kCopy,
-  // Overwrites operand 0, an input, with operand 1. Every other use of the input sees the old value.
+  // Overwrites operand 0, an input, with operand 1. Every other use of the input sees the old
+  // value.
   kWrite,
   // Has the host make `call`. Its operands are in memory.
   kCall,
@@ -50,9 +51,21 @@ struct PrimTraits {
   std::string_view name;
 };
 
-inline constexpr std::array<PrimTraits, 15> kPrims{{{"input"}, {"constant"}, {"index"},
-    {"pointwise"}, {"view"}, {"concat"}, {"reduce"}, {"scan"}, {"scatter"}, {"empty"}, {"copy"},
-    {"write"}, {"call"}, {"result"}, {"return"}}};
+inline constexpr std::array<PrimTraits, 15> kPrims{{{"input"},
+                                                    {"constant"},
+                                                    {"index"},
+                                                    {"pointwise"},
+                                                    {"view"},
+                                                    {"concat"},
+                                                    {"reduce"},
+                                                    {"scan"},
+                                                    {"scatter"},
+                                                    {"empty"},
+                                                    {"copy"},
+                                                    {"write"},
+                                                    {"call"},
+                                                    {"result"},
+                                                    {"return"}}};
 
 class Graph;
 

@@ -15,7 +15,8 @@ double round_to(double value, int digits, int min_exponent, int max_exponent) {
   std::frexp(value, &exponent);
   const int unit = std::max(exponent, min_exponent) - digits;
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -unit)), unit);
-  return std::abs(rounded) < std::ldexp(1, max_exponent) ? rounded : std::copysign(kInfinity, value);
+  return std::abs(rounded) < std::ldexp(1, max_exponent) ? rounded
+                                                         : std::copysign(kInfinity, value);
 }
 
 }  // namespace

@@ -22,10 +22,13 @@ struct FlagAttribute {
   bool Node::* member;
 };
 
-constexpr std::array<FlagAttribute, 3> kFlags{
-    {{"accumulates", &Node::accumulates}, {"fresh", &Node::fresh}, {"unaligned", &Node::unaligned}}};
+constexpr std::array<FlagAttribute, 3> kFlags{{{"accumulates", &Node::accumulates},
+                                               {"fresh", &Node::fresh},
+                                               {"unaligned", &Node::unaligned}}};
 
-bool has_reducer(const Node& node) { return node.prim == Prim::kReduce || node.prim == Prim::kScan; }
+bool has_reducer(const Node& node) {
+  return node.prim == Prim::kReduce || node.prim == Prim::kScan;
+}
 
 std::string print(const Node& node) {
   std::string line = cat('%', node.id, " = ", kPrims[static_cast<int>(node.prim)].name);

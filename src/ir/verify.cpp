@@ -43,7 +43,8 @@ class Verifier {
   void arity(size_t count) const { require(node_.operands.size() == count, "wrong operand count"); }
 
   void same_type(const Node& other) const {
-    require(other.dtype == node_.dtype && other.shape == node_.shape, "type differs from operand's");
+    require(other.dtype == node_.dtype && other.shape == node_.shape,
+            "type differs from operand's");
   }
 
   void computed() const {
@@ -63,7 +64,8 @@ class Verifier {
       case Prim::kScatter:
         same_type(operand(0));
         require(operand(1).dtype == node_.dtype, "updates have another dtype");
-        require(!node_.accumulates || accepts(Domain::kNumber, node_.dtype), "cannot add this type");
+        require(!node_.accumulates || accepts(Domain::kNumber, node_.dtype),
+                "cannot add this type");
         return indexed(operand(1), 2);
       case Prim::kCopy:
         arity(1);
@@ -113,7 +115,8 @@ class Verifier {
   }
 
   void concat() const {
-    require(node_.dims.size() == 1 && node_.dims[0] >= 0 && node_.dims[0] < node_.rank(), "bad dim");
+    require(node_.dims.size() == 1 && node_.dims[0] >= 0 && node_.dims[0] < node_.rank(),
+            "bad dim");
     const int dim = node_.dims[0];
     Shape shape = node_.shape;
     Expr total = context_of(&node_).constant(0);

@@ -171,7 +171,8 @@ void merge_with_next(Kernel& kernel, int which) {
 
 Expr stride_along(Expr e, Expr variable) {
   if (!e.uses(variable)) return e.context().constant(0);
-  const auto stride = sym::exact_div(e - substitute(e, variable, e.context().constant(0)), variable);
+  const auto stride =
+      sym::exact_div(e - substitute(e, variable, e.context().constant(0)), variable);
   return stride && !stride->uses_indices() ? *stride : Expr();
 }
 

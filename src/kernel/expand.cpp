@@ -123,7 +123,8 @@ class Expansion {
       arguments[k] = value(*node.operands[k], index, mask);
     }
     // Eager raises for an integer division by zero, but only on the CPU.
-    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) && !target_.is_gpu) {
+    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) &&
+        !target_.is_gpu) {
       const Instruction& divisor = kernel_.body[arguments[1]];
       if (divisor.code != Code::kConstant || divisor.scalar.bits == 0) {
         out_.add({.code = Code::kNonzero,

@@ -86,7 +86,8 @@ class Fusion {
   }
 
   void wait_for_sizes(const Exprs& exprs, std::vector<int>& predecessors) {
-    for (const Expr e : exprs) for_each_late_size(e, [&](int gate) { predecessors.push_back(gate); });
+    for (const Expr e : exprs)
+      for_each_late_size(e, [&](int gate) { predecessors.push_back(gate); });
   }
 
   void read(const Node* value, std::vector<int>& predecessors) {
@@ -182,8 +183,10 @@ class Fusion {
     const int64_t bytes = element_count(&source)->hint * bytes_of(source.dtype);
     if (producer_[source.id] != kNone) candidates.push_back({producer_[source.id], true, bytes});
     const int task = static_cast<int>(tasks_.size());
-    for (const int other : readers_[source.id] | std::views::reverse | std::views::take(kSiblingsTried)) {
-      if (other != task && task - other <= kSiblingDistance) candidates.push_back({other, false, bytes});
+    for (const int other :
+         readers_[source.id] | std::views::reverse | std::views::take(kSiblingsTried)) {
+      if (other != task && task - other <= kSiblingDistance)
+        candidates.push_back({other, false, bytes});
     }
   }
 
@@ -259,7 +262,9 @@ class Fusion {
 
 }  // namespace
 
-Schedule fuse(const ir::Graph& graph, const Targets& targets) { return Fusion(graph, targets).run(); }
+Schedule fuse(const ir::Graph& graph, const Targets& targets) {
+  return Fusion(graph, targets).run();
+}
 
 std::string print(const Schedule& schedule) {
   std::string text;

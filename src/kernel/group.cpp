@@ -24,7 +24,10 @@ Group::Group(const Kernel& kernel, int position)
   members_.push_back(std::move(member));
   for (const Instruction& instruction : kernel.body) {
     if (!instruction.is_access()) continue;
-    Access access{instruction.buffer, instruction.expr, {}, instruction.code == Code::kStore,
+    Access access{instruction.buffer,
+                  instruction.expr,
+                  {},
+                  instruction.code == Code::kStore,
                   instruction.per_row};
     for (const Axis& axis : kernel.axes) {
       const Expr stride = stride_along(instruction.expr, axis.variable);

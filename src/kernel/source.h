@@ -15,7 +15,8 @@ struct Source {
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;
-  std::vector<KernelCheck> checks;  // a CPU kernel returns the failed one's position, counting from 1
+  std::vector<KernelCheck>
+      checks;  // a CPU kernel returns the failed one's position, counting from 1
 };
 
 // The C type of a value in a register, and in memory.

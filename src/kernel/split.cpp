@@ -84,7 +84,8 @@ struct Half {
     const Expr whole_extent = whole.axes[cut.first_inner].extent;
     const Expr start = parts.back() * cut.chunk;
     const Expr chunk = context.constant(cut.chunk);
-    part_length = sym::is_multiple(whole_extent, cut.chunk) ? chunk : min(chunk, whole_extent - start);
+    part_length =
+        sym::is_multiple(whole_extent, cut.chunk) ? chunk : min(chunk, whole_extent - start);
     if (!combines) old_axes[cut.first_inner] = start + add_axis(part_length, true);
     for (size_t k = cut.first_inner + 1; k < whole.axes.size(); ++k) {
       if (!combines) old_axes[k] = add_axis(whole.axes[k].extent, true);

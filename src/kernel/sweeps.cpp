@@ -56,7 +56,8 @@ std::vector<int> Sweeps::needed(const std::vector<int>& goals,
     }
   }
   std::ranges::reverse(order);
-  std::ranges::stable_partition(order, [&](int id) { return kernel_.body[id].code != Code::kStore; });
+  std::ranges::stable_partition(order,
+                                [&](int id) { return kernel_.body[id].code != Code::kStore; });
   return order;
 }
 

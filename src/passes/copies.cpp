@@ -76,7 +76,8 @@ class Elision {
       if (offset) source->strides = std::move(strides);
     }
     // A library may insist on the alignment that a copy would have had.
-    if (!offset || source->unaligned || !sym::is_multiple(offset * bytes_of(copy.dtype), 16)) return;
+    if (!offset || source->unaligned || !sym::is_multiple(offset * bytes_of(copy.dtype), 16))
+      return;
     if (copy.fresh && !offset.is(0)) return;
     claimed_[source->id] = claimed_[source->id] || copy.fresh;
     windows_[copy.id] = {source, offset};

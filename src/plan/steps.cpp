@@ -74,7 +74,8 @@ class ProgramBuilder {
 
   Storage storage_for(const Node& value) const {
     if (value.prim == Prim::kInput) return Storage::kArgument;
-    if (value.prim == Prim::kResult && !value.operands[0]->call->writes_out) return Storage::kResult;
+    if (value.prim == Prim::kResult && !value.operands[0]->call->writes_out)
+      return Storage::kResult;
     return is_sized_by_arguments(value) ? Storage::kScratch : Storage::kTensor;
   }
 

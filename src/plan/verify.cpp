@@ -32,8 +32,9 @@ class Verifier {
     for (const Expr whole : exprs) {
       if (!whole || whole.constant()) continue;
       sym::visit(whole, [&](Expr e) {
-        KILN_CHECK(e->kind != sym::Kind::kVar || (e->role == sym::Role::kSize && is_bound_[e->value]),
-                   "step ", step_, " needs ", e, ", which nothing has bound");
+        KILN_CHECK(
+            e->kind != sym::Kind::kVar || (e->role == sym::Role::kSize && is_bound_[e->value]),
+            "step ", step_, " needs ", e, ", which nothing has bound");
       });
     }
   }

@@ -23,7 +23,8 @@ struct Size {
 };
 
 Expr to_expr(sym::Context& context, nb::handle value) {
-  return nb::isinstance<nb::int_>(value) ? context.constant(nb::cast<int64_t>(value)) : nb::cast<const Size&>(value).expr;
+  return nb::isinstance<nb::int_>(value) ? context.constant(nb::cast<int64_t>(value))
+                                         : nb::cast<const Size&>(value).expr;
 }
 
 Exprs to_exprs(sym::Context& context, nb::handle values) {
@@ -35,12 +36,16 @@ Exprs to_exprs(sym::Context& context, nb::handle values) {
 Argument to_argument(sym::Context& context, nb::handle value) {
   if (nb::isinstance<Argument>(value)) return nb::cast<Argument>(value);
   if (value.is_none()) return {};
-  if (nb::isinstance<nb::bool_>(value)) return {.kind = Kind::kBool, .expr = context.constant(nb::cast<bool>(value) ? 1 : 0)};
+  if (nb::isinstance<nb::bool_>(value))
+    return {.kind = Kind::kBool, .expr = context.constant(nb::cast<bool>(value) ? 1 : 0)};
   if (nb::isinstance<nb::float_>(value)) {
-    return {.kind = Kind::kFloat, .expr = context.constant(std::bit_cast<int64_t>(nb::cast<double>(value)))};
+    return {.kind = Kind::kFloat,
+            .expr = context.constant(std::bit_cast<int64_t>(nb::cast<double>(value)))};
   }
-  if (nb::isinstance<nb::str>(value)) return {.kind = Kind::kString, .text = nb::cast<std::string>(value)};
-  if (!nb::isinstance<nb::list>(value)) return {.kind = Kind::kInt, .expr = to_expr(context, value)};
+  if (nb::isinstance<nb::str>(value))
+    return {.kind = Kind::kString, .text = nb::cast<std::string>(value)};
+  if (!nb::isinstance<nb::list>(value))
+    return {.kind = Kind::kInt, .expr = to_expr(context, value)};
   Argument list{.kind = Kind::kList};
   for (const nb::handle item : value) list.items.push_back(to_argument(context, item));
   return list;
@@ -56,8 +61,9 @@ aten::TensorType to_type(sym::Context& context, nb::handle value) {
 
 Argument tensor_argument(int handle) { return {.kind = Kind::kTensor, .number = handle}; }
 
-nb::list add_call(Importer& self, std::string name, int function, const nb::list& arguments, const nb::list& results,
-                  bool has_effect, bool mutates, bool shares_memory, bool may_lower) {
+nb::list add_call(Importer& self, std::string name, int function, const nb::list& arguments,
+                  const nb::list& results, bool has_effect, bool mutates, bool shares_memory,
+                  bool may_lower) {
   sym::Context& context = self.graph().context();
   aten::ResultTypes types;
   for (const nb::handle type : results) {
@@ -74,39 +80,59 @@ nb::list add_call(Importer& self, std::string name, int function, const nb::list
 void bind_size(nb::module_& module) {
   nb::class_<Size> size(module, "Size", "A symbolic integer.");
   using Binary = Expr (*)(Expr, Expr);
-  for (const auto& [name, combine] : {std::pair<const char*, Binary>{"add", sym::operator+}, {"mul", sym::operator*},
-       {"floor_div", sym::operator/}, {"mod", sym::operator%}, {"min", sym::min}, {"max", sym::max}}) {
-    size.def(name, [f = combine](const Size& a, const Size& b) { return Size{a.context, f(a.expr, b.expr)}; });
+  for (const auto& [name, combine] : {std::pair<const char*, Binary>{"add", sym::operator+},
+                                      {"mul", sym::operator*},
+                                      {"floor_div", sym::operator/},
+                                      {"mod", sym::operator%},
+                                      {"min", sym::min},
+                                      {"max", sym::max}}) {
+    size.def(name, [f = combine](const Size& a, const Size& b) {
+      return Size{a.context, f(a.expr, b.expr)};
+    });
   }
-  size.def("as_float", [](const Size& bits) { return Argument{.kind = Kind::kFloat, .expr = bits.expr}; });
-  size.def("as_bool", [](const Size& value) { return Argument{.kind = Kind::kBool, .expr = value.expr}; });
+  size.def("as_float",
+           [](const Size& bits) { return Argument{.kind = Kind::kFloat, .expr = bits.expr}; });
+  size.def("as_bool",
+           [](const Size& value) { return Argument{.kind = Kind::kBool, .expr = value.expr}; });
 }
 
 }  // namespace
 
 void bind_importer(nb::module_& module) {
   bind_size(module);
-  nb::class_<Argument>(module, "Argument", "A tensor, or another argument that is not a plain Python value.")
-      .def_static("constant", [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
+  nb::class_<Argument>(module, "Argument",
+                       "A tensor, or another argument that is not a plain Python value.")
+      .def_static("constant",
+                  [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
   nb::class_<Importer>(module, "Importer")
-      .def("__init__",
-           [](Importer* self, int default_float, bool deterministic, bool allows_tf32, bool emulates_gpu) {
-             new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32, emulates_gpu});
-           },
-           "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a)
-      .def("constant_size", [](Importer& self, int64_t value) {
-        return Size{self.graph().shared_context(), self.graph().context().constant(value)};
-      })
-      .def("new_size", [](Importer& self, int64_t lo, int64_t hi, int64_t hint) {
-        return Size{self.graph().shared_context(), self.graph().context().new_size(lo, hi, hint)};
-      })
-      .def("add_input", [](Importer& self, nb::handle type, const std::vector<int>& order) {
-        return tensor_argument(self.add_input(to_type(self.graph().context(), type), order));
-      })
-      .def("add_call", add_call, "name"_a, "function"_a, "arguments"_a, "results"_a, "has_effect"_a = false, "mutates"_a = false, "shares_memory"_a = false, "may_lower"_a = false)
-      .def("finish", [](Importer& self, const nb::list& results, const std::vector<int>& any_layout) {
-        self.finish(to_argument(self.graph().context(), results).items, any_layout);
-      })
+      .def(
+          "__init__",
+          [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
+             bool emulates_gpu) {
+            new (self) Importer(
+                {static_cast<DType>(default_float), deterministic, allows_tf32, emulates_gpu});
+          },
+          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a)
+      .def("constant_size",
+           [](Importer& self, int64_t value) {
+             return Size{self.graph().shared_context(), self.graph().context().constant(value)};
+           })
+      .def("new_size",
+           [](Importer& self, int64_t lo, int64_t hi, int64_t hint) {
+             return Size{self.graph().shared_context(),
+                         self.graph().context().new_size(lo, hi, hint)};
+           })
+      .def("add_input",
+           [](Importer& self, nb::handle type, const std::vector<int>& order) {
+             return tensor_argument(self.add_input(to_type(self.graph().context(), type), order));
+           })
+      .def("add_call", add_call, "name"_a, "function"_a, "arguments"_a, "results"_a,
+           "has_effect"_a = false, "mutates"_a = false, "shares_memory"_a = false,
+           "may_lower"_a = false)
+      .def("finish",
+           [](Importer& self, const nb::list& results, const std::vector<int>& any_layout) {
+             self.finish(to_argument(self.graph().context(), results).items, any_layout);
+           })
       .def_prop_ro("refusals", &Importer::refusals);
   module.def("lowered_ops", [] { return aten::registry().names(); });
 }

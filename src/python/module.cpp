@@ -30,17 +30,19 @@ struct Compiled {
   const Program& program() const { return executor->program(); }
 };
 
-Compiled compile(Session& session, aten::Importer& importer, const nb::object& services, const nb::list& constants,
-                 int cpu_threads, std::string dump_prefix) {
+Compiled compile(Session& session, aten::Importer& importer, const nb::object& services,
+                 const nb::list& constants, int cpu_threads, std::string dump_prefix) {
   Compiled compiled;
   {
     const nb::gil_scoped_release unlocked;
-    compiled.facts = session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix)});
+    compiled.facts =
+        session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix)});
   }
   std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
   auto host = make_host(compiled.facts.program, services, constants);
-  compiled.executor = std::make_unique<Executor>(std::move(compiled.facts.program), std::move(host), scratch);
+  compiled.executor =
+      std::make_unique<Executor>(std::move(compiled.facts.program), std::move(host), scratch);
   return compiled;
 }
 
@@ -48,7 +50,8 @@ Compiled compile(Session& session, aten::Importer& importer, const nb::object& s
 nb::object run(Compiled& compiled, nb::list arguments) {
   std::vector<HostValue> values;
   values.reserve(arguments.size());
-  for (const nb::handle argument : arguments) values.emplace_back(&compiled.executor->host(), argument.inc_ref().ptr());
+  for (const nb::handle argument : arguments)
+    values.emplace_back(&compiled.executor->host(), argument.inc_ref().ptr());
   arguments.clear();
   return nb::borrow(static_cast<PyObject*>(compiled.executor->run(std::move(values)).handle()));
 }
@@ -70,7 +73,9 @@ std::vector<int> result_order(const Compiled& compiled, size_t position) {
   const Argument& result = std::get<Call>(last.action).arguments.at(position);
   if (result.kind != Argument::Kind::kTensor || result.layout) return {};
   const Buffer& buffer = compiled.program().buffers[last.operands[result.number]];
-  return buffer.sizes.size() == 4 && is_dense(buffer.sizes, buffer.strides) ? memory_order(buffer.strides) : std::vector<int>();
+  return buffer.sizes.size() == 4 && is_dense(buffer.sizes, buffer.strides)
+             ? memory_order(buffer.strides)
+             : std::vector<int>();
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -78,12 +83,14 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const nb::object errors = nb::module_::import_("kiln._errors");
-    const nb::object type = errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
+    const nb::object type =
+        errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
     PyErr_SetString(type.ptr(), error.what());
   }
 }
 
-using Emulator = std::function<nb::bytes(const std::string&, const std::vector<std::pair<std::string, int>>&)>;
+using Emulator =
+    std::function<nb::bytes(const std::string&, const std::vector<std::pair<std::string, int>>&)>;
 
 void emulating_session(Session* self, const Emulator& emulator) {
   new (self) Session{Compiler([emulator](const Unit& unit) {
@@ -110,7 +117,8 @@ NB_MODULE(_native, module) {
       .def("steps", steps)
       .def("result_order", result_order)
       .def("__str__", [](const Compiled& self) { return print(self.program()); })
-      .def_prop_ro("kernels_compiled", [](const Compiled& self) { return self.facts.kernels_compiled; })
+      .def_prop_ro("kernels_compiled",
+                   [](const Compiled& self) { return self.facts.kernels_compiled; })
       .def_prop_ro("kernels_reused", [](const Compiled& self) { return self.facts.kernels_reused; })
       .def_prop_ro("seconds", [](const Compiled& self) { return self.facts.seconds; });
   module.def("compile_cuda", [](const std::string& source, int architecture) {

@@ -16,9 +16,16 @@ namespace nb = nanobind;
 using dlpack::TypeCode;
 
 // By DType.
-constexpr std::array<dlpack::Type, 10> kTypes{{{TypeCode::kBool, 8}, {TypeCode::kUInt, 8},
-    {TypeCode::kInt, 8}, {TypeCode::kInt, 16}, {TypeCode::kInt, 32}, {TypeCode::kInt, 64},
-    {TypeCode::kFloat, 16}, {TypeCode::kBFloat, 16}, {TypeCode::kFloat, 32}, {TypeCode::kFloat, 64}}};
+constexpr std::array<dlpack::Type, 10> kTypes{{{TypeCode::kBool, 8},
+                                               {TypeCode::kUInt, 8},
+                                               {TypeCode::kInt, 8},
+                                               {TypeCode::kInt, 16},
+                                               {TypeCode::kInt, 32},
+                                               {TypeCode::kInt, 64},
+                                               {TypeCode::kFloat, 16},
+                                               {TypeCode::kBFloat, 16},
+                                               {TypeCode::kFloat, 32},
+                                               {TypeCode::kFloat, 64}}};
 
 nb::handle object(void* handle) { return static_cast<PyObject*>(handle); }
 
@@ -31,7 +38,8 @@ nb::object tuple_of(const Items& items, const Convert& convert) {
   nb::object tuple = nb::steal(PyTuple_New(std::ssize(items)));
   if (!tuple) throw nb::python_error();
   Py_ssize_t position = 0;
-  for (const auto& item : items) PyTuple_SetItem(tuple.ptr(), position++, convert(item).release().ptr());
+  for (const auto& item : items)
+    PyTuple_SetItem(tuple.ptr(), position++, convert(item).release().ptr());
   return tuple;
 }
 
@@ -64,14 +72,17 @@ class PythonHost final : public Host {
         thread_count_(services.attr("thread_count")),
         openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))) {
     const nb::object capsule = services.attr("DLPACK_API");
-    api_ = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    api_ = static_cast<dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (api_ == nullptr) throw nb::python_error();
     while (api_ != nullptr && api_->version.major != 1) api_ = api_->previous;
-    if (api_ == nullptr) fail(Fault::kEnvironment, "this PyTorch does not offer version 1 of DLPack");
+    if (api_ == nullptr)
+      fail(Fault::kEnvironment, "this PyTorch does not offer version 1 of DLPack");
     for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
       const auto* call = std::get_if<Call>(&step.action);
       if (call == nullptr) continue;
-      const nb::object given = call->function >= 0 ? nb::object(constants_[call->function]) : nb::none();
+      const nb::object given =
+          call->function >= 0 ? nb::object(constants_[call->function]) : nb::none();
       const nb::tuple found(services.attr("resolve")(call->name, given, call->writes_out));
       functions_.try_emplace(key_of(*call), Function{found[0], nb::tuple(found[1])});
     }
@@ -92,14 +103,16 @@ class PythonHost final : public Host {
   }
 
   int64_t number_bits(void* number) override {
-    if (PyFloat_Check(object(number).ptr()) != 0) return std::bit_cast<int64_t>(nb::cast<double>(object(number)));
+    if (PyFloat_Check(object(number).ptr()) != 0)
+      return std::bit_cast<int64_t>(nb::cast<double>(object(number)));
     return nb::cast<int64_t>(nb::int_(object(number)));
   }
 
   HostValue allocate(const TensorInfo& type) override {
     nb::object& allocator = allocators_[{type.device, type.dtype}];
     if (!allocator) {
-      nb::object made = services_.attr("allocator")(static_cast<int>(type.dtype), type.device.cuda_index);
+      nb::object made =
+          services_.attr("allocator")(static_cast<int>(type.dtype), type.device.cuda_index);
       if (!allocator) allocator = std::move(made);
     }
     return own(allocator(integers(type.sizes), integers(type.strides)));
@@ -112,14 +125,18 @@ class PythonHost final : public Host {
       std::vector<int64_t> sizes;
       std::vector<int64_t> strides;
     };
-    auto* borrowed = new Borrowed{{}, {tensor.sizes.begin(), tensor.sizes.end()}, {tensor.strides.begin(), tensor.strides.end()}};
+    auto* borrowed = new Borrowed{{},
+                                  {tensor.sizes.begin(), tensor.sizes.end()},
+                                  {tensor.strides.begin(), tensor.strides.end()}};
     borrowed->managed = {
         .version = api_->version,
         .owner = borrowed,
-        .deleter = [](dlpack::ManagedTensor* managed) { delete static_cast<Borrowed*>(managed->owner); },
+        .deleter =
+            [](dlpack::ManagedTensor* managed) { delete static_cast<Borrowed*>(managed->owner); },
         .tensor = {tensor.data, tensor.device.is_cuda() ? dlpack::kCuda : dlpack::kCpu,
                    std::max(tensor.device.cuda_index, 0), static_cast<int32_t>(tensor.sizes.size()),
-                   kTypes.at(static_cast<size_t>(tensor.dtype)), borrowed->sizes.data(), borrowed->strides.data(), 0}};
+                   kTypes.at(static_cast<size_t>(tensor.dtype)), borrowed->sizes.data(),
+                   borrowed->strides.data(), 0}};
     void* made = nullptr;
     check(api_->managed_to_object(&borrowed->managed, &made));
     return {this, made};
@@ -131,17 +148,19 @@ class PythonHost final : public Host {
 
   void copy(void* to, void* from) override { object(to).attr("copy_")(object(from)); }
 
-  std::vector<HostValue> call(const Call& call, std::span<void* const> tensors, Extents sizes) override {
+  std::vector<HostValue> call(const Call& call, std::span<void* const> tensors,
+                              Extents sizes) override {
     const Function& function = functions_.at(key_of(call));
     std::vector<nb::object> arguments;
     arguments.reserve(call.arguments.size() + 1);
-    for (const Argument& argument : call.arguments) arguments.push_back(convert(argument, tensors, sizes));
+    for (const Argument& argument : call.arguments)
+      arguments.push_back(convert(argument, tensors, sizes));
     if (call.writes_out) arguments.push_back(nb::borrow(object(tensors[0])));
     const size_t keywords = function.keywords.size();
     static_assert(sizeof(nb::object) == sizeof(PyObject*));
-    const nb::object result = nb::steal(
-        PyObject_Vectorcall(function.callable.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
-                            arguments.size() - keywords, keywords != 0 ? function.keywords.ptr() : nullptr));
+    const nb::object result = nb::steal(PyObject_Vectorcall(
+        function.callable.ptr(), reinterpret_cast<PyObject* const*>(arguments.data()),
+        arguments.size() - keywords, keywords != 0 ? function.keywords.ptr() : nullptr));
     if (!result) throw nb::python_error();
     std::vector<HostValue> results;
     if (!call.writes_out) flatten(result, results);
@@ -150,7 +169,8 @@ class PythonHost final : public Host {
 
   HostValue pack(const Call& call, std::span<void* const> tensors, Extents sizes) override {
     nb::list results;
-    for (const Argument& argument : call.arguments) results.append(convert(argument, tensors, sizes));
+    for (const Argument& argument : call.arguments)
+      results.append(convert(argument, tensors, sizes));
     return own(std::move(results));
   }
 
@@ -226,7 +246,8 @@ class PythonHost final : public Host {
 
 }  // namespace
 
-std::unique_ptr<Host> make_host(const Program& program, const nb::object& services, const nb::list& constants) {
+std::unique_ptr<Host> make_host(const Program& program, const nb::object& services,
+                                const nb::list& constants) {
   return std::make_unique<PythonHost>(program, services, constants);
 }
 

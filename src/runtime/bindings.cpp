@@ -18,7 +18,8 @@ bool has_layout(const TensorInfo& actual, const TensorInfo& wanted, bool must_al
     if (actual.sizes[dim] != 1 && actual.strides[dim] != wanted.strides[dim]) return false;
   }
   // A tensor of zeros may have no memory at all.
-  return actual.data != nullptr && (!must_align || reinterpret_cast<uintptr_t>(actual.data) % 16 == 0);
+  return actual.data != nullptr &&
+         (!must_align || reinterpret_cast<uintptr_t>(actual.data) % 16 == 0);
 }
 
 std::string type_text(const TensorInfo& info) {
@@ -77,7 +78,8 @@ void Bindings::reserve_scratch() {
     if (device.is_cuda()) {
       // The host's allocator knows when a stream has finished with memory.
       const int64_t stride = 1;
-      gpu_scratch_.push_back(host_.allocate({nullptr, DType::kU8, device, {&total, 1}, {&stride, 1}}));
+      gpu_scratch_.push_back(
+          host_.allocate({nullptr, DType::kU8, device, {&total, 1}, {&stride, 1}}));
       start = static_cast<char*>(host_.describe(gpu_scratch_.back().handle()).data);
     } else {
       cpu_scratch_ = pool_.take(total);

@@ -5,28 +5,28 @@
 #include <cstddef>
 
 // X(symbol, parameters...). All return a status, which is 0 for success; handles are void*.
-#define KILN_CUDA_DRIVER(X)                                                                    \
-  X(cuInit, unsigned)                                                                          \
-  X(cuGetErrorString, int, const char**)                                                       \
-  X(cuDeviceGetCount, int*)                                                                    \
-  X(cuDeviceGet, int*, int)                                                                    \
-  X(cuDeviceGetAttribute, int*, int, int)                                                      \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                                     \
-  X(cuCtxGetCurrent, void**)                                                                   \
-  X(cuCtxSetCurrent, void*)                                                                    \
-  X(cuModuleLoadData, void**, const void*)                                                     \
-  X(cuModuleGetFunction, void**, void*, const char*)                                           \
+#define KILN_CUDA_DRIVER(X)                                                                      \
+  X(cuInit, unsigned)                                                                            \
+  X(cuGetErrorString, int, const char**)                                                         \
+  X(cuDeviceGetCount, int*)                                                                      \
+  X(cuDeviceGet, int*, int)                                                                      \
+  X(cuDeviceGetAttribute, int*, int, int)                                                        \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                       \
+  X(cuCtxGetCurrent, void**)                                                                     \
+  X(cuCtxSetCurrent, void*)                                                                      \
+  X(cuModuleLoadData, void**, const void*)                                                       \
+  X(cuModuleGetFunction, void**, void*, const char*)                                             \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     void*, void**, void**)
 
-#define KILN_NVRTC(X)                                                                   \
-  X(nvrtcCreateProgram, void**, const char*, const char*, int, const char* const*,      \
-    const char* const*)                                                                 \
-  X(nvrtcCompileProgram, void*, int, const char* const*)                                \
-  X(nvrtcGetProgramLogSize, void*, size_t*)                                             \
-  X(nvrtcGetProgramLog, void*, char*)                                                   \
-  X(nvrtcGetCUBINSize, void*, size_t*)                                                  \
-  X(nvrtcGetCUBIN, void*, char*)                                                        \
+#define KILN_NVRTC(X)                                                              \
+  X(nvrtcCreateProgram, void**, const char*, const char*, int, const char* const*, \
+    const char* const*)                                                            \
+  X(nvrtcCompileProgram, void*, int, const char* const*)                           \
+  X(nvrtcGetProgramLogSize, void*, size_t*)                                        \
+  X(nvrtcGetProgramLog, void*, char*)                                              \
+  X(nvrtcGetCUBINSize, void*, size_t*)                                             \
+  X(nvrtcGetCUBIN, void*, char*)                                                   \
   X(nvrtcDestroyProgram, void**)
 
 #define KILN_DECLARE_FUNCTION(symbol, ...) int (*symbol)(__VA_ARGS__) = nullptr;

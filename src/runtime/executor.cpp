@@ -96,7 +96,8 @@ class Executor::Run {
     parameters_.clear();
     for (void*& pointer : pointers_) parameters_.push_back(static_cast<void*>(&pointer));
     for (int64_t& number : numbers_) parameters_.push_back(&number);
-    CudaDevice::get(kernel.device).launch(code, blocks, kernel.threads, stream_, parameters_.data());
+    CudaDevice::get(kernel.device)
+        .launch(code, blocks, kernel.threads, stream_, parameters_.data());
   }
 
   void call(const Step& step, const Call& call) {
@@ -106,10 +107,12 @@ class Executor::Run {
     views_.clear();
     if (call.writes_out) return;
     if (results.size() < step.results.size()) {
-      fail(Fault::kInput, call.name, " returned ", results.size(), " results, fewer than it declares");
+      fail(Fault::kInput, call.name, " returned ", results.size(),
+           " results, fewer than it declares");
     }
     for (size_t k = 0; k < step.results.size(); ++k) {
-      if (step.results[k] != kNoBuffer) values_.adopt(step.results[k], std::move(results[k]), call.name);
+      if (step.results[k] != kNoBuffer)
+        values_.adopt(step.results[k], std::move(results[k]), call.name);
     }
   }
 
@@ -134,7 +137,8 @@ class Executor::Run {
     }
     TensorInfo info = values_.evaluate_type(buffer, sizes, strides, numbers_);
     if (!may_borrow) {
-      return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset)).handle();
+      return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset))
+          .handle();
     }
     info.data = static_cast<char*>(values_.data(id)) + offset * bytes_of(buffer.dtype);
     if (next_borrowed_ == borrowed_.size()) borrowed_.emplace_back();
@@ -162,14 +166,16 @@ class Executor::Run {
   std::vector<HostValue> views_;
 };
 
-Executor::Executor(Program program, std::unique_ptr<Host> host, std::shared_ptr<ScratchPool> scratch)
+Executor::Executor(Program program, std::unique_ptr<Host> host,
+                   std::shared_ptr<ScratchPool> scratch)
     : program_(std::move(program)), host_(std::move(host)), scratch_(std::move(scratch)) {
   for (const Step& step : program_.steps) {
     void*& code = kernels_.emplace_back();
     const auto* launch = std::get_if<Launch>(&step.action);
     if (launch == nullptr) continue;
-    code = launch->device.is_cuda() ? launch->binary->cuda_kernel(launch->device, launch->name)
-                                    : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
+    code = launch->device.is_cuda()
+               ? launch->binary->cuda_kernel(launch->device, launch->name)
+               : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
   }
 }
 

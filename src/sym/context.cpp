@@ -27,8 +27,8 @@ Range operator+(Range a, Range b) {
 }
 
 Range operator*(Range a, Range b) {
-  const auto [lo, hi] = std::minmax({__int128{a.lo} * b.lo, __int128{a.lo} * b.hi,
-                                     __int128{a.hi} * b.lo, __int128{a.hi} * b.hi});
+  const auto [lo, hi] = std::minmax(
+      {__int128{a.lo} * b.lo, __int128{a.lo} * b.hi, __int128{a.hi} * b.lo, __int128{a.hi} * b.hi});
   return {saturate(lo), saturate(hi)};
 }
 

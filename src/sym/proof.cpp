@@ -52,7 +52,8 @@ Expr with_slack(Expr e) {
   for (const auto& [coefficient, term] : whole.terms) {
     Expr product = context.constant(coefficient);
     for (const Expr atom : atoms(term)) {
-      const Node slack{.kind = Kind::kVar, .role = Role::kSlack, .value = atom->id, .hi = kInfinity};
+      const Node slack{
+          .kind = Kind::kVar, .role = Role::kSlack, .value = atom->id, .hi = kInfinity};
       product = product * (atom->lo > 0 ? context.intern(slack) + atom->lo : atom);
     }
     total = total + product;

@@ -59,7 +59,8 @@ std::string print(Expr e, const std::function<std::string(Expr)>& special) {
   if (e->kind == Kind::kVar) return cat(kRoleLetters[static_cast<int>(e->role)], e->value);
   if (e->kind == Kind::kProduct) return join(e->terms, "*", operand);
   for (const Function& function : kFunctions) {
-    if (function.kind == e->kind) return cat(function.name, '(', join(e->terms, ", ", operand), ')');
+    if (function.kind == e->kind)
+      return cat(function.name, '(', join(e->terms, ", ", operand), ')');
   }
   std::string text = join(e->terms, " + ", [&](const Term& term) {
     return term.coefficient == 1 ? operand(term) : cat(term.coefficient, '*', operand(term));

@@ -22,8 +22,18 @@ def build(source, kernels):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         cubin = pool.submit(_native.compile_cuda, source, 90)
         library = Path(folder) / "emulated.so"
-        command = [os.environ.get("CXX", "c++"), *FLAGS.split(), f"-I{Path(__file__).parent}", "-xc++", "-", "-o", library]
-        done = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True, check=False)
+        command = [
+            os.environ.get("CXX", "c++"),
+            *FLAGS.split(),
+            f"-I{Path(__file__).parent}",
+            "-xc++",
+            "-",
+            "-o",
+            library,
+        ]
+        done = subprocess.run(
+            command, input="\n".join(lines), text=True, capture_output=True, check=False
+        )
         assert cubin.result().startswith(b"\x7fELF")
         assert done.returncode == 0, done.stderr[:4000]
         return library.read_bytes()

@@ -30,7 +30,8 @@ Term gelu_backward(const Args& a) {
 }
 
 Term elu(Term x, ir::Operand negative_scale, ir::Operand positive_scale, ir::Operand input_scale) {
-  return where(le(x, 0), ir::apply(Op::kExpm1, {x * input_scale}) * negative_scale, x * positive_scale);
+  return where(le(x, 0), ir::apply(Op::kExpm1, {x * input_scale}) * negative_scale,
+               x * positive_scale);
 }
 
 Term elu_backward(const Args& a) {
@@ -92,7 +93,8 @@ Results log_sigmoid(const Args& a) {
   const Term decay = exp(-abs(x));
   // Only eager's CPU kernel fills the second result, and the backward op here does not read it.
   const bool keeps_decay = a.shape(1) == x->shape;
-  return {minimum(0, x) - log1p(decay), keeps_decay ? decay : a.constant(a.dtype(1), 0, a.shape(1))};
+  return {minimum(0, x) - log1p(decay),
+          keeps_decay ? decay : a.constant(a.dtype(1), 0, a.shape(1))};
 }
 
 Term log_sigmoid_backward(const Args& a) {
@@ -108,20 +110,32 @@ Term within(Term x, Term limit) { return ge(x, -limit) & le(x, limit); }
 
 void add_activations(Registry& ops) {
   ops.add("relu", [](const Args& a) { return maximum(0, a.operand(0)); });
-  ops.add("threshold", [](const Args& a) { return where(le(a.operand(0), a.parameter(1)), a.operand(2), a.operand(0)); });
-  ops.add("threshold_backward", [](const Args& a) { return where(le(a.operand(1), a.parameter(2)), 0, a.operand(0)); });
-  ops.add("hardtanh_backward", [](const Args& a) {
-    return where(le(a.operand(1), a.parameter(2)) | ge(a.operand(1), a.parameter(3)), 0, a.operand(0));
+  ops.add("threshold", [](const Args& a) {
+    return where(le(a.operand(0), a.parameter(1)), a.operand(2), a.operand(0));
   });
-  ops.add("leaky_relu _prelu_kernel", [](const Args& a) { return where(gt(a.operand(0), 0), a.operand(0), a.operand(0) * a.parameter(1)); });
-  ops.add("leaky_relu_backward", [](const Args& a) { return where(gt(a.operand(1), 0), a.operand(0), a.operand(0) * a.parameter(2)); });
+  ops.add("threshold_backward",
+          [](const Args& a) { return where(le(a.operand(1), a.parameter(2)), 0, a.operand(0)); });
+  ops.add("hardtanh_backward", [](const Args& a) {
+    return where(le(a.operand(1), a.parameter(2)) | ge(a.operand(1), a.parameter(3)), 0,
+                 a.operand(0));
+  });
+  ops.add("leaky_relu _prelu_kernel", [](const Args& a) {
+    return where(gt(a.operand(0), 0), a.operand(0), a.operand(0) * a.parameter(1));
+  });
+  ops.add("leaky_relu_backward", [](const Args& a) {
+    return where(gt(a.operand(1), 0), a.operand(0), a.operand(0) * a.parameter(2));
+  });
   ops.add("_prelu_kernel_backward", [](const Args& a) -> Results {
     const Term is_positive = gt(a.operand(1), 0);
-    return {where(is_positive, a.operand(0), a.operand(2) * a.operand(0)), where(is_positive, 0, a.operand(1) * a.operand(0))};
+    return {where(is_positive, a.operand(0), a.operand(2) * a.operand(0)),
+            where(is_positive, 0, a.operand(1) * a.operand(0))};
   });
   ops.add("sigmoid", [](const Args& a) { return sigmoid(a.operand(0)); });
-  ops.add("sigmoid_backward", [](const Args& a) { return a.operand(0) * (1 - a.operand(1)) * a.operand(1); });
-  ops.add("tanh_backward", [](const Args& a) { return a.operand(0) * ir::apply(Op::kFma, {-a.operand(1), a.operand(1), 1}); });
+  ops.add("sigmoid_backward",
+          [](const Args& a) { return a.operand(0) * (1 - a.operand(1)) * a.operand(1); });
+  ops.add("tanh_backward", [](const Args& a) {
+    return a.operand(0) * ir::apply(Op::kFma, {-a.operand(1), a.operand(1), 1});
+  });
   ops.add("silu", [](const Args& a) { return a.operand(0) / (1 + exp(-a.operand(0))); });
   ops.add("silu_backward", [](const Args& a) {
     const Term s = sigmoid(a.operand(1));
@@ -129,26 +143,34 @@ void add_activations(Registry& ops) {
   });
   ops.add("gelu", gelu);
   ops.add("gelu_backward", gelu_backward);
-  ops.add("elu", [](const Args& a) { return elu(a.operand(0), a.parameter(1) * a.parameter(2), a.parameter(2), a.parameter(3)); });
-  ops.add("celu", [](const Args& a) { return elu(a.operand(0), a.parameter(1), 1, 1 / a.real(1)); });
+  ops.add("elu", [](const Args& a) {
+    return elu(a.operand(0), a.parameter(1) * a.parameter(2), a.parameter(2), a.parameter(3));
+  });
+  ops.add("celu",
+          [](const Args& a) { return elu(a.operand(0), a.parameter(1), 1, 1 / a.real(1)); });
   ops.add("elu_backward", elu_backward);
   ops.add("softplus", softplus);
   ops.add("softplus_backward", softplus_backward);
   ops.add("mish", [](const Args& a) { return a.operand(0) * tanh(log1p(exp(a.operand(0)))); });
   ops.add("mish_backward", mish_backward);
   ops.add("hardsigmoid", [](const Args& a) { return clamp(a.operand(0) + 3, 0, 6) / 6; });
-  ops.add("hardsigmoid_backward", [](const Args& a) { return where(lt(abs(a.operand(1)), 3), a.operand(0) * (1.0 / 6), 0); });
-  ops.add("hardswish", [](const Args& a) { return a.operand(0) * clamp(a.operand(0) + 3, 0, 6) / 6; });
+  ops.add("hardsigmoid_backward", [](const Args& a) {
+    return where(lt(abs(a.operand(1)), 3), a.operand(0) * (1.0 / 6), 0);
+  });
+  ops.add("hardswish",
+          [](const Args& a) { return a.operand(0) * clamp(a.operand(0) + 3, 0, 6) / 6; });
   ops.add("hardswish_backward", [](const Args& a) {
     const Term x = a.operand(1);
     return where(le(x, -3), 0, where(lt(x, 3), a.operand(0) * (x / 3 + 0.5), a.operand(0)));
   });
-  ops.add("hardshrink", [](const Args& a) { return where(within(a.operand(0), a.operand(1)), 0, a.operand(0)); });
+  ops.add("hardshrink",
+          [](const Args& a) { return where(within(a.operand(0), a.operand(1)), 0, a.operand(0)); });
   ops.add("softshrink", [](const Args& a) {
     const Term x = a.operand(0);
     return where(within(x, a.operand(1)), 0, x - ir::apply(Op::kCopysign, {a.operand(1), x}));
   });
-  ops.add("hardshrink_backward softshrink_backward", [](const Args& a) { return where(within(a.operand(1), a.operand(2)), 0, a.operand(0)); });
+  ops.add("hardshrink_backward softshrink_backward",
+          [](const Args& a) { return where(within(a.operand(1), a.operand(2)), 0, a.operand(0)); });
   ops.add("logit", logit);
   ops.add("logit_backward", logit_backward);
   ops.add("glu", [](const Args& a) {
@@ -158,7 +180,8 @@ void add_activations(Registry& ops) {
   ops.add("glu_backward", glu_backward);
   ops.add("log_sigmoid_forward", log_sigmoid);
   ops.add("log_sigmoid_backward", log_sigmoid_backward);
-  ops.add("native_dropout_backward", [](const Args& a) { return a.operand(0) * a.operand(1) * a.parameter(2); });
+  ops.add("native_dropout_backward",
+          [](const Args& a) { return a.operand(0) * a.operand(1) * a.parameter(2); });
 }
 
 }  // namespace kiln::aten

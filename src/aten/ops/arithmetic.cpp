@@ -83,7 +83,8 @@ Term lerp(const Args& a) {
   const Term weight = a.is_tensor(2) ? a.operand(2) : a.parameter(2);
   // Starting from the nearer end keeps both ends exact.
   const Term is_near_start = lt(abs(weight), 0.5);
-  return ir::apply(Op::kFma, {where(is_near_start, weight, weight - 1), end - start, where(is_near_start, start, end)});
+  return ir::apply(Op::kFma, {where(is_near_start, weight, weight - 1), end - start,
+                              where(is_near_start, start, end)});
 }
 
 Term add_scaled_product(const Args& a, bool divides) {
@@ -99,14 +100,21 @@ Term add_scaled_product(const Args& a, bool divides) {
 }  // namespace
 
 void add_arithmetic(Registry& ops) {
-  ops.add("add.Tensor add.Scalar", [](const Args& a) { return add_scaled(a, summand(a, 0), summand(a, 1), false); });
-  ops.add("sub.Tensor sub.Scalar", [](const Args& a) { return add_scaled(a, summand(a, 0), summand(a, 1), true); });
-  ops.add("rsub.Tensor rsub.Scalar", [](const Args& a) { return add_scaled(a, summand(a, 1), summand(a, 0), true); });
-  ops.add("mul.Tensor mul.Scalar", [](const Args& a) { return multiply(unrounded_if_single(a, 0), unrounded_if_single(a, 1)); });
-  ops.add("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", [](const Args& a) { return divide(a, a.text(2)); });
+  ops.add("add.Tensor add.Scalar",
+          [](const Args& a) { return add_scaled(a, summand(a, 0), summand(a, 1), false); });
+  ops.add("sub.Tensor sub.Scalar",
+          [](const Args& a) { return add_scaled(a, summand(a, 0), summand(a, 1), true); });
+  ops.add("rsub.Tensor rsub.Scalar",
+          [](const Args& a) { return add_scaled(a, summand(a, 1), summand(a, 0), true); });
+  ops.add("mul.Tensor mul.Scalar", [](const Args& a) {
+    return multiply(unrounded_if_single(a, 0), unrounded_if_single(a, 1));
+  });
+  ops.add("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode",
+          [](const Args& a) { return divide(a, a.text(2)); });
   ops.add("floor_divide floor_divide.Scalar", [](const Args& a) { return divide(a, "floor"); });
   ops.add("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", remainder);
-  ops.add("fmod.Tensor fmod.Scalar", [](const Args& a) { return ir::apply(Op::kFmod, {a.operand(0), a.operand(1)}); });
+  ops.add("fmod.Tensor fmod.Scalar",
+          [](const Args& a) { return ir::apply(Op::kFmod, {a.operand(0), a.operand(1)}); });
   ops.add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", power);
   ops.add("neg", [](const Args& a) { return -a.operand(0); });
   ops.add("abs", [](const Args& a) { return abs(a.operand(0)); });

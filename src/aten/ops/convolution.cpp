@@ -7,10 +7,13 @@ namespace {
 
 constexpr std::array kChannelsLast{0, 2, 3, 1};
 
-Argument channels_last(Term x) { return library_operand(x, dense_strides(x->shape, kChannelsLast)); }
+Argument channels_last(Term x) {
+  return library_operand(x, dense_strides(x->shape, kChannelsLast));
+}
 
 void require_image(const Args& a, Term input) {
-  if (input->rank() != 4 || !is_float(input->dtype) || input->dtype == DType::kF64 || element_count(input).is(0)) {
+  if (input->rank() != 4 || !is_float(input->dtype) || input->dtype == DType::kF64 ||
+      element_count(input).is(0)) {
     throw Unsupported{"only 2-d convolutions in float32 or narrower run channels-last"};
   }
   a.importer().note_channels_last();
@@ -25,8 +28,10 @@ Term convolution(const Args& a) {
   call.arguments[1] = channels_last(a.tensor(1));
   // On a GPU the bias is a kernel of its own, which may as well be the next fused one.
   const bool adds_bias = a.has(2) && a.targets_gpu();
-  if (a.has(2)) call.arguments[2] = adds_bias ? Argument() : a.importer().in_memory(a.at(2).number, false);
-  const Term result = a.importer().emit_call(std::move(call), {library_result(input, a.shape(), kChannelsLast)})[0];
+  if (a.has(2))
+    call.arguments[2] = adds_bias ? Argument() : a.importer().in_memory(a.at(2).number, false);
+  const Term result =
+      a.importer().emit_call(std::move(call), {library_result(input, a.shape(), kChannelsLast)})[0];
   return adds_bias ? widen(result) + along(a.operand(2), 1, 4) : result;
 }
 

@@ -19,7 +19,8 @@ struct Selection {
   Term write(const Args& a, Term base, Term updates, bool accumulates) const {
     updates = broadcast(cast(updates, base->dtype), shape);
     if (accumulates) return scatter_add(a, base, updates, map, indirect);
-    if (a.targets_gpu() && a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
+    if (a.targets_gpu() && a.settings().deterministic)
+      throw Unsupported{"deterministic algorithms are on"};
     return scatter(base, updates, map, indirect, false);
   }
 };
@@ -44,7 +45,8 @@ Selection by_indices(const Args& a, Term source, std::vector<Term> indices) {
     joint = ir::broadcast_shape(joint, indices[dim]->shape);
   }
   if (indexed.empty()) throw Unsupported{"there is no index"};
-  const int first = indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
+  const int first =
+      indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
   Selection selection;
   for (int dim = 0; dim < source->rank(); ++dim) {
     if (indices[dim] == nullptr) selection.shape.push_back(source->shape[dim]);
@@ -62,7 +64,8 @@ Selection by_indices(const Args& a, Term source, std::vector<Term> indices) {
     Shape padded = indices[dim]->shape;
     padded.resize(padded.size() + trailing, a.number(1));
     selection.indirect.push_back({reshape(indices[dim], std::move(padded)), source->shape[dim]});
-    selection.map.push_back(indirect_variable(selection.indirect, static_cast<int>(selection.indirect.size()) - 1));
+    selection.map.push_back(
+        indirect_variable(selection.indirect, static_cast<int>(selection.indirect.size()) - 1));
   }
   return selection;
 }
@@ -73,11 +76,14 @@ Selection along_dim(const Args& a, Term source, int dim, Term index) {
   return by_indices(a, source, std::move(indices));
 }
 
-bool is_mask(Term index) { return index != nullptr && (index->dtype == DType::kBool || index->dtype == DType::kU8); }
+bool is_mask(Term index) {
+  return index != nullptr && (index->dtype == DType::kBool || index->dtype == DType::kU8);
+}
 
 Selection by_signed_indices(const Args& a, Term source) {
   std::vector<Term> indices = a.tensors(1);
-  if (std::ranges::any_of(indices, is_mask)) throw Unsupported{"a mask selects a number of elements that depends on data"};
+  if (std::ranges::any_of(indices, is_mask))
+    throw Unsupported{"a mask selects a number of elements that depends on data"};
   for (size_t dim = 0; dim < indices.size(); ++dim) {
     if (indices[dim] != nullptr) indices[dim] = wrap_index(indices[dim], source->shape[dim]);
   }
@@ -89,7 +95,8 @@ Term index_put(const Args& a) {
   Term updates = a.tensor(2);
   const std::vector<Term> indices = a.tensors(1);
   if (!indices.empty() && is_mask(indices.back()) && element_count(updates).is(1) &&
-      std::ranges::count_if(indices, [](Term index) { return index == nullptr; }) + 1 == std::ssize(indices)) {
+      std::ranges::count_if(indices, [](Term index) { return index == nullptr; }) + 1 ==
+          std::ssize(indices)) {
     Shape shape = indices.back()->shape;
     shape.resize(base->rank() + 1 - indices.size(), a.number(1));
     const Term mask = reshape(cast(indices.back(), DType::kBool), std::move(shape));
@@ -136,9 +143,12 @@ Term embedding_backward(const Args& a) {
 }  // namespace
 
 void add_indexing(Registry& ops) {
-  ops.add("embedding", [](const Args& a) { return along_dim(a, a.tensor(0), 0, a.tensor(1)).read(a.tensor(0)); });
+  ops.add("embedding", [](const Args& a) {
+    return along_dim(a, a.tensor(0), 0, a.tensor(1)).read(a.tensor(0));
+  });
   ops.add("embedding_dense_backward", embedding_backward);
-  ops.add("index.Tensor _unsafe_index.Tensor", [](const Args& a) { return by_signed_indices(a, a.tensor(0)).read(a.tensor(0)); });
+  ops.add("index.Tensor _unsafe_index.Tensor",
+          [](const Args& a) { return by_signed_indices(a, a.tensor(0)).read(a.tensor(0)); });
   ops.add("index_select", [](const Args& a) {
     const Term x = at_least_1d(a.tensor(0));
     return along_dim(a, x, a.dim(1, x->rank()), a.tensor(2)).read(x);
@@ -155,9 +165,11 @@ void add_indexing(Registry& ops) {
   ops.add("index_put _unsafe_index_put", index_put);
   ops.add("scatter.src scatter.value", [](const Args& a) { return scatter_elements(a, false); });
   ops.add("scatter_add", [](const Args& a) { return scatter_elements(a, true); });
-  ops.add("index_copy", [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), false); });
+  ops.add("index_copy",
+          [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), false); });
   ops.add("index_add", [](const Args& a) {
-    return scatter_slices(a, a.tensor(2), a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4), true);
+    return scatter_slices(a, a.tensor(2),
+                          a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4), true);
   });
   ops.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Args& a) {
     const Term base = at_least_1d(a.tensor(0));

@@ -43,9 +43,12 @@ double largest(DType dtype) {
 Term nan_to_num(const Args& a) {
   const Term x = a.operand(0);
   if (!is_float(x->dtype)) return x;
-  const auto choice = [&](size_t i, double otherwise) { return a.has(i) ? a.operand(i) : a.constant(x->dtype, otherwise); };
+  const auto choice = [&](size_t i, double otherwise) {
+    return a.has(i) ? a.operand(i) : a.constant(x->dtype, otherwise);
+  };
   const double limit = largest(a.dtype());
-  return where(is_nan(x), choice(1, 0), where(eq(x, kInf), choice(2, limit), where(eq(x, -kInf), choice(3, -limit), x)));
+  return where(is_nan(x), choice(1, 0),
+               where(eq(x, kInf), choice(2, limit), where(eq(x, -kInf), choice(3, -limit), x)));
 }
 
 Term triangle(const Args& a, bool upper) {
@@ -58,38 +61,57 @@ Term triangle(const Args& a, bool upper) {
 }  // namespace
 
 void add_logic(Registry& ops) {
-  for (const auto& [name, comparison] : {std::pair<const char*, Comparison>{"eq", ir::eq}, {"ne", ir::ne}, {"lt", ir::lt}, {"le", ir::le}, {"gt", ir::gt}, {"ge", ir::ge}}) {
-    ops.add(cat(name, ".Tensor ", name, ".Scalar"), [f = comparison](const Args& a) { return compare(a, f); });
+  for (const auto& [name, comparison] : {std::pair<const char*, Comparison>{"eq", ir::eq},
+                                         {"ne", ir::ne},
+                                         {"lt", ir::lt},
+                                         {"le", ir::le},
+                                         {"gt", ir::gt},
+                                         {"ge", ir::ge}}) {
+    ops.add(cat(name, ".Tensor ", name, ".Scalar"),
+            [f = comparison](const Args& a) { return compare(a, f); });
   }
   for (const Op op : {Op::kAnd, Op::kOr, Op::kXor}) {
     const std::string_view name = traits(op).name;
-    ops.add(cat("logical_", name), [op](const Args& a) { return ir::apply(op, {truth(a, 0), truth(a, 1)}); });
-    ops.add(cat("bitwise_", name, ".Tensor bitwise_", name, ".Scalar bitwise_", name, ".Scalar_Tensor"),
-            [op](const Args& a) { return ir::apply(op, {a.operand(0), a.operand(1)}); });
+    ops.add(cat("logical_", name),
+            [op](const Args& a) { return ir::apply(op, {truth(a, 0), truth(a, 1)}); });
+    ops.add(
+        cat("bitwise_", name, ".Tensor bitwise_", name, ".Scalar bitwise_", name, ".Scalar_Tensor"),
+        [op](const Args& a) { return ir::apply(op, {a.operand(0), a.operand(1)}); });
   }
   ops.add("logical_not", [](const Args& a) { return ~truth(a, 0); });
   ops.add("bitwise_not", [](const Args& a) { return ~a.operand(0); });
-  ops.add("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar",
-          [](const Args& a) { return ir::apply(Op::kShiftLeft, {a.operand(0), a.operand(1)}); });
-  ops.add("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar",
-          [](const Args& a) { return ir::apply(Op::kShiftRight, {a.operand(0), a.operand(1)}); });
+  ops.add(
+      "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor "
+      "__lshift__.Tensor __lshift__.Scalar",
+      [](const Args& a) { return ir::apply(Op::kShiftLeft, {a.operand(0), a.operand(1)}); });
+  ops.add(
+      "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar "
+      "bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar",
+      [](const Args& a) { return ir::apply(Op::kShiftRight, {a.operand(0), a.operand(1)}); });
 
   ops.add("isnan", [](const Args& a) { return test_float(a, ir::is_nan); });
-  ops.add("isinf", [](const Args& a) { return test_float(a, [](Term x) { return eq(abs(x), kInf); }); });
-  ops.add("isposinf", [](const Args& a) { return test_float(a, [](Term x) { return eq(x, kInf); }); });
-  ops.add("isneginf", [](const Args& a) { return test_float(a, [](Term x) { return eq(x, -kInf); }); });
+  ops.add("isinf",
+          [](const Args& a) { return test_float(a, [](Term x) { return eq(abs(x), kInf); }); });
+  ops.add("isposinf",
+          [](const Args& a) { return test_float(a, [](Term x) { return eq(x, kInf); }); });
+  ops.add("isneginf",
+          [](const Args& a) { return test_float(a, [](Term x) { return eq(x, -kInf); }); });
   ops.add("signbit", [](const Args& a) {
     const Term x = widen(a.tensor(0));
     return is_float(x->dtype) ? ir::apply(Op::kSignbit, {x}) : lt(x, 0);
   });
 
-  ops.add("where.self", [](const Args& a) { return where(truth(a, 0), a.value(1, a.dtype()), a.value(2, a.dtype())); });
-  ops.add("masked_fill.Scalar masked_fill.Tensor", [](const Args& a) { return where(truth(a, 1), a.value(2, a.dtype()), a.tensor(0)); });
+  ops.add("where.self", [](const Args& a) {
+    return where(truth(a, 0), a.value(1, a.dtype()), a.value(2, a.dtype()));
+  });
+  ops.add("masked_fill.Scalar masked_fill.Tensor",
+          [](const Args& a) { return where(truth(a, 1), a.value(2, a.dtype()), a.tensor(0)); });
   ops.add("maximum", [](const Args& a) { return maximum(a.operand(0), a.operand(1)); });
   ops.add("minimum", [](const Args& a) { return minimum(a.operand(0), a.operand(1)); });
   ops.add("fmax", [](const Args& a) { return ignoring_nan(a, Op::kMax); });
   ops.add("fmin", [](const Args& a) { return ignoring_nan(a, Op::kMin); });
-  ops.add("clamp clamp.Tensor hardtanh clamp_min clamp_min.Tensor", [](const Args& a) { return clamp_between(a, 1, 2); });
+  ops.add("clamp clamp.Tensor hardtanh clamp_min clamp_min.Tensor",
+          [](const Args& a) { return clamp_between(a, 1, 2); });
   ops.add("clamp_max clamp_max.Tensor", [](const Args& a) { return clamp_between(a, 2, 1); });
   ops.add("heaviside", [](const Args& a) {
     const Term x = a.operand(0);

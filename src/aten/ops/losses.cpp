@@ -10,7 +10,8 @@ constexpr int64_t kMean = 1;
 
 // The targets of a negative log-likelihood, with a dimension of size one where the classes are.
 struct Targets {
-  // `first` is the position of the input, which the target, weight, reduction and ignored index follow.
+  // `first` is the position of the input, which the target, weight, reduction and ignored index
+  // follow.
   Targets(const Args& a, size_t first) : input(a.tensor(first)), dim(input->rank() == 1 ? 0 : 1) {
     Shape shape = input->shape;
     shape[dim] = a.number(1);
@@ -18,7 +19,8 @@ struct Targets {
     is_counted = ne(given, a.size(first + 4));
     index = where(is_counted, given, 0);
     const DType dtype = math_type(input->dtype);
-    weight = a.has(first + 2) ? pick(a, along(a.value(first + 2, dtype), dim, input->rank())) : a.constant(dtype, 1);
+    weight = a.has(first + 2) ? pick(a, along(a.value(first + 2, dtype), dim, input->rank()))
+                              : a.constant(dtype, 1);
   }
 
   // The element of each target's class.
@@ -38,10 +40,12 @@ struct Targets {
 
 Results nll_loss(const Args& a) {
   const Targets targets(a, 0);
-  const Term losses = where(targets.is_counted, -(widen(targets.pick(a, targets.input)) * targets.weight), 0);
+  const Term losses =
+      where(targets.is_counted, -(widen(targets.pick(a, targets.input)) * targets.weight), 0);
   const std::vector<int> all = dim_range(0, losses->rank());
   const Term total_weight = sum(where(targets.is_counted, targets.weight, 0), all);
-  if (a.integer(3) == kEach) return {losses, losses->rank() == 1 ? total_weight : a.constant(a.dtype(1), 0)};
+  if (a.integer(3) == kEach)
+    return {losses, losses->rank() == 1 ? total_weight : a.constant(a.dtype(1), 0)};
   return {a.integer(3) == kMean ? sum(losses, all) / total_weight : sum(losses, all), total_weight};
 }
 
@@ -53,7 +57,8 @@ Term nll_loss_backward(const Args& a) {
   const Term each = where(targets.is_counted, -(gradient * targets.weight), 0);
   // Narrow positions keep the comparison at the width of the floats.
   const DType dtype = a.shape()[targets.dim]->hi <= INT32_MAX ? DType::kI32 : DType::kI64;
-  return where(eq(positions(targets.input, targets.dim, dtype), cast(targets.index, dtype)), each, 0);
+  return where(eq(positions(targets.input, targets.dim, dtype), cast(targets.index, dtype)), each,
+               0);
 }
 
 }  // namespace

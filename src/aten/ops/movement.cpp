@@ -32,7 +32,8 @@ Term roll(const Args& a) {
   const Exprs shifts = a.sizes(1);
   const std::vector<int> dims = a.dims(2, x->rank());
   Exprs map = a.indices(x->shape);
-  for (size_t k = 0; k < dims.size(); ++k) map[dims[k]] = (map[dims[k]] - shifts[k]) % x->shape[dims[k]];
+  for (size_t k = 0; k < dims.size(); ++k)
+    map[dims[k]] = (map[dims[k]] - shifts[k]) % x->shape[dims[k]];
   return reshape(view(x, x->shape, std::move(map)), a.shape());
 }
 
@@ -49,10 +50,12 @@ Term constant_pad(const Args& a) {
   const Exprs amounts = a.sizes(1);
   Exprs before(x->rank(), a.number(0));
   Exprs after = before;
-  for (size_t k = 0; k < amounts.size(); ++k) (k % 2 == 0 ? before : after)[x->rank() - 1 - k / 2] = amounts[k];
+  for (size_t k = 0; k < amounts.size(); ++k)
+    (k % 2 == 0 ? before : after)[x->rank() - 1 - k / 2] = amounts[k];
   const Term fill = a.value(2, a.dtype());
   if (fill->prim == ir::Prim::kConstant) return pad(x, before, after, fill->scalar);
-  return where(pad(a.constant(DType::kBool, 1, x->shape), before, after), pad(x, before, after), fill);
+  return where(pad(a.constant(DType::kBool, 1, x->shape), before, after), pad(x, before, after),
+               fill);
 }
 
 }  // namespace

@@ -40,8 +40,10 @@ Term variance(Term x, const std::vector<int>& dims) {
 }
 
 // The gradient of x through (x - mean) * rstd, given that of the result.
-Term through_standardization(Term gradient, Term standardized, Term rstd, const std::vector<int>& dims) {
-  return (gradient - mean(gradient, dims) - standardized * mean(gradient * standardized, dims)) * rstd;
+Term through_standardization(Term gradient, Term standardized, Term rstd,
+                             const std::vector<int>& dims) {
+  return (gradient - mean(gradient, dims) - standardized * mean(gradient * standardized, dims)) *
+         rstd;
 }
 
 std::vector<int> trailing_dims(const Args& a, Term x, size_t shape_position) {
@@ -71,7 +73,8 @@ Results layer_norm_backward(const Args& a) {
 Results rms_norm(const Args& a) {
   const Widened arg(a, 0);
   const Term x = arg(0);
-  const Term epsilon = a.has(3) ? arg(3) : a.constant(arg.dtype, arg.dtype == DType::kF64 ? 0x1p-52 : 0x1p-23);
+  const Term epsilon =
+      a.has(3) ? arg(3) : a.constant(arg.dtype, arg.dtype == DType::kF64 ? 0x1p-52 : 0x1p-23);
   const Term rstd = rsqrt(mean(x * x, trailing_dims(a, x, 1)) + epsilon);
   return {scaled(x * rstd, arg(2)), rstd};
 }
@@ -81,7 +84,8 @@ Results rms_norm_backward(const Args& a) {
   const std::vector<int> dims = trailing_dims(a, arg(0), 2);
   const Term normalized = arg(1) * arg(3);
   const Term gradient = scaled(arg(0), arg(4));
-  return {(gradient - normalized * mean(gradient * normalized, dims)) * arg(3), sum(arg(0) * normalized, dim_range(0, dims[0]))};
+  return {(gradient - normalized * mean(gradient * normalized, dims)) * arg(3),
+          sum(arg(0) * normalized, dim_range(0, dims[0]))};
 }
 
 std::vector<int> all_but_channels(Term x) {
@@ -90,7 +94,9 @@ std::vector<int> all_but_channels(Term x) {
   return dims;
 }
 
-Term per_channel(Term values, Term like) { return values != nullptr ? along(values, 1, like->rank()) : values; }
+Term per_channel(Term values, Term like) {
+  return values != nullptr ? along(values, 1, like->rank()) : values;
+}
 
 struct BatchNormArguments {
   bool has_running;  // the running mean and variance, at positions 3 and 4
@@ -109,21 +115,27 @@ Results batch_norm(const Args& a, BatchNormArguments form) {
   const Term centre = form.is_training ? mean(x, dims) : running_mean;
   const Term spread = form.is_training ? variance(x, dims) : running_variance;
   const Term rstd = rsqrt(spread + arg(form.momentum + 1));
-  const Term result = shifted((x - centre) * scaled(rstd, per_channel(arg(1), x)), per_channel(arg(2), x));
+  const Term result =
+      shifted((x - centre) * scaled(rstd, per_channel(arg(1), x)), per_channel(arg(2), x));
   if (form.is_training && running_mean != nullptr) {
     const Term momentum = arg(form.momentum);
     const Expr count = count_along(x, dims);
     running_mean = momentum * centre + (1 - momentum) * running_mean;
-    running_variance = momentum * (spread * count / (count - 1)) + (1 - momentum) * running_variance;
+    running_variance =
+        momentum * (spread * count / (count - 1)) + (1 - momentum) * running_variance;
   }
   // In evaluation, the CPU's statistics are empty.
-  const auto statistic = [&](Term value) { return element_count(a.context(), a.shape(1)).is(0) ? a.constant(a.dtype(1), 0, a.shape(1)) : value; };
+  const auto statistic = [&](Term value) {
+    return element_count(a.context(), a.shape(1)).is(0) ? a.constant(a.dtype(1), 0, a.shape(1))
+                                                        : value;
+  };
   Results results{result, statistic(centre), statistic(rstd), running_mean, running_variance};
   results.resize(a.result_count());
   return results;
 }
 
-Results batch_norm_backward(const Args& a, size_t gradient_position, bool is_training, size_t epsilon) {
+Results batch_norm_backward(const Args& a, size_t gradient_position, bool is_training,
+                            size_t epsilon) {
   const Widened arg(a, 1 - gradient_position);
   const Term x = arg(1 - gradient_position);
   const Term gradient = arg(gradient_position);
@@ -133,7 +145,8 @@ Results batch_norm_backward(const Args& a, size_t gradient_position, bool is_tra
   const Term scale = scaled(rstd, per_channel(arg(2), x));
   const Term weight_gradient = sum(gradient * centred, dims) * rstd;
   const Term projection = weight_gradient * rstd / count_along(x, dims);
-  const Term inner = is_training ? gradient - mean(gradient, dims) - centred * projection : gradient;
+  const Term inner =
+      is_training ? gradient - mean(gradient, dims) - centred * projection : gradient;
   return {inner * scale, weight_gradient, sum(gradient, dims)};
 }
 
@@ -155,7 +168,8 @@ Results group_norm(const Args& a) {
   const std::vector<int> dims = dim_range(2, rank + 1);
   const Term centre = mean(x, dims);
   const Term rstd = rsqrt(variance(x, dims) + arg(7));
-  const Term result = shifted(scaled((x - centre) * rstd, grouped(arg(1), a.size(6), rank)), grouped(arg(2), a.size(6), rank));
+  const Term result = shifted(scaled((x - centre) * rstd, grouped(arg(1), a.size(6), rank)),
+                              grouped(arg(2), a.size(6), rank));
   return {reshape(result, a.shape(0)), centre, rstd};
 }
 
@@ -167,9 +181,14 @@ Results group_norm_backward(const Args& a) {
   per_group.resize(rank + 1, a.number(1));
   const Term rstd = reshape(arg(3), per_group);
   const Term standardized = (grouped(arg(1), a.size(8), rank) - reshape(arg(2), per_group)) * rstd;
-  const Term input_gradient = through_standardization(scaled(gradient, grouped(arg(4), a.size(8), rank)), standardized, rstd, dim_range(2, rank + 1));
-  const auto channel_sum = [&](Term x) { return reshape(sum(sum(x, dim_range(3, rank + 1)), {0}), {arg(1)->shape[1]}); };
-  return {reshape(input_gradient, arg(1)->shape), channel_sum(gradient * standardized), channel_sum(gradient)};
+  const Term input_gradient =
+      through_standardization(scaled(gradient, grouped(arg(4), a.size(8), rank)), standardized,
+                              rstd, dim_range(2, rank + 1));
+  const auto channel_sum = [&](Term x) {
+    return reshape(sum(sum(x, dim_range(3, rank + 1)), {0}), {arg(1)->shape[1]});
+  };
+  return {reshape(input_gradient, arg(1)->shape), channel_sum(gradient * standardized),
+          channel_sum(gradient)};
 }
 
 }  // namespace
@@ -192,11 +211,16 @@ void add_normalization(Registry& ops) {
   ops.add("_fused_rms_norm_backward", rms_norm_backward);
   ops.add("native_group_norm", group_norm);
   ops.add("native_group_norm_backward", group_norm_backward);
-  ops.add("_native_batch_norm_legit_functional", [](const Args& a) { return batch_norm(a, {true, a.flag(5), 6}); });
-  ops.add("_native_batch_norm_legit_no_training", [](const Args& a) { return batch_norm(a, {true, false, 5}); });
-  ops.add("_native_batch_norm_legit.no_stats", [](const Args& a) { return batch_norm(a, {false, true, 4}); });
-  ops.add("native_batch_norm_backward", [](const Args& a) { return batch_norm_backward(a, 0, a.flag(7), 8); });
-  ops.add("cudnn_batch_norm_backward", [](const Args& a) { return batch_norm_backward(a, 1, true, 7); });
+  ops.add("_native_batch_norm_legit_functional",
+          [](const Args& a) { return batch_norm(a, {true, a.flag(5), 6}); });
+  ops.add("_native_batch_norm_legit_no_training",
+          [](const Args& a) { return batch_norm(a, {true, false, 5}); });
+  ops.add("_native_batch_norm_legit.no_stats",
+          [](const Args& a) { return batch_norm(a, {false, true, 4}); });
+  ops.add("native_batch_norm_backward",
+          [](const Args& a) { return batch_norm_backward(a, 0, a.flag(7), 8); });
+  ops.add("cudnn_batch_norm_backward",
+          [](const Args& a) { return batch_norm_backward(a, 1, true, 7); });
 }
 
 }  // namespace kiln::aten

@@ -31,14 +31,18 @@ class Taps {
       reaches_.push_back(locate(index, {all.begin() + std::ssize(result_), all.end()}));
       return;
     }
-    for (int64_t k = 0; k < count; ++k) reaches_.push_back(locate(index, unflatten(a.number(k), extents)));
+    for (int64_t k = 0; k < count; ++k)
+      reaches_.push_back(locate(index, unflatten(a.number(k), extents)));
   }
 
   // Reduces what `value` gives for each tap.
   Term fold(Reducer reducer, const std::function<Term(const Reach&)>& value) const {
     Term total = value(reaches_[0]);
-    for (size_t k = 1; k < reaches_.size(); ++k) total = ir::apply(traits(reducer).combine, {total, value(reaches_[k])});
-    return reshape(reduce(reducer, total, dim_range(static_cast<int>(result_.size()), total->rank())), result_);
+    for (size_t k = 1; k < reaches_.size(); ++k)
+      total = ir::apply(traits(reducer).combine, {total, value(reaches_[k])});
+    return reshape(
+        reduce(reducer, total, dim_range(static_cast<int>(result_.size()), total->rank())),
+        result_);
   }
 
   Term read(Term x, const Reach& reach, ir::Scalar outside = {}) const {
@@ -82,7 +86,8 @@ class Pooling {
               for (int k = 0; k < rank_; ++k) {
                 Expr& at = reach.map[leading_ + k];
                 at = at * stride_[k] + position[k] * dilation_[k] - padding_[k];
-                reach.conditions.insert(reach.conditions.end(), {at, input_[leading_ + k] - 1 - at});
+                reach.conditions.insert(reach.conditions.end(),
+                                        {at, input_[leading_ + k] - 1 - at});
               }
               return reach;
             }};
@@ -101,7 +106,8 @@ class Pooling {
                 const Expr back = -position[k] + (covering[k] - 1);
                 const Expr at = reach.map[leading_ + k] = padded / stride_[k] - back;
                 const Expr into_window = padded % stride_[k] + back * stride_[k];
-                reach.conditions.insert(reach.conditions.end(), {at, output_[leading_ + k] - 1 - at, -into_window + (span(k) - 1)});
+                reach.conditions.insert(reach.conditions.end(), {at, output_[leading_ + k] - 1 - at,
+                                                                 -into_window + (span(k) - 1)});
               }
               return reach;
             }};
@@ -127,7 +133,8 @@ class Pooling {
     for (int k = 0; k < rank_; ++k) {
       const Expr start = index[leading_ + k] * stride_[k] - padding_[k];
       const int64_t margin = a_.flag(ceil_mode + 1) ? padding_[k] : 0;
-      count = count * (sym::min(start + window_[k], input_[leading_ + k] + margin) - sym::max(start, a_.number(-margin)));
+      count = count * (sym::min(start + window_[k], input_[leading_ + k] + margin) -
+                       sym::max(start, a_.number(-margin)));
     }
     return a_.index_value(dtype, count, output_);
   }
@@ -150,15 +157,19 @@ Results max_pool(const Args& a, int rank) {
   const Term x = widen(a.tensor(0));
   const Pooling pooling(a, rank, 1, true, x->shape, a.shape());
   const Taps taps = pooling.forward();
-  const auto element = [&](const Reach& reach) { return taps.read(x, reach, identity(Reducer::kMax, x->dtype)); };
+  const auto element = [&](const Reach& reach) {
+    return taps.read(x, reach, identity(Reducer::kMax, x->dtype));
+  };
   const Term top = taps.fold(Reducer::kMax, element);
   // Eager picks the first maximum, but the last NaN. Negated, NaNs' positions come first.
   const Term choice = taps.fold(Reducer::kMin, [&](const Reach& reach) {
     const Term position = pooling.plane_position(reach.map, taps.shape());
     const Term inside = taps.read(a.constant(DType::kBool, 1, x->shape), reach);
-    const Term never = ir::constant(*x->graph, position->dtype, x->device, identity(Reducer::kMin, position->dtype));
+    const Term never = ir::constant(*x->graph, position->dtype, x->device,
+                                    identity(Reducer::kMin, position->dtype));
     const Term value = element(reach);
-    return where(is_nan(value), ~position, where(inside & eq(value, taps.spread(top)), position, never));
+    return where(is_nan(value), ~position,
+                 where(inside & eq(value, taps.spread(top)), position, never));
   });
   return {top, where(lt(choice, 0), ~choice, choice)};
 }
@@ -178,7 +189,8 @@ Term average_pool(const Args& a, int rank) {
   const Term x = a.operand(0);
   const Pooling pooling(a, rank, 1, false, x->shape, a.shape());
   const Taps taps = pooling.forward();
-  return taps.fold(Reducer::kSum, [&](const Reach& reach) { return taps.read(x, reach); }) / pooling.divisor(4, x->dtype);
+  return taps.fold(Reducer::kSum, [&](const Reach& reach) { return taps.read(x, reach); }) /
+         pooling.divisor(4, x->dtype);
 }
 
 Term average_pool_backward(const Args& a, int rank) {
@@ -192,10 +204,13 @@ Term average_pool_backward(const Args& a, int rank) {
 
 void add_pooling(Registry& ops) {
   for (const int rank : {2, 3}) {
-    ops.add(cat("max_pool", rank, "d_with_indices"), [rank](const Args& a) { return max_pool(a, rank); });
-    ops.add(cat("max_pool", rank, "d_with_indices_backward"), [rank](const Args& a) { return max_pool_backward(a, rank); });
+    ops.add(cat("max_pool", rank, "d_with_indices"),
+            [rank](const Args& a) { return max_pool(a, rank); });
+    ops.add(cat("max_pool", rank, "d_with_indices_backward"),
+            [rank](const Args& a) { return max_pool_backward(a, rank); });
     ops.add(cat("avg_pool", rank, 'd'), [rank](const Args& a) { return average_pool(a, rank); });
-    ops.add(cat("avg_pool", rank, "d_backward"), [rank](const Args& a) { return average_pool_backward(a, rank); });
+    ops.add(cat("avg_pool", rank, "d_backward"),
+            [rank](const Args& a) { return average_pool_backward(a, rank); });
   }
 }
 

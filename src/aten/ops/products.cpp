@@ -46,7 +46,8 @@ std::array<int64_t, 3> choose_padding(const Args& a, Form form) {
   const Layout& left = a.importer().layout(a.at(form.left).number);
   const Layout& right = a.importer().layout(a.at(form.right).number);
   const std::array sizes{left.sizes.end()[-2], left.sizes.back(), right.sizes.back()};
-  const bool uses_tensor_cores = is_half(a.dtype()) || (a.dtype() == DType::kF32 && a.settings().allows_tf32);
+  const bool uses_tensor_cores =
+      is_half(a.dtype()) || (a.dtype() == DType::kF32 && a.settings().allows_tf32);
   std::array<int64_t, 3> padding{};
   if (!a.targets_gpu() || !uses_tensor_cores ||
       std::ranges::any_of(sizes, [](Expr size) { return size->hint < kSmallestPadded; })) {
@@ -54,7 +55,8 @@ std::array<int64_t, 3> choose_padding(const Args& a, Form form) {
   }
   const int64_t unit = 16 / bytes_of(a.dtype());
   for (const int contiguous : {is_column_major(left) ? 0 : 1, is_column_major(right) ? 1 : 2, 2}) {
-    if (const auto size = sizes[contiguous].constant()) padding[contiguous] = (unit - *size % unit) % unit;
+    if (const auto size = sizes[contiguous].constant())
+      padding[contiguous] = (unit - *size % unit) % unit;
   }
   return padding;
 }
@@ -88,10 +90,12 @@ Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
 
 Term product(const Args& a, Form form) {
   const Term left = a.tensor(form.left);
-  if (left->dtype != a.dtype() || a.tensor(form.right)->dtype != a.dtype() || (form.adds && a.tensor(0)->dtype != a.dtype())) {
+  if (left->dtype != a.dtype() || a.tensor(form.right)->dtype != a.dtype() ||
+      (form.adds && a.tensor(0)->dtype != a.dtype())) {
     throw Unsupported{"its operands' types differ"};
   }
-  const bool has_vector = a.shape().end()[-2].is(1) || a.shape().back().is(1) || left->shape.back().is(1);
+  const bool has_vector =
+      a.shape().end()[-2].is(1) || a.shape().back().is(1) || left->shape.back().is(1);
   if (has_vector && is_float(a.dtype())) return as_reduction(a, form);
 
   const auto [rows, inner, columns] = choose_padding(a, form);
@@ -103,7 +107,8 @@ Term product(const Args& a, Form form) {
   Shape shape = a.shape();
   shape.end()[-2] = shape.end()[-2] + rows;
   shape.back() = shape.back() + columns;
-  const Term whole = a.importer().emit_call(std::move(call), {library_result(left, shape, dim_range(0, left->rank()))})[0];
+  const Term whole = a.importer().emit_call(
+      std::move(call), {library_result(left, shape, dim_range(0, left->rank()))})[0];
   return view(whole, a.shape(), a.indices(a.shape()));
 }
 
@@ -119,7 +124,8 @@ void add_products(Registry& ops) {
   ops.add("addmm baddbmm", [](const Args& a) { return product(a, {1, 2, true}); });
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
   ops.add("addmv", [](const Args& a) { return add_term(a, vector_product(a, 1)); });
-  for (const char* kind : {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
+  for (const char* kind :
+       {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
     ops.add_library(cat("_scaled_dot_product_", kind, " _scaled_dot_product_", kind, "_backward"));
   }
 }

@@ -5,7 +5,8 @@ namespace kiln::aten {
 namespace {
 
 std::vector<int> dims_at(const Args& a, size_t i) {
-  const bool names_dims = a.at(i).kind == Argument::Kind::kList || a.at(i).kind == Argument::Kind::kInt;
+  const bool names_dims =
+      a.at(i).kind == Argument::Kind::kList || a.at(i).kind == Argument::Kind::kInt;
   const int rank = a.tensor(0)->rank();
   return names_dims ? a.dims(i, rank) : dim_range(0, rank);
 }
@@ -13,7 +14,8 @@ std::vector<int> dims_at(const Args& a, size_t i) {
 // Sums and products of booleans, where the result is boolean too, are "any" and "all".
 Reducer for_type(Reducer reducer, DType dtype) {
   if (dtype != DType::kBool) return reducer;
-  return reducer == Reducer::kSum ? Reducer::kMax : (reducer == Reducer::kProd ? Reducer::kMin : reducer);
+  return reducer == Reducer::kSum ? Reducer::kMax
+                                  : (reducer == Reducer::kProd ? Reducer::kMin : reducer);
 }
 
 Term reduce_operand(const Args& a, Reducer reducer) {
@@ -81,13 +83,17 @@ void add_reductions(Registry& ops) {
   ops.add("prod prod.dim_int", [](const Args& a) { return reduce_operand(a, Reducer::kProd); });
   ops.add("amax max", [](const Args& a) { return reduce_operand(a, Reducer::kMax); });
   ops.add("amin min", [](const Args& a) { return reduce_operand(a, Reducer::kMin); });
-  ops.add("aminmax", [](const Args& a) -> Results { return {reduce_operand(a, Reducer::kMin), reduce_operand(a, Reducer::kMax)}; });
+  ops.add("aminmax", [](const Args& a) -> Results {
+    return {reduce_operand(a, Reducer::kMin), reduce_operand(a, Reducer::kMax)};
+  });
   ops.add("mean mean.dim", [](const Args& a) { return mean(a.parameter(0), dims_at(a, 1)); });
   ops.add("nansum", [](const Args& a) {
     const Term x = widen(a.tensor(0));
     return sum(widen(cast(where(is_nan(x), 0, x), a.dtype())), dims_at(a, 1));
   });
-  ops.add("count_nonzero count_nonzero.dim_IntList", [](const Args& a) { return sum(cast(a.value(0, DType::kBool), DType::kI64), dims_at(a, 1)); });
+  ops.add("count_nonzero count_nonzero.dim_IntList", [](const Args& a) {
+    return sum(cast(a.value(0, DType::kBool), DType::kI64), dims_at(a, 1));
+  });
   ops.add("any any.dim any.dims", [](const Args& a) { return any_or_all(a, Reducer::kMax); });
   ops.add("all all.dim all.dims", [](const Args& a) { return any_or_all(a, Reducer::kMin); });
   ops.add("max.dim", [](const Args& a) { return extreme_with_position(a, Reducer::kMax); });

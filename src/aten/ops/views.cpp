@@ -24,8 +24,10 @@ Expr slice_start(const Args& a, size_t i, Expr size) {
 // A selected position must be in range. Eager has checked that unless it comes from data.
 Expr selected(const Args& a, size_t i, Expr size) {
   const Expr position = from_front(a.size(i), size);
-  const bool is_checked = a.size(i).constant() || (sym::is_nonnegative(position) && sym::is_less(position, size));
-  if (!is_checked || (!size.constant() && size->lo == 0)) throw Unsupported{"the position may be out of range"};
+  const bool is_checked =
+      a.size(i).constant() || (sym::is_nonnegative(position) && sym::is_less(position, size));
+  if (!is_checked || (!size.constant() && size->lo == 0))
+    throw Unsupported{"the position may be out of range"};
   return position;
 }
 
@@ -66,7 +68,8 @@ Exprs diagonal_map(const Exprs& index, int64_t offset, int rows, int columns) {
   auto next = index.begin();
   for (int dim = 0; dim <= std::ssize(index); ++dim) {
     const bool is_diagonal = dim == rows || dim == columns;
-    map.push_back(is_diagonal ? index.back() + std::max<int64_t>(dim == rows ? -offset : offset, 0) : *next++);
+    map.push_back(is_diagonal ? index.back() + std::max<int64_t>(dim == rows ? -offset : offset, 0)
+                              : *next++);
   }
   return map;
 }
@@ -83,7 +86,8 @@ Term put_diagonal(const Args& a, Term base, Term diagonal, size_t first) {
   }
   map.push_back(index[offset >= 0 ? rows : columns]);
   const Expr distance = index[columns] - index[rows] - offset;
-  const Term spread = view(cast(diagonal, base->dtype), base->shape, std::move(map), {distance, -distance});
+  const Term spread =
+      view(cast(diagonal, base->dtype), base->shape, std::move(map), {distance, -distance});
   return where(eq(a.index_value(DType::kI64, distance, base->shape), 0), spread, base);
 }
 
@@ -115,7 +119,8 @@ Term as_strided(const Args& a) {
   const Term storage = a.importer().storage(a.at(0).number, a.has(3));
   const Layout& own = a.importer().layout(a.at(0).number);
   if (!a.has(3) && !own.offset.is(0)) throw Unsupported{"its operand starts inside its storage"};
-  const Expr position = dot(a.context(), a.indices(a.shape()), a.sizes(2)) + (a.has(3) ? a.size(3) : own.offset);
+  const Expr position =
+      dot(a.context(), a.indices(a.shape()), a.sizes(2)) + (a.has(3) ? a.size(3) : own.offset);
   if (!sym::is_nonnegative(position) || !sym::is_less(position, storage->shape[0])) {
     throw Unsupported{"it may reach past its operand"};
   }
@@ -138,10 +143,14 @@ void add_with_copies(Registry& ops, std::initializer_list<std::string_view> name
 
 void add_views(Registry& ops) {
   const auto same_order = [](const Args& a) { return reshape(a.tensor(0), a.shape()); };
-  add_with_copies(ops, {"alias", "detach", "view", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"}, same_order);
+  add_with_copies(
+      ops, {"alias", "detach", "view", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"},
+      same_order);
   ops.add_view("_unsafe_view lift_fresh", same_order);
   add_with_copies(ops, {"expand"}, [](const Args& a) { return broadcast(a.tensor(0), a.shape()); });
-  add_with_copies(ops, {"permute"}, [](const Args& a) { return permute(a.tensor(0), a.dims(1, a.tensor(0)->rank())); });
+  add_with_copies(ops, {"permute"}, [](const Args& a) {
+    return permute(a.tensor(0), a.dims(1, a.tensor(0)->rank()));
+  });
   add_with_copies(ops, {"t"}, [](const Args& a) { return transpose(a.tensor(0), 0, 1); });
   add_with_copies(ops, {"transpose.int"}, [](const Args& a) {
     const Term x = a.tensor(0);
@@ -157,22 +166,29 @@ void add_views(Registry& ops) {
     const int dim = a.dim(1, x->rank());
     return slice(x, dim, selected(a, 2, x->shape[dim]), a.number(1));
   });
-  add_with_copies(ops, {"split.Tensor", "split_with_sizes"}, [](const Args& a) { return split(a, 2); });
-  ops.add_view("unsafe_split.Tensor unsafe_split_with_sizes", [](const Args& a) { return split(a, 2); });
+  add_with_copies(ops, {"split.Tensor", "split_with_sizes"},
+                  [](const Args& a) { return split(a, 2); });
+  ops.add_view("unsafe_split.Tensor unsafe_split_with_sizes",
+               [](const Args& a) { return split(a, 2); });
   add_with_copies(ops, {"unbind.int"}, [](const Args& a) { return split(a, 1); });
   add_with_copies(ops, {"unfold"}, unfold);
   add_with_copies(ops, {"as_strided"}, as_strided);
   add_with_copies(ops, {"diagonal"}, [](const Args& a) {
     const Term x = a.tensor(0);
-    return view(x, a.shape(), diagonal_map(a.indices(a.shape()), a.integer(1), a.dim(2, x->rank()), a.dim(3, x->rank())));
+    return view(
+        x, a.shape(),
+        diagonal_map(a.indices(a.shape()), a.integer(1), a.dim(2, x->rank()), a.dim(3, x->rank())));
   });
 
   ops.add("slice_scatter", [](const Args& a) { return put_slice(a, a.tensor(0), a.tensor(1)); });
   ops.add("slice_backward", [](const Args& a) { return put_slice(a, zeros(a), a.tensor(0)); });
-  ops.add("select_scatter", [](const Args& a) { return put_selected(a, a.tensor(0), a.tensor(1)); });
+  ops.add("select_scatter",
+          [](const Args& a) { return put_selected(a, a.tensor(0), a.tensor(1)); });
   ops.add("select_backward", [](const Args& a) { return put_selected(a, zeros(a), a.tensor(0)); });
-  ops.add("diagonal_scatter", [](const Args& a) { return put_diagonal(a, a.tensor(0), a.tensor(1), 2); });
-  ops.add("diagonal_backward", [](const Args& a) { return put_diagonal(a, zeros(a), a.tensor(0), 2); });
+  ops.add("diagonal_scatter",
+          [](const Args& a) { return put_diagonal(a, a.tensor(0), a.tensor(1), 2); });
+  ops.add("diagonal_backward",
+          [](const Args& a) { return put_diagonal(a, zeros(a), a.tensor(0), 2); });
   ops.add("diag_embed", [](const Args& a) { return put_diagonal(a, zeros(a), a.tensor(0), 1); });
 }
 

@@ -15,13 +15,17 @@ KILN_THROUGH_VECTOR(erf)
 KILN_THROUGH_VECTOR(sin)
 KILN_THROUGH_VECTOR(cos)
 
-#define KILN_DEFINE_SCALAR(T, Bits, suffix)                                    \
-  KILN_INLINE T max_##T(T a, T b) { return a != a || a > b ? a : b; }          \
-  KILN_INLINE T min_##T(T a, T b) { return a != a || a < b ? a : b; }          \
-  KILN_INLINE T rsqrt_##T(T x) { return 1 / __builtin_sqrt##suffix(x); }       \
+#define KILN_DEFINE_SCALAR(T, Bits, suffix)                                   \
+  KILN_INLINE T max_##T(T a, T b) { return a != a || a > b ? a : b; }         \
+  KILN_INLINE T min_##T(T a, T b) { return a != a || a < b ? a : b; }         \
+  KILN_INLINE T rsqrt_##T(T x) { return 1 / __builtin_sqrt##suffix(x); }      \
   KILN_INLINE v##T vrsqrt_##T(v##T x) { return splat_##T(1) / vsqrt_##T(x); } \
-  KILN_INLINE T T##_from_bits(Bits bits) {                                     \
-    return (union { Bits bits; T value; }){bits}.value;                        \
+  KILN_INLINE T T##_from_bits(Bits bits) {                                    \
+    return (union {                                                           \
+             Bits bits;                                                       \
+             T value;                                                         \
+           }){bits}                                                           \
+        .value;                                                               \
   }
 
 KILN_DEFINE_SCALAR(f32, u32, f)
