@@ -14,3 +14,4 @@ def machine(request):
 def _fresh_start():
     torch.compiler.reset()
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False

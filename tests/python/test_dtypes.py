@@ -1,0 +1,61 @@
+"""Every element type, through vector loops and their tails."""
+
+import pytest
+import torch
+from harness import randn
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+ALL = [*FLOATS, *INTEGERS, torch.bool]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_float_arithmetic_rounds_where_eager_does(machine, dtype):
+    def chain(x, y):
+        return (x * y + x) / (y.abs() + 1) - x.sqrt(), torch.where(x > y, x * 0.3, y + 0.7)
+
+    x, y = randn(9, 67, dtype=dtype), randn(9, 67, dtype=dtype)
+    machine.check(chain, x, y, kernels=1, tolerance=0 if dtype.itemsize == 2 else None)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_float_functions_and_reductions(machine, dtype):
+    def functions(x):
+        waves = x.exp(), x.abs().log(), x.tanh(), x.erf(), x.sin(), x.cos()
+        return *waves, x.sum(1), x.mean(0), x.softmax(1), x.t().contiguous()
+
+    machine.check(functions, randn(19, 67, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integers_wrap_as_in_eager(machine, dtype):
+    def arithmetic(x, y):
+        divisor = y | 1
+        each = x * y + x - 3, x // divisor, x % divisor, (x ^ y) >> 2, x.maximum(y), x < y, -x
+        return *each, x.sum(1), x.amax(0), x.cumsum(1)
+
+    limits = torch.iinfo(dtype)
+    x, y = torch.randint(limits.min, limits.max, (2, 5, 67), dtype=dtype).unbind()
+    machine.check(arithmetic, x.clone(), y.clone())
+
+
+def test_booleans(machine):
+    def logic(x, y):
+        return x & ~y, x ^ y, x + y, x == y, x.any(1), y.all(0), x.sum(), torch.where(x, 2.0, 3.0)
+
+    machine.check(logic, randn(4, 67) > 1.5, randn(4, 67) > -1)
+
+
+def test_every_conversion(machine):
+    def convert(*tensors):
+        return [x.to(dtype) for x in tensors for dtype in ALL if dtype != x.dtype]
+
+    machine.check(convert, *((torch.rand(35) * 100).to(dtype) for dtype in ALL), tolerance=0)
+
+
+def test_promotion(machine):
+    def mix(small, whole, half, single):
+        return small + whole, whole * half, half + single, small / 2, half * single[0], whole > 0.5
+
+    small, whole = torch.randint(200, (20,), dtype=torch.uint8), torch.randint(-9, 9, (20,))
+    machine.check(mix, small, whole, randn(20, dtype=torch.bfloat16), randn(20))

@@ -1,0 +1,98 @@
+"""Bad input and a broken set-up give exceptions that say what is wrong."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import kiln
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Machine, randn
+
+INDEXING = {
+    "aten.embedding": lambda x, i: F.embedding(i, x) * 2,
+    "aten.index.Tensor": lambda x, i: x[i].sum(1),
+    "aten.gather": lambda x, i: x.gather(0, i[:, None]),
+    "aten.index_add": lambda x, i: x.index_add(0, i, x[:3]),
+    "aten.index_put": lambda x, i: x.index_put((i,), x[0]),
+    "aten.nll_loss_forward": lambda x, i: F.cross_entropy(x.t()[:3], i),
+}
+
+
+def run_python(source, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("op", INDEXING)
+def test_bad_index_names_the_op(op):
+    compiled, x = Machine("cpu").compile(INDEXING[op]), randn(5, 40)
+    for bad in (5, -6, 2**40, -(2**62)):
+        with pytest.raises(IndexError, match=f"{op}.* out of range .* size 5"):
+            compiled(x, torch.tensor([0, bad, 1]))
+    good = torch.tensor([4, 0, 1])
+    torch.testing.assert_close(compiled(x, good), INDEXING[op](x, good))
+
+
+@pytest.mark.parametrize("op", INDEXING)
+def test_bad_index_stops_the_emulated_gpu(op):
+    compiled = Machine("emulator").compile(INDEXING[op])
+    with pytest.raises(kiln.KilnError, match="stopped"):
+        compiled(randn(5, 40), torch.tensor([0, 2**40, 1]))
+
+
+def test_bad_index_writes_nothing_outside_its_tensor():
+    def put(table, rows):
+        table[rows] = 1.0
+
+    guarded = torch.zeros(3, 4, 8)
+    with pytest.raises(IndexError):
+        Machine("cpu").compile(put)(guarded[1], torch.tensor([1, 4, -5]))
+    assert not guarded[0].any() and not guarded[2].any()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_bad_index_on_a_gpu_is_a_device_assertion():
+    done = run_python("""
+        import torch
+        look_up = torch.compile(lambda x, i: x[i] * 2, backend="kiln")
+        look_up(torch.ones(5, 4, device="cuda"), torch.tensor([1, 7], device="cuda"))
+        torch.cuda.synchronize()
+    """)
+    assert "device-side assert triggered" in done.stderr
+    assert "aten.index.Tensor" in done.stdout + done.stderr
+
+
+def test_integer_division_by_zero():
+    compiled = Machine("cpu").compile(lambda x, y: x // y)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(torch.arange(20), torch.arange(20))
+
+
+@pytest.mark.parametrize(("compiler", "message"), [("/no/cc", "cannot run"), ("false", "failed")])
+def test_broken_c_compiler_says_what_to_do(monkeypatch, compiler, message):
+    def function(x):
+        return x * 1.2345 + len(compiler)
+
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(RuntimeError, match=f"{message}.* Install gcc or clang .* set CC"):
+        Machine("cpu").compile(function)(randn(8))
+    monkeypatch.delenv("CC")
+    torch.compiler.reset()
+    Machine("cpu").check(function, randn(8), kernels=1)
+
+
+def test_unknown_option_suggests_the_nearest():
+    with pytest.raises(RuntimeError, match="Did you mean 'cpp_wrapper'"):
+        Machine("cpu").compile(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))
+
+
+def test_back_end_is_found_without_an_import():
+    done = run_python("""
+        import sys, torch
+        assert torch.compile(lambda x: x + 1, backend="kiln")(torch.ones(2)).tolist() == [2, 2]
+        print(sys.modules["kiln"].stats()["compiled_runs"])
+    """)
+    assert done.stdout.strip() == "1", done.stderr

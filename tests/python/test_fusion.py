@@ -1,0 +1,98 @@
+"""What becomes one kernel."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import randn
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def rotary(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def spelled_softmax(x):
+    powers = (x - x.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+ONE_KERNEL = {
+    "pointwise": (lambda x, y: (x * y + 1).tanh().relu() - y, [(33, 70), (70,)]),
+    "views": (lambda x: x.view(6, 5, 8).transpose(0, 1)[1:, :, ::2].exp() + 1, [(30, 8)]),
+    "transpose": (lambda x, y: x.t() + y, [(70, 45), (45, 70)]),
+    "cat": (lambda x, y: torch.cat((x.sin(), y * 2, x), 1).abs(), [(5, 16), (5, 21)]),
+    "pad": (lambda x: F.pad(x.exp(), (2, -1, 1, 3), value=0.5) * 2, [(3, 9, 20)]),
+    "max_pool": (lambda x: F.max_pool2d(x.relu(), 3, 2, 1) + 1, [(2, 4, 13, 13)]),
+    "avg_pool": (lambda x: F.avg_pool2d(x * x, 2).sqrt(), [(2, 4, 12, 18)]),
+    "softmax": (lambda x: x.softmax(-1), [(12, 200)]),
+    "spelled_softmax": (spelled_softmax, [(12, 200)]),
+    "masked_softmax": (lambda x, m: (x / 8 + m).softmax(-1), [(2, 3, 7, 40), (2, 1, 1, 40)]),
+    "column_softmax": (lambda x: x.softmax(0), [(20, 75)]),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, (96,), w, b), [(4, 7, 96), (96,), (96,)]),
+    "residual_norm": (lambda x, y: (x + y, F.layer_norm(x + y, (64,))), [(9, 64), (9, 64)]),
+    "rms_norm": (rms_norm, [(10, 128), (128,)]),
+    "rotary": (rotary, [(2, 4, 9, 32), (9, 32), (9, 32)]),
+    "row_reductions": (lambda x: (x.sum(1), x.amax(1), x.var(1), x.argmin(1)), [(14, 90)]),
+    "column_reductions": (lambda x: (x.sum(0), (x * x).mean(0), x.amin(0)), [(50, 67)]),
+    "matrix_vector": (lambda x, w: F.silu(F.linear(x, w)), [(1, 96), (40, 96)]),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_is_one_kernel(machine, name):
+    function, shapes = ONE_KERNEL[name]
+    counts = machine.check(function, *(randn(*shape) for shape in shapes), kernels=1)
+    assert not counts.fallbacks
+
+
+def test_gather_joins_what_reads_it(machine):
+    def embed(ids, words, places):
+        return F.layer_norm(F.embedding(ids, words) + places, (48,))
+
+    machine.check(embed, torch.randint(100, (3, 11)), randn(100, 48), randn(11, 48), kernels=1)
+
+
+def test_scatter_computes_its_updates(machine):
+    def spread(base, rows, x):
+        return base.index_copy(0, rows, x.exp() + 1)
+
+    # One kernel copies the base, and one stores.
+    machine.check(spread, randn(30, 24), torch.randperm(30)[:9], randn(9, 24), kernels=2)
+
+
+def test_equal_work_is_done_once_and_unused_work_never(machine):
+    def twice(x):
+        x.cumsum(0)
+        return x.softmax(0) + x.softmax(0)
+
+    machine.check(twice, randn(20, 20), kernels=1)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((600_000,), 0), ((2, 300_000), 1), ((40_000, 8), 0)])
+def test_few_long_rows_are_split(machine, shape, dim):
+    def moments(x):
+        return x.mean(dim), x.var(dim), x.amax(dim)
+
+    machine.check(moments, randn(*shape) + 3, kernels=2)
+
+
+def test_norm_backward_reads_rows_and_columns(machine):
+    def norm(x, w, b):
+        return F.layer_norm(x, (64,), w, b)
+
+    args = randn(40, 64, grad=True), randn(64, grad=True), randn(64, grad=True)
+    machine.check(norm, *args, kernels=3)
+
+
+def test_input_is_updated_by_the_kernel_that_reads_it(machine):
+    def step(weight, momentum, gradient):
+        momentum.mul_(0.9).add_(gradient)
+        weight.sub_(momentum, alpha=0.1)
+        return ()
+
+    machine.check(step, randn(300), randn(300), randn(300), kernels=1)

@@ -1,0 +1,73 @@
+"""How products, convolutions and ops without a lowering reach PyTorch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Machine, randn
+
+
+def shapes_given_to(op, function, *args):
+    """The sizes and strides of the op's tensor operands, for each call."""
+    function(*args)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function(*args)
+    calls = [event for event in profile.events() if event.name == op]
+    return [(call.input_shapes, call.structured_input_strides) for call in calls]
+
+
+def test_products_are_counted_as_fallbacks(machine):
+    def layer(x, weight, bias):
+        hidden = F.linear(x, weight, bias).relu()
+        return hidden @ hidden.mT
+
+    counts = machine.check(layer, randn(3, 5, 8), randn(6, 8), randn(6), kernels=1)
+    assert counts.fallbacks == {"aten.addmm.default": 1, "aten.bmm.default": 1}
+
+
+def test_attention(machine):
+    def attend(qkv):
+        q, k, v = qkv.view(2, 16, 3, 4, 32).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+
+    counts = machine.check(attend, randn(2, 16, 384, grad=True), tolerance=1e-4)
+    assert len(counts.fallbacks) == 2
+
+
+def test_op_without_a_lowering_runs_between_kernels(machine):
+    def ranked(x):
+        values, positions = (x * 2).sort(1)
+        return values.exp() + positions
+
+    machine.check(ranked, randn(4, 30), kernels=2, fallbacks=["aten.sort.default"])
+
+
+def test_unaligned_product_is_padded_on_a_gpu(machine):
+    def logits(x, weight):
+        return F.linear(x, weight).float()
+
+    args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
+    [(shapes, _)] = shapes_given_to("aten::mm", machine.compile(logits), *machine.place(args))
+    assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
+    machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
+
+
+def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
+    def network(x, first, second):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first).relu(), 2), second).tanh()
+
+    args = randn(2, 3, 14, 14), randn(8, 3, 3, 3) / 4, randn(4, 8, 3, 3) / 8
+    calls = shapes_given_to("aten::convolution", machine.compile(network), *machine.place(args))
+    assert [strides[0][1] for _, strides in calls] == [1, 1]
+    machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_kernels_run_on_the_current_stream():
+    compiled = Machine("cuda").compile(lambda x: x + 1)
+    x = torch.zeros(1000, device="cuda")
+    compiled(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would overtake the fill
+        x.fill_(2)
+        assert compiled(x).eq(3).all()
