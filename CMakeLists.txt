@@ -36,10 +36,18 @@ add_custom_command(
   DEPENDS ${preludes} cmake/embed.cmake
   VERBATIM)
 
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*)
+add_custom_command(
+  OUTPUT build_id.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${PROJECT_SOURCE_DIR}/src" -DOUTPUT=build_id.cpp
+          -P "${PROJECT_SOURCE_DIR}/cmake/build_id.cmake"
+  DEPENDS ${all_sources} cmake/build_id.cmake
+  VERBATIM)
+
 file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/kernel/*.cpp src/cpu/*.cpp src/cuda/*.cpp
      src/plan/*.cpp src/compile/*.cpp)
-add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp)
+add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp build_id.cpp)
 target_link_libraries(kiln_compiler PUBLIC kiln_runtime)
 
 if(KILN_PYTHON)

@@ -1,11 +1,10 @@
 """Shows how the time in Kiln's own stages grows with the number of ops in a graph."""
 
 import argparse
-import os
-import tempfile
 
 import kiln
-import kiln._fx
+from kiln._fx import GraphCompiler
+from kiln._options import Options
 import torch
 import torch.nn.functional as F
 from results import own_stages
@@ -37,7 +36,7 @@ def count_ops(module: torch.fx.GraphModule) -> int:
 
 def time_stages(module: torch.fx.GraphModule) -> dict[str, float]:
     before = dict(kiln.stats()["compile_seconds"])
-    kiln._fx.compile_graph(module)
+    GraphCompiler(Options(cache=False))(module)
     after = own_stages(kiln.stats()["compile_seconds"])
     return {stage: seconds - before.get(stage, 0.0) for stage, seconds in after.items()}
 
@@ -49,15 +48,13 @@ def main() -> None:
     args = parser.parse_args()
 
     ops_per_block = count_ops(trace(1, args.device))
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["KILN_CACHE_DIR"] = cache  # A cached program would skip the stages.
-        for wanted in args.ops:
-            module = trace(max(1, round(wanted / ops_per_block)), args.device)
-            ops, stages = count_ops(module), time_stages(module)
-            total = sum(stages.values())
-            detail = ", ".join(f"{stage} {seconds:.3f}" for stage, seconds in stages.items())
-            summary = f"{ops:6} ops {total:7.3f} s {total / ops * 1e6:7.1f} µs/op"
-            print(f"{summary}  ({detail})", flush=True)
+    for wanted in args.ops:
+        module = trace(max(1, round(wanted / ops_per_block)), args.device)
+        ops, stages = count_ops(module), time_stages(module)
+        total = sum(stages.values())
+        detail = ", ".join(f"{stage} {seconds:.3f}" for stage, seconds in stages.items())
+        summary = f"{ops:6} ops {total:7.3f} s {total / ops * 1e6:7.1f} µs/op"
+        print(f"{summary}  ({detail})", flush=True)
 
 
 if __name__ == "__main__":

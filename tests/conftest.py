@@ -1,6 +1,13 @@
+import os
+
 import pytest
 import torch
 from harness import MACHINES, Machine
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-op", action="store_true", help="all of OpInfo, not a seeded slice")
+    parser.addoption("--samples", type=int, default=4, help="OpInfo samples in each graph")
 
 
 @pytest.fixture(params=MACHINES)
@@ -8,6 +15,18 @@ def machine(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return Machine(request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return Machine("cuda")
 
 
 @pytest.fixture(autouse=True)

@@ -1,16 +1,18 @@
 """Holds compiled functions to eager, on the CPU, on the emulated GPU and on a real one."""
 
-import functools
+import os
 import re
+import subprocess
+import sys
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 
 import kiln
 import torch
 from emulator import toolchain
-from kiln import _native
+from kiln import _native, _stats
 from kiln._backend import Backend
-from kiln._fx import compile_graph
 from torch.utils._pytree import tree_leaves, tree_map
 
 MACHINES = ("cpu", "emulator", "cuda")
@@ -18,9 +20,8 @@ LIBRARY_OP = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 )
 
-_emulating_backend = Backend(
-    functools.partial(compile_graph, compiler=_native.Compiler(toolchain.build))
-)
+_emulator = _native.Compiler(toolchain.build)
+_emulating_backend = Backend(_emulator)
 
 
 @dataclass
@@ -30,18 +31,40 @@ class Counts:
     programs: int
     compiled_runs: int
     kernel_steps: int
+    kernels_compiled: int
+    cache_hits: int
+    graph_segments: int
+    graph_captures: int
+    graph_replays: int
     fallbacks: Counter
 
     @staticmethod
     def since(before):
         now = kiln.stats()
         gained = {
-            name: now[name] - before[name] for name in ("programs", "compiled_runs", "kernel_steps")
+            name: now[name] - before[name] for name in Counts.__annotations__ if name != "fallbacks"
         }
         return Counts(**gained, fallbacks=Counter(now["fallbacks"]) - Counter(before["fallbacks"]))
 
     def unexpected_fallbacks(self):
         return {name for name in self.fallbacks if not LIBRARY_OP.fullmatch(name)}
+
+
+def start_python(source, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=600)
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def run_python(source, **environment):
+    return finish(start_python(source, **environment))
 
 
 def randn(*shape, dtype=torch.float32, grad=False):
@@ -52,11 +75,10 @@ def duplicate(value, device):
     """A copy with the same strides and offset."""
     if not isinstance(value, torch.Tensor):
         return value
-    storage = (
-        torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().cpu()).to(device, copy=True)
-    )
+    bytes_ = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped_storage())
+    storage = bytes_.to(device, copy=True).untyped_storage()
     copy = torch.empty(0, dtype=value.dtype, device=device)
-    copy.set_(storage.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+    copy.set_(storage, value.storage_offset(), value.shape, value.stride())
     return copy.requires_grad_(value.requires_grad)
 
 
@@ -78,6 +100,7 @@ def observe(function, args):
         "results": results,
         "arguments": arguments,
         "gradients": gradients,
+        "next draws": [torch.rand(2, device=t.device) for t in arguments[:1]],
         "strides": [
             [s for s, n in zip(r.stride(), r.shape, strict=True) if n > 1]
             for r in tensors
@@ -92,6 +115,7 @@ class Machine:
         self.name = name
         self.device = "cuda" if name == "cuda" else "cpu"
         self.backend = _emulating_backend if name == "emulator" else "kiln"
+        self.compiler = _emulator if name == "emulator" else _stats.compiler
 
     def compile(self, function, **options):
         return torch.compile(function, backend=self.backend, **({"fullgraph": True} | options))
@@ -118,6 +142,6 @@ class Machine:
             )
         counts = Counts.since(before)
         assert counts.compiled_runs >= len(calls)
-        assert counts.unexpected_fallbacks() == set(fallbacks)
-        assert kernels is None or counts.kernel_steps == kernels
+        assert counts.unexpected_fallbacks() == set(fallbacks), counts
+        assert kernels is None or counts.kernel_steps == kernels, counts
         return counts

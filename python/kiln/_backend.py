@@ -1,38 +1,27 @@
 """The back end of torch.compile."""
 
-import difflib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _private
-from kiln._fx import CompiledGraph, compile_graph
-
-_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-# Inductor's options for what Kiln always does, or that change no result.
-_ACCEPTED_OPTIONS = (
-    "cpp_wrapper",
-    "emulate_precision_casts",
-    "epilogue_fusion",
-    "fallback_random",
-    "shape_padding",
-)
+from kiln import _checkpointing, _native, _options, _private, _stats
+from kiln._fx import GraphCompiler
+from kiln._importer import Boundary
 
 _SAVED = "kiln_saved_only"
-
-
-def _check_choice(kind: str, choice: str, known: Sequence[str]) -> None:
-    if choice not in known:
-        nearest = difflib.get_close_matches(choice, known, n=1)
-        advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It knows {', '.join(known)}."
-        raise ValueError(f"Kiln has no {kind} {choice!r}. {advice}")
 
 
 def _results(module: GraphModule) -> Sequence[Any]:
     results: Sequence[Any] = module.graph.output_node().args[0]  # type: ignore[assignment]
     return results
+
+
+def _is_view_of(node: Any, inputs: set[str]) -> bool:
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node.op == "placeholder" and node.name in inputs
 
 
 def _drop_inner_detaches(joint: GraphModule) -> None:
@@ -46,6 +35,8 @@ def _drop_inner_detaches(joint: GraphModule) -> None:
 def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
     _drop_inner_detaches(joint)
     forward, backward = _private.min_cut(joint, inputs, **settings)
+    _checkpointing.unwrap_draws(forward)
+    _checkpointing.unwrap_draws(backward)
     results, visible = _results(forward), settings["num_fwd_outputs"]
     for node in set(results[visible:]).difference(results[:visible]):
         if isinstance(node, Node):
@@ -54,9 +45,9 @@ def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphM
 
 
 class Backend:
-    def __init__(self, compile_one: Callable[..., CompiledGraph] = compile_graph) -> None:
+    def __init__(self, native: _native.Compiler = _stats.compiler) -> None:
         self.__name__ = "kiln"
-        self._compile = compile_one
+        self._native = native
 
     def __call__(
         self,
@@ -67,29 +58,26 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        _check_choice("mode", mode, _MODES)
-        for option in options or ():
-            _check_choice("option", option, _ACCEPTED_OPTIONS)
+        compile_graph = GraphCompiler(_options.parse(mode, options or {}), self._native)
         # Only the backward reads what is saved for it, so those tensors can stay channels-last.
         orders: dict[str, list[int]] = {}
+        stable: set[str] = set()
 
         def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
-            results = _results(graph)
-            saved = [
-                k
-                for k, node in enumerate(results)
-                if isinstance(node, Node) and _SAVED in node.meta
-            ]
-            compiled = self._compile(graph, any_layout=saved)
-            orders.update(
-                (results[k].name, compiled.program.result_order(k))
-                for k in saved
-                if results[k].op != "placeholder"
-            )
+            placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
+            stable.update(placeholders[k].name for k in _private.stable_inputs() if k < len(placeholders))
+            saved = [k for k, node in enumerate(results) if isinstance(node, Node) and _SAVED in node.meta]
+            compiled = compile_graph(graph, Boundary(stable=stable, any_layout=saved))
+            for k in saved:
+                if results[k].op != "placeholder":
+                    orders[results[k].name] = compiled.program.result_order(k)
+                if _is_view_of(results[k], stable):
+                    stable.add(results[k].name)
             return _private.boxed(compiled)
 
         def backward(graph: GraphModule, _: Any) -> Callable[..., Any]:
-            return _private.boxed(_private.untraced(self._compile(graph, orders=orders).__call__))
+            compiled = compile_graph(graph, Boundary(orders, stable))
+            return _private.boxed(_private.untraced(compiled.__call__))
 
         return _private.through_aot_autograd(module, inputs, forward, backward, _partition)
 

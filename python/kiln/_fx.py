@@ -1,35 +1,35 @@
 """Compiles an FX graph of ATen calls."""
 
+import dataclasses
+import functools
 import itertools
 import logging
-import os
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from kiln import _host, _native, _private, _stats
-from kiln._importer import GraphImporter
+from kiln import _environment, _host, _native, _private, _stats
+from kiln._environment import log
+from kiln._importer import Boundary, GraphImporter
+from kiln._options import Options
 
-_log = logging.getLogger("kiln")
-_compiler = _native.Compiler()
 _program_numbers = itertools.count()
-
-if _level := os.environ.get("KILN_LOG"):
-    _log.addHandler(logging.StreamHandler())
-    _log.setLevel(logging.DEBUG if _level.lower() == "debug" else logging.INFO)
 
 
 class CompiledGraph:
     def __init__(self, program: _native.Program, attributes: list[torch.Tensor]) -> None:
         self.program = program
         self._attributes = attributes
+        # Makes the version of a program that draws which may run inside the user's CUDA graph.
+        self.for_capture: Callable[[], CompiledGraph] | None = None
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         """Empties `arguments`, so that each tensor can be freed after its last use."""
+        if self.for_capture and torch.cuda.is_current_stream_capturing():
+            return self.for_capture()(arguments)
         arguments += self._attributes
         with _private.below_autograd():
             results = self.program.run(arguments)
@@ -37,46 +37,55 @@ class CompiledGraph:
         return results
 
 
-def _dump_prefix(number: int) -> str:
-    folder = os.environ.get("KILN_DUMP_DIR")
-    if not folder:
-        return ""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    return str(Path(folder) / f"{os.getpid()}-program{number}-")
+@dataclasses.dataclass(frozen=True)
+class GraphCompiler:
+    options: Options
+    native: _native.Compiler = _stats.compiler
+    makes_draws: bool = True
+
+    def __call__(self, module: GraphModule, boundary: Boundary | None = None) -> CompiledGraph:
+        """The graph must be functional, and have example values."""
+        number = next(_program_numbers)
+        start = time.perf_counter()
+        graph = GraphImporter(module, boundary or Boundary(), self.native.emulates_gpu, self.makes_draws)
+        seconds = time.perf_counter() - start
+        graph.compile_subgraphs(self)
+        program = self.native.compile(
+            graph.native,
+            _host,
+            graph.constants,
+            cpu_threads=torch.get_num_threads(),
+            dump_prefix=_environment.dump_prefix(number),
+            cache_folder=_environment.cache_folder() if self.options.cache else "",
+            cache_bytes=_environment.cache_bytes(),
+            cuda_graphs=self.options.cuda_graphs,
+        )
+        _report(number, program, graph, [("import", seconds), *program.seconds])
+        compiled = CompiledGraph(program, graph.attributes)
+        if not self.native.emulates_gpu and ("kiln.draw", False) in program.steps():
+            plain = dataclasses.replace(self, makes_draws=False)
+            compiled.for_capture = functools.cache(lambda: plain(module, boundary))
+        return compiled
 
 
-def compile_graph(
-    module: GraphModule,
-    *,
-    orders: Mapping[str, list[int]] | None = None,
-    any_layout: Sequence[int] = (),
-    compiler: _native.Compiler = _compiler,
-) -> CompiledGraph:
-    """The graph must be functional, and have example values. See GraphImporter for the layouts."""
-    number = next(_program_numbers)
-    start = time.perf_counter()
-    graph = GraphImporter(module, orders or {}, any_layout, compiler.emulates_gpu)
-    lowering = time.perf_counter() - start
-    program = compiler.compile(
-        graph.native, _host, graph.constants, torch.get_num_threads(), _dump_prefix(number)
-    )
-
+def _report(number: int, program: _native.Program, graph: GraphImporter, seconds: list[tuple[str, float]]) -> None:
     steps = program.steps()
-    fallbacks = [name for name, is_kernel in steps if not is_kernel]
+    kernels = sum(is_kernel for _, is_kernel in steps)
+    fallbacks = [name for name, is_kernel in steps if not is_kernel and not name.startswith("kiln.")]
     _stats.count("programs")
     _stats.count("kernels_compiled", program.kernels_compiled)
     _stats.count("cache_hits", program.kernels_reused)
-    _stats.count("kernel_steps", len(steps) - len(fallbacks))
+    _stats.count("kernel_steps", kernels)
     _stats.count_fallbacks(fallbacks)
-    _stats.add_seconds([("import", lowering), *program.seconds])
-    _log.info(
-        "program %d: %d kernel steps and %d calls to PyTorch, in %.2f s",
-        number,
-        len(steps) - len(fallbacks),
-        len(fallbacks),
-        time.perf_counter() - start,
-    )
-    for op, reason in dict.fromkeys(graph.native.refusals):
-        _log.info("program %d: %s goes to PyTorch: %s", number, op, reason)
-    _log.debug("program %d:\n%s", number, program)
-    return CompiledGraph(program, graph.attributes)
+    _stats.add_seconds(seconds)
+    if program.cache_warning:
+        _environment.warn_once(program.cache_warning)
+    for device in graph.foreign_devices:
+        _environment.warn_once(f"Kiln has no code generator for {device} devices, so their ops run in PyTorch's own kernels.")
+    total = sum(part for _, part in seconds)
+    log.info("program %d: %d kernel steps and %d calls to PyTorch, in %.2f s", number, kernels, len(fallbacks), total)
+    refusals = dict.fromkeys(graph.native.refusals)
+    unlowered = set(fallbacks).difference(_native.lowered_ops()) if log.isEnabledFor(logging.INFO) else ()
+    for op, reason in [*refusals, *((op, "it has no lowering") for op in sorted(unlowered))]:
+        log.info("program %d: %s goes to PyTorch: %s", number, op, reason)
+    log.debug("program %d:\n%s", number, program)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kiln import _private
+from kiln import _capture, _private
 
 # In the order of src/base/dtype.h; the opaque type follows them.
 DTYPES = (
@@ -27,6 +27,8 @@ DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
 CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
 
 thread_count = torch.get_num_threads
+library_settings = _private.library_settings
+capture = _capture.capture
 
 # Hand-written bindings parse their arguments several times faster than the schema's general one.
 _BINDINGS: dict[str, Callable[..., Any]] = {
@@ -52,6 +54,13 @@ def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any]
 def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
     device = torch.device("cuda", cuda_index) if cuda_index >= 0 else torch.device("cpu")
     return functools.partial(torch.empty_strided, dtype=DTYPES[dtype], device=device)
+
+
+def draw(cuda_index: int, count: int) -> tuple[int, int]:
+    generator = torch.cuda.default_generators[cuda_index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + count)
+    return generator.initial_seed(), offset
 
 
 def view(

@@ -1,13 +1,15 @@
 """Describes an FX graph of ATen calls to the C++ importer."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _native, _private
+from kiln import _control_flow, _native, _private
 from kiln._host import DTYPES
 from kiln._symbols import SYMBOLIC, Symbols
 
@@ -33,54 +35,83 @@ def _shaped_like(example: Any, leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
+def _gathered_from_users(node: Node) -> list[Any]:
+    """A stand-in for the example of a node that gives several results."""
+    items: dict[Any, Any] = {user.args[1]: user.meta.get("val", _UNKNOWN) for user in node.users}
+    return [items.get(k) for k in range(max(items) + 1)]
+
+
 def _has_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.version.cuda is not None)
 
 
+def resident_threads() -> dict[int, int]:
+    """By CUDA index. Eager's dropout lays out its random numbers by this."""
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        return {}
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return {k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor for k, gpu in enumerate(gpus)}
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What is known of a graph's inputs, by name, and of its results, by position."""
+
+    # The memory order that an input will really have.
+    orders: Mapping[str, list[int]] = field(default_factory=dict)
+    # Parameters and their like, whose addresses seldom change.
+    stable: Collection[str] = ()
+    # The results whose layout Kiln may choose.
+    any_layout: Sequence[int] = ()
+
+
 class GraphImporter:
-    """Imports one graph.
+    """Imports one graph."""
 
-    `orders` gives the memory order that an input will really have, by name, and `any_layout` the
-    positions of the results whose layout Kiln may choose.
-    """
-
-    def __init__(
-        self,
-        module: GraphModule,
-        orders: Mapping[str, list[int]],
-        any_layout: Sequence[int],
-        emulates_gpu: bool,
-    ) -> None:
+    def __init__(self, module: GraphModule, boundary: Boundary, emulates_gpu: bool, makes_draws: bool) -> None:
         self.native = _native.Importer(
             default_float=_DTYPE_CODES[torch.get_default_dtype()],
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=_private.allows_tf32(),
             emulates_gpu=emulates_gpu,
+            resident_threads=resident_threads() if makes_draws else {},
         )
         # What calls name by number, and the tensors that the program takes after the graph's own.
         self.constants: list[Any] = []
         self.attributes: list[torch.Tensor] = []
+        # The types of device in the graph that Kiln has no kernels for.
+        self.foreign_devices: set[str] = set()
         self._module = module
         self._symbols = Symbols(self.native, self._evaluate)
         self._values: dict[Node, Any] = {}
         self._functions: dict[Any, int] = {}
+        self._subgraphs: list[int] = []  # among the constants
         for node in module.graph.find_nodes(op="placeholder"):
-            self._input(node, orders.get(node.name, []))
+            self._input(node, boundary)
         for node in module.graph.nodes:
             if node.op == "call_function":
                 self._call(node)
             elif node.op == "get_attr":
                 self._attribute(node)
             elif node.op == "output":
-                self.native.finish(self._argument(node.args[0]), any_layout)
+                self.native.finish(self._argument(list(_leaves(node.args[0]))), boundary.any_layout)
             elif node.op != "placeholder":
                 raise ValueError(f"Kiln takes graphs of functions, but {node.name} is a {node.op}")
+
+    def compile_subgraphs(self, compile_one: Callable[[GraphModule], Any]) -> None:
+        once_each = functools.cache(compile_one)
+        for number in self._subgraphs:
+            self.constants[number] = once_each(self.constants[number])
 
     def _type(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return self._symbols.bound_by(value) or _OBJECT
         device = value.device
-        if not _has_kernels(device) or not _private.is_plain_tensor(value):
+        if not _has_kernels(device):
+            if device.type != "meta":
+                self.foreign_devices.add("ROCm" if device.type == "cuda" else device.type)
+            return _OBJECT
+        if not _private.is_plain_tensor(value):
             return _OBJECT
         size = self._symbols.size
         return (
@@ -108,16 +139,17 @@ class GraphImporter:
             return value
         return _native.Argument.constant(self._constant(value))
 
-    def _input(self, node: Node, order: list[int]) -> None:
+    def _input(self, node: Node, boundary: Boundary) -> None:
         example = node.meta.get("val", _UNKNOWN)
-        handle = self.native.add_input(self._type(example), order)
+        order = boundary.orders.get(node.name, [])
+        handle = self.native.add_input(self._type(example), order, node.name in boundary.stable)
         self._values[node] = example if isinstance(example, _NUMBERS) else handle
 
     def _attribute(self, node: Node) -> None:
         value = operator.attrgetter(str(node.target))(self._module)
         if isinstance(value, torch.Tensor):
             self.attributes.append(value)
-            value = self.native.add_input(self._type(value), [])
+            value = self.native.add_input(self._type(value), [], True)
         self._values[node] = value
 
     def _evaluate(
@@ -136,12 +168,13 @@ class GraphImporter:
                 return
         is_op = isinstance(target, _private.OpOverload)
         # A number is worked out from its expression when something needs it.
-        if isinstance(example, SYMBOLIC if is_op else _NUMBERS) and self._symbols.are_known(
-            example
-        ):
-            if not (is_op and _private.signature(target).has_effect):
-                self._values[node] = example
-                return
+        is_number = isinstance(example, SYMBOLIC if is_op else _NUMBERS)
+        matters = is_op and _private.signature(target).may_have_effect
+        if is_number and not matters and self._symbols.are_known(example):
+            self._values[node] = example
+            return
+        if example is _UNKNOWN and node.users and all(u.target is operator.getitem for u in node.users):
+            example = _gathered_from_users(node)
         name, function, arguments, traits = self._op(node) if is_op else self._other(node)
         examples = list(_leaves(example))
         if example is _UNKNOWN and not node.users:
@@ -171,7 +204,7 @@ class GraphImporter:
             self._functions[node.target] = self._constant(node.target)
         example = node.meta.get("val")
         traits = {
-            "has_effect": op.has_effect
+            "has_effect": op.has_effect(given, named)
             or isinstance(example, SYMBOLIC)
             or "unbacked_bindings" in node.meta,
             "mutates": op.mutates,
@@ -183,16 +216,17 @@ class GraphImporter:
     def _other(self, node: Node) -> tuple[str, int, list[Any], dict[str, bool]]:
         """A higher-order op or a Python function, whose arguments may be any tree."""
         target: Any = node.target
+        name = f"{getattr(target, 'namespace', 'python')}.{getattr(target, '__name__', target)}"
         leaves, structure = _private.flatten((node.args, node.kwargs))
+        first_constant = len(self.constants)
+        arguments = self._argument(leaves)
+        if name in _control_flow.RUNNERS and not node.kwargs:
+            target = _control_flow.RUNNERS[name]
+            added = range(first_constant, len(self.constants))
+            self._subgraphs += [k for k in added if isinstance(self.constants[k], GraphModule)]
 
         def call(*values: Any) -> Any:
             given, named = _private.unflatten(values, structure)
             return target(*given, **named)
 
-        name = f"{getattr(target, 'namespace', 'python')}.{getattr(target, '__name__', target)}"
-        return (
-            name,
-            self._constant(call),
-            self._argument(leaves),
-            {"has_effect": True, "shares_memory": True},
-        )
+        return name, self._constant(call), arguments, {"has_effect": True, "shares_memory": True}

@@ -1,12 +1,15 @@
 """Every use of PyTorch's private API, so that a new release has one file to break."""
 
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 import torch
+import torch._prims.rng_prims
 from torch.fx import GraphModule
 from torch.utils import _pytree
 from torch.utils._sympy import functions as _functions
@@ -15,6 +18,9 @@ from torch.utils._sympy.printers import PythonPrinter
 OpOverload = torch._ops.OpOverload
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
+
+run_and_save_rng_state = torch._prims.rng_prims.run_and_save_rng_state
+run_with_rng_state = torch._prims.rng_prims.run_with_rng_state
 
 # Within this, ops skip autograd and the tracking of views and versions, which AOTAutograd has done.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -39,28 +45,44 @@ class Signature(NamedTuple):
     name: str
     parameters: list[tuple[str, Any]]  # names and defaults
     keywords: tuple[str, ...]  # the last parameters, which must be passed by name
-    has_effect: bool
+    may_have_effect: bool
+    dropout: int | None  # the position of an attention's dropout probability
     mutates: bool
     shares_memory: bool
+
+    def has_effect(self, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
+        if self.dropout is None:
+            return self.may_have_effect
+        probability = given[self.dropout] if self.dropout < len(given) else named.get("dropout_p", 0)
+        return bool(probability != 0)
 
 
 @functools.cache
 def signature(op: OpOverload) -> Signature:
     schema = op._schema
     is_builtin = op.namespace in ("aten", "prims")
+    names = [argument.name for argument in schema.arguments]
     return Signature(
         name=str(op),
         parameters=[(argument.name, argument.default_value) for argument in schema.arguments],
         keywords=tuple(argument.name for argument in schema.arguments if argument.kwarg_only),
-        has_effect=torch.Tag.nondeterministic_seeded in op.tags
+        may_have_effect=torch.Tag.nondeterministic_seeded in op.tags
         or not is_builtin
         or not schema.returns
         or schema.is_mutable,
+        dropout=names.index("dropout_p") if is_builtin and "dropout_p" in names else None,
         mutates=schema.is_mutable,
         shares_memory=not is_builtin
         or "unsafe" in schema.name
         or any(argument.alias_info for argument in schema.arguments),
     )
+
+
+def example_result(op: OpOverload, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    """What the op gives for its operands' examples. Only while a graph is being traced."""
+    given, named = torch.fx.map_arg((given, named), lambda node: node.meta["val"])  # type: ignore[arg-type]
+    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        return op(*given, **named)
 
 
 def fastest_entry(op: OpOverload) -> Callable[..., Any]:
@@ -103,6 +125,42 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+_LIBRARY_SETTINGS = (
+    torch._C._get_cudnn_enabled,
+    torch._C._get_cudnn_benchmark,
+    torch._C._get_cudnn_deterministic,
+    torch._C._get_deterministic_algorithms,
+    torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
+    torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
+    torch._C._get_cublas_allow_fp16_accumulation,
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+)
+
+
+def library_settings() -> int:
+    return hash(tuple([setting() for setting in _LIBRARY_SETTINGS]))
+
+
+def begin_pool(device: int, pool: Any) -> None:
+    """Sends this thread's allocations to the pool, and takes a reference to it."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+
+
+def end_pool(device: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device, pool)
+
+
+def release_pool(device: int, pool: Any) -> None:
+    torch._C._cuda_releasePool(device, pool)
+
+
+def stable_inputs() -> Sequence[int]:
+    """The positions of parameters and their like, for the forward graph being compiled."""
+    context = torch._guards.TracingContext.try_get()
+    return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+
+
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps Dynamo out of `function`."""
     from torch._dynamo import disable
@@ -123,6 +181,23 @@ def min_cut(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModu
     return min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
+@contextlib.contextmanager
+def _tracing_settings() -> Iterator[None]:
+    from torch._functorch import config
+
+    # Tracing makes many objects that stay alive, which the collector would only visit in vain.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        # The first two would leave eager's stream of random numbers. The partitioner's CSE imports
+        # most of Inductor, and Kiln has its own.
+        with config.patch(functionalize_rng_ops=False, graphsafe_rng_functionalization=False, cse=False):
+            yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 def through_aot_autograd(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -134,6 +209,7 @@ def through_aot_autograd(
     from torch._dynamo.utils import flatten_graph_inputs
     from torch._functorch.aot_autograd import aot_module_simplified
 
+    @_tracing_settings()
     def trace(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return untraced(
             aot_module_simplified(

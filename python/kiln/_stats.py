@@ -5,6 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from kiln import _native
+
+# The one that torch.compile uses.
+compiler = _native.Compiler()
+
 _lock = threading.Lock()
 _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
@@ -28,10 +33,14 @@ def stats() -> dict[str, Any]:
     kernels_compiled, cache_hits: distinct kernels of each program that were built, and reused.
     kernel_steps: program steps that launch one of Kiln's kernels.
     fallbacks: for each op, the program steps that hand it to PyTorch.
+    graph_segments, graph_captures, graph_replays: runs of steps that have become CUDA graphs, the
+        graphs captured for them, and their launches.
     compile_seconds: by stage; "toolchain" is the C compiler and NVRTC.
     """
     with _lock:
         counts = {name: _counts[name] for name in _COUNTS}
+        graphs = ("graph_segments", "graph_captures", "graph_replays")
+        counts.update(zip(graphs, compiler.graph_counts, strict=True))
         return counts | {"fallbacks": dict(_fallbacks), "compile_seconds": dict(_seconds)}
 
 

@@ -47,11 +47,7 @@ Term Args::from_host(int handle) const {
   ir::Graph& graph = importer_.graph();
   if (x->prim == ir::Prim::kConstant) return ir::constant(graph, x->dtype, device(), x->scalar);
   const Expr bits = context().new_size(-sym::kInfinity, sym::kInfinity, 0);
-  importer_.emit_call({.name = "aten._local_scalar_dense.default",
-                       .arguments = {importer_.in_memory(handle, false)},
-                       .has_effect = true,
-                       .borrows = true},
-                      {TensorType{.number = bits}});
+  importer_.read_number(handle, bits);
   return number_value({.kind = is_float(x->dtype) ? Kind::kFloat : Kind::kInt, .expr = bits},
                       x->dtype);
 }

@@ -10,6 +10,21 @@ Term sign(Term x) {
   return cast(gt(x, 0), x->dtype) - cast(lt(x, 0), x->dtype);
 }
 
+Term signs_differ(Term rest, Term divisor) { return ne(rest, 0) & ne(lt(rest, 0), lt(divisor, 0)); }
+
+Term floor_divide(Term x, Term y) {
+  const Term rest = ir::apply(Op::kFmod, {x, y});
+  const Term borrow = signs_differ(rest, y);
+  if (!is_float(x->dtype)) return x / y - cast(borrow, x->dtype);
+  // x / y can round up to a whole number; the exact remainder cannot.
+  const Term whole = (x - rest) / y;
+  const Term quotient = where(borrow, whole - 1, whole);
+  const Term floored = floor(quotient);
+  const Term nearest = where(gt(quotient - floored, 0.5), floored + 1, floored);
+  const Term signed_zero = ir::apply(Op::kCopysign, {0, x / y});
+  return where(eq(y, 0), x / y, where(eq(quotient, 0), signed_zero, nearest));
+}
+
 std::vector<int> dim_range(int begin, int end) {
   std::vector<int> dims(std::max(end - begin, 0));
   std::iota(dims.begin(), dims.end(), begin);
@@ -45,19 +60,16 @@ Term wrap_index(Term index, Expr size) {
   return where(lt(index, 0), index + ir::Operand(size), index);
 }
 
-DType scatter_sum_type(const Args& a, DType dtype) {
-  if (!is_float(dtype)) return a.targets_gpu() && bytes_of(dtype) < 4 ? DType::kI32 : dtype;
-  if (!a.targets_gpu()) return math_type(dtype);
-  if (a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
-  // Atomic additions come in any order. In float64 the order no longer shows in the rounded sum.
-  return DType::kF64;
-}
-
-Term scatter_add(const Args& a, Term base, Term updates, Exprs map,
-                 const std::vector<ir::Indirect>& indirect) {
-  const DType wide = base->dtype == DType::kBool ? DType::kI32 : scatter_sum_type(a, base->dtype);
-  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, true),
-              base->dtype);
+Term scatter_reduce(const Args& a, Reducer reducer, Term base, Term updates, Exprs map,
+                    const std::vector<ir::Indirect>& indirect) {
+  DType wide = math_type(base->dtype);
+  if (wide == DType::kBool || (a.targets_gpu() && bytes_of(wide) < 4)) wide = DType::kI32;
+  if (a.targets_gpu() && is_float(wide) && (reducer == Reducer::kSum || reducer == Reducer::kProd)) {
+    if (a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
+    // Atomic updates come in any order. In float64 the order no longer shows in the rounded result.
+    wide = DType::kF64;
+  }
+  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, reducer), base->dtype);
 }
 
 Argument library_operand(Term x, Exprs strides) {

@@ -50,8 +50,9 @@ int Importer::add_owner(ir::Value value, const Layout& layout, bool is_in_memory
   return static_cast<int>(tensors_.size()) - 1;
 }
 
-int Importer::add_input(const TensorType& type, const std::vector<int>& order) {
+int Importer::add_input(const TensorType& type, const std::vector<int>& order, bool stable) {
   Node node = external(Prim::kInput, type, input_count_++);
+  node.stable = stable;
   if (!order.empty()) node.strides = dense_strides(node.shape, order);
   const bool is_as_in_eager = same_strides(node.shape, *node.strides, type.layout.strides);
   if (is_as_in_eager) node.strides = type.layout.strides;
@@ -108,7 +109,7 @@ std::vector<ir::Value> Importer::emit_call(Call call, const ResultTypes& results
 }
 
 std::vector<int> Importer::fall_back(Call call, const ResultTypes& results, bool shares_memory) {
-  call.borrows = registry().is_library(call.name);
+  registry().describe(call);
   place_arguments(call.arguments, shares_memory);
   const std::vector<ir::Value> values = emit_call(std::move(call), results);
   std::vector<int> handles(values.size(), -1);
@@ -171,9 +172,29 @@ bool Importer::add_write(const Call& call) {
   return true;
 }
 
+void Importer::read_number(int handle, Expr size) {
+  emit_call({.name = std::string(builtin::kRead), .arguments = {in_memory(handle, false)}, .has_effect = true, .borrows = true},
+            {TensorType{.number = size}});
+}
+
+// Ops on Python numbers, and checks that tracing has already made.
+bool Importer::add_scalar_step(Call& call, const ResultTypes& results) {
+  if (call.name == "aten._assert_tensor_metadata.default") return true;
+  if (call.name == "aten._assert_scalar.default" && call.arguments[0].expr) {
+    emit_call({.name = std::string(builtin::kAssert), .arguments = std::move(call.arguments), .has_effect = true}, {});
+    return true;
+  }
+  if (call.name != "aten._local_scalar_dense.default" || value(call.arguments[0].number)->dtype == DType::kOpaque) return false;
+  // Without a type, the number is known already.
+  const auto& type = results[0];
+  if (type && type->number) read_number(call.arguments[0].number, type->number);
+  return !type || type->number;
+}
+
 std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory,
                                     bool may_lower) {
   graph_.set_origin(call.name);
+  if (add_scalar_step(call, results)) return std::vector<int>(results.size(), -1);
   if (call.mutates) {
     const Argument& target = call.arguments.at(0);
     const bool on_input = target.kind == Kind::kTensor &&

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "ir/build.h"
 
@@ -27,15 +28,17 @@ struct Settings {
   bool deterministic = false;
   bool allows_tf32 = false;
   bool emulates_gpu = false;
+  // For each GPU whose random numbers Kiln may draw itself, how many threads it holds at once.
+  std::map<int, int64_t> resident_threads;
 };
 
 // Tensors are known by handles, which are the `number` of a tensor argument.
 class Importer {
  public:
-  explicit Importer(Settings settings) : settings_(settings) {}
+  explicit Importer(Settings settings) : settings_(std::move(settings)) {}
 
   // `order`, if given, is the memory order that the tensor will really have.
-  int add_input(const TensorType& type, const std::vector<int>& order);
+  int add_input(const TensorType& type, const std::vector<int>& order, bool stable);
   // `shares_memory` says that the op may return or keep an operand. Returns a handle for each
   // result, or -1 for None.
   std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory,
@@ -57,6 +60,8 @@ class Importer {
   Argument in_memory(int handle, bool shares_memory);
   // Makes a call whose tensor arguments have the ids of nodes as their numbers.
   std::vector<ir::Value> emit_call(Call call, const ResultTypes& results);
+  // Binds `size` to a tensor's one element; a float gives its bits as a float64.
+  void read_number(int handle, Expr size);
   void note_channels_last() { uses_channels_last_ = true; }
 
  private:
@@ -77,6 +82,7 @@ class Importer {
   std::vector<int> fall_back(Call call, const ResultTypes& results, bool shares_memory);
   void place_arguments(std::vector<Argument>& arguments, bool shares_memory);
   bool add_write(const Call& call);
+  bool add_scalar_step(Call& call, const ResultTypes& results);
 
   Settings settings_;
   ir::Graph graph_;

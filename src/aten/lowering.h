@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "aten/importer.h"
 
@@ -101,37 +100,47 @@ class Registry {
  public:
   void add(std::string_view names, const std::function<Results(const Args&)>& build);
   void add_view(std::string_view names, const std::function<Results(const Args&)>& build);
-  // Ops that go to PyTorch, and neither keep nor return an operand.
-  void add_library(std::string_view names);
+  // Ops that go to PyTorch, neither keep nor return an operand, and never wait for a GPU.
+  // See Call for `live_results`.
+  void add_library(std::string_view names, int live_results = Call::kAllResults);
 
   const Lowering* find(std::string_view name) const;
-  bool is_library(std::string_view name) const { return libraries_.contains(name); }
+  // Sets what `call` may be trusted with, if it names a library op.
+  void describe(Call& call) const;
   std::vector<std::string> names() const;
 
  private:
   void insert(std::string_view names, const Lowering& lowering);
 
   std::map<std::string, Lowering, std::less<>> lowerings_;
-  std::set<std::string, std::less<>> libraries_;
+  std::map<std::string, int, std::less<>> libraries_;
 };
 
 const Registry& registry();
 
 // X(family): src/aten/ops/<family>.cpp defines add_<family>.
 #define KILN_OP_FAMILIES(X) \
-  X(activations)            \
-  X(arithmetic)             \
+  X(activations) \
+ X(adaptive_pooling) \
+  X(arithmetic) \
+ X(attention) \
   X(convolution)            \
-  X(factories)              \
+  X(factories) \
+ X(foreach) \
+ X(grid_sampling) \
   X(indexing)               \
   X(logic)                  \
   X(losses)                 \
   X(math)                   \
   X(movement)               \
-  X(normalization)          \
+  X(normalization) \
+ X(padding) \
+ X(patches) \
   X(pooling)                \
   X(products)               \
-  X(reductions)             \
+  X(random) \
+ X(reductions) \
+ X(resampling) \
   X(views)
 
 #define KILN_DECLARE_FAMILY(family) void add_##family(Registry& ops);

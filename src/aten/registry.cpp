@@ -34,8 +34,15 @@ void Registry::add_view(std::string_view names, const std::function<Results(cons
   insert(names, {build, true});
 }
 
-void Registry::add_library(std::string_view names) {
-  for (std::string& name : full_names(names)) libraries_.insert(std::move(name));
+void Registry::add_library(std::string_view names, int live_results) {
+  for (std::string& name : full_names(names)) libraries_.emplace(std::move(name), live_results);
+}
+
+void Registry::describe(Call& call) const {
+  const auto found = libraries_.find(call.name);
+  if (found == libraries_.end()) return;
+  call.borrows = true;
+  if (!call.has_effect) call.live_results = found->second;
 }
 
 const Lowering* Registry::find(std::string_view name) const {

@@ -1,8 +1,10 @@
 #include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <iterator>
@@ -23,7 +25,7 @@ constexpr std::string_view kAdvice =
 // No contraction, since eager rounds after each operation. Kernels bring their own vectors, so the
 // compiler's vectoriser would only cost time.
 constexpr std::string_view kFlags =
-    "-O2 -shared -fPIC -pipe -w -Wno-psabi -ffp-contract=off -fwrapv -fno-strict-aliasing "
+    "-O2 -fPIC -pipe -w -Wno-psabi -ffp-contract=off -fwrapv -fno-strict-aliasing "
     "-fno-math-errno -fno-trapping-math -fno-tree-vectorize "
 #if defined(__x86_64__)
     "-march=native -mprefer-vector-width=512";
@@ -59,25 +61,39 @@ int run(std::vector<std::string> command, const std::string& log) {
   return status;
 }
 
-}  // namespace
-
-std::string compile_c(const std::string& source) {
+// What the compiler writes for this source, given these further flags.
+std::string translate(const std::string& source, std::string_view flags) {
   const TemporaryFolder folder;
   write_file(folder.file("kernels.c"), source);
-  const char* chosen = std::getenv("CC");
-  std::vector<std::string> command = words(chosen != nullptr ? chosen : "");
+  const std::string chosen = c_compiler_command();
   // CC may hold flags after the program, or be one path with spaces in it.
-  if (command.size() > 1 && access(chosen, X_OK) == 0) command = {chosen};
-  if (command.empty()) command = {"cc"};
+  std::vector<std::string> command = access(chosen.c_str(), X_OK) == 0 ? std::vector{chosen} : words(chosen);
   const std::string name = command[0];
-  for (std::string& flag : words(std::string(kFlags))) command.push_back(std::move(flag));
-  command.insert(command.end(), {folder.file("kernels.c"), "-o", folder.file("kernels.so"), "-lm"});
+  command.insert(command.end(), {folder.file("kernels.c"), "-o", folder.file("output")});
+  for (std::string& flag : words(cat(kFlags, ' ', flags))) command.push_back(std::move(flag));
   const int status = run(std::move(command), folder.file("log"));
-  if (status != 0 || access(folder.file("kernels.so").c_str(), R_OK) != 0) {
-    fail(Fault::kEnvironment, "the C compiler '", name, "' failed. ", kAdvice, " It said:\n",
-         read_file(folder.file("log")).substr(0, 4000));
+  if (status != 0 || access(folder.file("output").c_str(), R_OK) != 0) {
+    fail(Fault::kEnvironment, "the C compiler '", name, "' failed. ", kAdvice, " It said:\n", read_file(folder.file("log")).substr(0, 4000));
   }
-  return read_file(folder.file("kernels.so"));
+  return read_file(folder.file("output"));
+}
+
+}  // namespace
+
+std::string c_compiler_command() {
+  const char* chosen = std::getenv("CC");
+  return chosen == nullptr || words(chosen).empty() ? "cc" : chosen;
+}
+
+std::string compile_c(const std::string& source) { return translate(source, "-shared -lm"); }
+
+// The predefined macros give the version, and every instruction set that -march=native turns on.
+std::string identify_c_compiler() {
+  std::vector<std::string> macros;
+  std::istringstream lines(translate("", "-E -dM"));
+  for (std::string line; std::getline(lines, line);) macros.push_back(line);
+  std::ranges::sort(macros);
+  return cat(c_compiler_command(), gnu_get_libc_version(), join(macros));
 }
 
 }  // namespace kiln

@@ -1,7 +1,9 @@
 #include "compile/compiler.h"
 
 #include <chrono>
+#include <set>
 
+#include "base/error.h"
 #include "base/files.h"
 #include "compile/toolchain.h"
 #include "cpu/generate.h"
@@ -14,22 +16,154 @@ namespace {
 
 constexpr Target kEmulatedGpu{.is_gpu = true, .processors = 4, .architecture = 90};
 
-// Times the stages, and dumps what they make.
-class Recorder {
+std::string build_natively(const Unit& unit) {
+  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture) : compile_c(unit.source);
+}
+
+int count_distinct_kernels(const Program& program) {
+  std::set<std::string_view> names;
+  for (const Step& step : program.steps) {
+    if (const auto* launch = std::get_if<Launch>(&step.action)) names.insert(launch->name);
+  }
+  return static_cast<int>(names.size());
+}
+
+}  // namespace
+
+// One compilation.
+class Compiler::Job {
  public:
-  Recorder(const CompileOptions& options, Compilation& result)
-      : options_(options), result_(result) {}
+  Job(Compiler& compiler, ir::Graph& graph, const CompileOptions& options)
+      : compiler_(compiler), graph_(graph), options_(options),
+        disk_(compiler.emulates_gpu_ ? "" : options.cache_folder, options.cache_bytes) {
+    for (const auto& node : graph.nodes()) {
+      if (!targets_.contains(node->device)) {
+        targets_[node->device] = compiler.emulates_gpu_ ? kEmulatedGpu : detect_target(node->device, options.cpu_threads);
+      }
+      // A program that leaves a device to PyTorch needs no compiler for it.
+      const bool is_computed = !node->is_external() && !node->call;
+      if (is_computed && !toolchains_.contains(node->device)) {
+        toolchains_[node->device] = compiler.identify_toolchain(targets_[node->device]);
+      }
+    }
+    finished("toolchain");
+  }
+
+  Compilation run() {
+    finished("import", graph_);
+    const std::string entry = disk_.is_open() ? program_entry() : "";
+    const bool is_cached = options_.dump_prefix.empty() && load(entry);
+    finished("cache");
+    if (!is_cached) {
+      run_stages();
+      if (disk_.is_open()) save(entry);
+      finished("cache");
+    }
+    result_.cache_warning = disk_.warning();
+    return std::move(result_);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void run_stages() {
+    passes::simplify(graph_);
+    passes::remove_dead_code(graph_);
+    finished("simplify", graph_);
+
+    passes::elide_copies(graph_);
+    passes::remove_dead_code(graph_);
+    passes::prepare_scatters(graph_);
+    passes::assign_layouts(graph_, passes::choose_materialized(graph_, targets_));
+    finished("layout", graph_);
+
+    const kernel::Schedule schedule = kernel::fuse(graph_, targets_);
+    dump("fuse.txt", [&] { return print(schedule); });
+    finished("fuse");
+
+    for (const auto& step : schedule.steps) {
+      const auto* kernel = std::get_if<kernel::Kernel>(&step);
+      if (kernel == nullptr) continue;
+      const Target& target = targets_.at(kernel->device);
+      request((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target), kernel->device);
+    }
+    const size_t kernel_count = kernels_.size();
+    for (const auto& [device, toolchain] : toolchains_) {
+      if (targets_.at(device).is_gpu) request(cuda::copier(), device);
+    }
+    finished("generate");
+
+    build_kernels();
+    finished("toolchain");
+
+    std::map<Device, Launch> copiers;
+    for (const plan::ReadyKernel& copier : std::span(kernels_).subspan(kernel_count)) copiers[copier.launch.device] = copier.launch;
+    Program& program = result_.program = plan::build_program(graph_, schedule, std::move(kernels_), targets_);
+    plan::cut_segments(program, copiers);
+    plan::plan_memory(program, targets_);
+    dump("plan.txt", [&] { return print(program); });
+    plan::verify(program);
+    finished("plan");
+  }
+
+  void request(kernel::Source made, Device device) {
+    const kernel::Source& source = sources_.emplace_back(std::move(made));
+    const auto or_zero = [&](Expr e) { return e ? e : graph_.context().constant(0); };
+    requests_.push_back({&source, targets_.at(device), toolchains_.at(device)});
+    kernels_.push_back({{.device = device, .threads = source.width, .work = or_zero(source.work), .cost = or_zero(source.cost),
+                         .sizes = source.sizes, .checks = source.checks},
+                        source.buffers});
+  }
+
+  void build_kernels() {
+    const KernelStore::Outcome built = compiler_.kernels_.get(requests_, disk_, [&](const Unit& unit) {
+      dump(unit.target.is_gpu ? "kernels.cu" : "kernels.c", [&] { return unit.source; });
+    });
+    for (size_t k = 0; k < kernels_.size(); ++k) {
+      kernels_[k].launch.binary = built.kernels[k].binary;
+      kernels_[k].launch.name = built.kernels[k].name;
+      binaries_.insert(built.kernels[k].binary.get());
+    }
+    result_.kernels_compiled = built.compiled;
+    result_.kernels_reused = built.reused;
+  }
+
+  // PyTorch's settings act through the lowerings, so the graph covers them.
+  std::string program_entry() const {
+    std::string key = cat(build_id(), print(graph_));
+    for (const auto& [device, toolchain] : toolchains_) {
+      const Target& target = targets_.at(device);
+      key += cat(device, ' ', toolchain, ' ', target.processors, ' ', target.vector_bytes, ' ', target.architecture, '\n');
+    }
+    return entry_name(EntryKind::kProgram, digest(key));
+  }
+
+  bool load(const std::string& entry) {
+    const std::optional<std::string> text = disk_.get(entry);
+    if (!text) return false;
+    try {
+      result_.program = parse_program(*text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
+      plan::verify(result_.program);
+    } catch (const Error&) {
+      return false;
+    }
+    result_.kernels_reused = count_distinct_kernels(result_.program);
+    return true;
+  }
+
+  void save(const std::string& entry) {
+    // This process may have compiled a kernel for another folder, or the entry may have gone.
+    for (const Binary* binary : binaries_) {
+      const std::string name = entry_name(EntryKind::kBinary, binary->id());
+      if (!disk_.get(name)) disk_.put(name, binary->bytes());
+    }
+    disk_.put(entry, print(result_.program));
+  }
 
   void finished(std::string_view stage) {
     const auto now = Clock::now();
     result_.seconds.emplace_back(stage, std::chrono::duration<double>(now - start_).count());
     start_ = now;
-  }
-
-  template <typename Text>
-  void dump(std::string_view name, const Text& text) {
-    if (options_.dump_prefix.empty()) return;
-    write_file(cat(options_.dump_prefix, dumped_++, '-', name), text());
   }
 
   void finished(std::string_view stage, const ir::Graph& graph) {
@@ -38,93 +172,39 @@ class Recorder {
     finished(stage);
   }
 
- private:
-  using Clock = std::chrono::steady_clock;
+  template <typename Text>
+  void dump(std::string_view name, const Text& text) {
+    if (!options_.dump_prefix.empty()) write_file(cat(options_.dump_prefix, dumped_++, '-', name), text());
+  }
 
-  const CompileOptions& options_;
-  Compilation& result_;
   Clock::time_point start_ = Clock::now();
+  Compiler& compiler_;
+  ir::Graph& graph_;
+  const CompileOptions& options_;
+  DiskCache disk_;
+  Targets targets_;
+  std::map<Device, std::string> toolchains_;
+
+  std::deque<kernel::Source> sources_;
+  std::vector<KernelStore::Request> requests_;
+  std::vector<plan::ReadyKernel> kernels_;
+  std::set<const Binary*> binaries_;
+  Compilation result_;
   int dumped_ = 0;
 };
 
-std::string build_natively(const Unit& unit) {
-  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
-                            : compile_c(unit.source);
-}
-
-Targets find_targets(const ir::Graph& graph, const CompileOptions& options, bool emulates_gpu) {
-  Targets targets;
-  for (const auto& node : graph.nodes()) {
-    if (targets.contains(node->device)) continue;
-    targets[node->device] =
-        emulates_gpu ? kEmulatedGpu : detect_target(node->device, options.cpu_threads);
-  }
-  return targets;
-}
-
-}  // namespace
-
 Compiler::Compiler() : kernels_(build_natively) {}
-Compiler::Compiler(KernelStore::Toolchain emulator)
-    : kernels_(std::move(emulator)), emulates_gpu_(true) {}
+Compiler::Compiler(KernelStore::Toolchain emulator) : kernels_(std::move(emulator)), emulates_gpu_(true) {}
 
-Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
-  const Targets targets = find_targets(graph, options, emulates_gpu_);
-  Compilation result;
-  Recorder recorder(options, result);
-  recorder.finished("import", graph);
-
-  passes::simplify(graph);
-  passes::remove_dead_code(graph);
-  recorder.finished("simplify", graph);
-
-  passes::elide_copies(graph);
-  passes::remove_dead_code(graph);
-  passes::prepare_scatters(graph);
-  passes::assign_layouts(graph, passes::choose_materialized(graph, targets));
-  recorder.finished("layout", graph);
-
-  const kernel::Schedule schedule = kernel::fuse(graph, targets);
-  recorder.dump("fuse.txt", [&] { return print(schedule); });
-  recorder.finished("fuse");
-
-  std::deque<kernel::Source> sources;
-  std::vector<KernelStore::Request> requests;
-  std::vector<plan::ReadyKernel> ready;
-  for (const auto& step : schedule.steps) {
-    const auto* kernel = std::get_if<kernel::Kernel>(&step);
-    if (kernel == nullptr) continue;
-    const Target& target = targets.at(kernel->device);
-    const auto& source =
-        sources.emplace_back((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target));
-    requests.push_back({&source, target});
-    ready.push_back({{.device = kernel->device,
-                      .threads = source.width,
-                      .work = source.work,
-                      .cost = source.cost,
-                      .sizes = source.sizes,
-                      .checks = source.checks},
-                     source.buffers});
-  }
-  recorder.finished("generate");
-
-  const KernelStore::Outcome built = kernels_.get(requests, [&](const Unit& unit) {
-    recorder.dump(unit.target.is_gpu ? "kernels.cu" : "kernels.c", [&] { return unit.source; });
-  });
-  for (size_t k = 0; k < ready.size(); ++k) {
-    ready[k].launch.binary = built.kernels[k].binary;
-    ready[k].launch.name = built.kernels[k].name;
-  }
-  result.kernels_compiled = built.compiled;
-  result.kernels_reused = built.reused;
-  recorder.finished("toolchain");
-
-  result.program = plan::build_program(graph, schedule, std::move(ready), targets);
-  plan::plan_memory(result.program);
-  recorder.dump("plan.txt", [&] { return print(result.program); });
-  plan::verify(result.program);
-  recorder.finished("plan");
-  return result;
+std::string Compiler::identify_toolchain(const Target& target) {
+  if (emulates_gpu_) return "emulator";
+  if (target.is_gpu) return digest(cat(build_id(), identify_nvrtc()));
+  const std::scoped_lock lock(mutex_);
+  std::string& identity = c_compilers_[c_compiler_command()];
+  if (identity.empty()) identity = digest(cat(build_id(), identify_c_compiler()));
+  return identity;
 }
+
+Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) { return Job(*this, graph, options).run(); }
 
 }  // namespace kiln

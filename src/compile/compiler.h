@@ -11,6 +11,9 @@ struct CompileOptions {
   int cpu_threads = 1;
   // If set, each stage's output is written to a file whose path starts with this.
   std::string dump_prefix;
+  // Without a folder, nothing is kept on disk.
+  std::string cache_folder;
+  int64_t cache_bytes = 0;
 };
 
 struct Compilation {
@@ -18,6 +21,7 @@ struct Compilation {
   int kernels_compiled = 0;
   int kernels_reused = 0;
   std::vector<std::pair<std::string, double>> seconds;  // by stage
+  std::string cache_warning;
 };
 
 // Remembers the kernels that it has compiled. Any number of threads may use one.
@@ -32,6 +36,13 @@ class Compiler {
   Compilation compile(ir::Graph& graph, const CompileOptions& options);
 
  private:
+  class Job;
+
+  // A digest of Kiln's build and of what compiles for the target.
+  std::string identify_toolchain(const Target& target);
+
+  std::mutex mutex_;
+  std::map<std::string, std::string> c_compilers_;  // identities, by command
   KernelStore kernels_;
   bool emulates_gpu_ = false;
 };

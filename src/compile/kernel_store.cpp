@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
-#include <unordered_set>
 
 #include "cpu/generate.h"
 #include "cuda/generate.h"
@@ -29,7 +28,7 @@ size_t usable_cores() {
 
 struct Pending {
   const KernelStore::Request* request;
-  const std::string* key;
+  std::string key;
   std::string name;
   size_t unit = 0;
 
@@ -42,7 +41,7 @@ void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
   for (const Pending& kernel : family) total += kernel.size();
   const size_t count =
       std::clamp<size_t>(total / kSmallestUnit, 1, std::min(usable_cores(), family.size()));
-  const auto& [example, target] = *family[0].request;
+  const auto& [example, target, toolchain] = *family[0].request;
   const size_t first = units.size();
   units.resize(first + count,
                {target, target.is_gpu ? cuda::prelude() : cpu::prelude(example->width)});
@@ -78,39 +77,60 @@ std::vector<std::shared_ptr<Binary>> build(const std::vector<Unit>& units,
 
 }  // namespace
 
-KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests,
+std::shared_ptr<Binary> KernelStore::find_binary(const std::string& id, const DiskCache& disk) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto known = binaries_.find(id); known != binaries_.end()) return known->second;
+  auto bytes = disk.get(entry_name(EntryKind::kBinary, id));
+  return bytes ? binaries_[id] = std::make_shared<Binary>(std::move(*bytes)) : nullptr;
+}
+
+std::shared_ptr<Binary> KernelStore::find_kernel(const std::string& key, const DiskCache& disk) {
+  std::optional<std::string> home;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto known = homes_.find(key); known != homes_.end()) home = known->second;
+  }
+  if (!home) home = disk.get(entry_name(EntryKind::kKernel, key));
+  return home ? find_binary(*home, disk) : nullptr;
+}
+
+KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests, DiskCache& disk,
                                       const std::function<void(const Unit&)>& inspect) {
   Outcome outcome;
-  std::unordered_set<std::string> distinct;
-  std::vector<const std::string*> keys;
+  std::unordered_map<std::string, Compiled> distinct;
+  std::vector<const Compiled*> answers;
   std::map<std::string, std::vector<Pending>> families;
-  std::unique_lock lock(mutex_);
   for (const Request& request : requests) {
+    const kernel::Source& source = *request.source;
     const std::string family = family_of(request);
-    const auto [key, is_new] =
-        distinct.insert(cat(family, ' ', request.source->width, request.source->definition));
-    keys.push_back(&*key);
+    const std::string key = digest(cat(request.toolchain, family, ' ', source.kind, source.width, source.definition));
+    const auto [entry, is_new] = distinct.try_emplace(key);
+    Compiled& answer = entry->second;
+    answers.push_back(&answer);
     if (!is_new) continue;
-    const bool is_known = known_.contains(*key);
-    ++(is_known ? outcome.reused : outcome.compiled);
-    if (is_known) continue;
-    const std::string name =
-        cat("kiln_", request.source->kind, '_', known_.size() + outcome.compiled);
-    families[family].push_back({&request, &*key, name});
+    answer = {find_kernel(key, disk), cat("kiln_", source.kind, '_', key.substr(0, 12))};
+    ++(answer.binary ? outcome.reused : outcome.compiled);
+    if (!answer.binary) families[family].push_back({&request, key, answer.name});
   }
-  lock.unlock();
 
   std::vector<Unit> units;
   for (auto& [name, family] : families) deal(family, units);
   for (const Unit& unit : units) inspect(unit);
   const auto binaries = build(units, toolchain_);
 
-  lock.lock();
-  for (const auto& [name, family] : families) {
-    for (const Pending& kernel : family)
-      known_.try_emplace(*kernel.key, binaries[kernel.unit], kernel.name);
+  const std::scoped_lock lock(mutex_);
+  for (const auto& binary : binaries) {
+    binaries_.try_emplace(binary->id(), binary);
+    disk.put(entry_name(EntryKind::kBinary, binary->id()), binary->bytes());
   }
-  for (const std::string* key : keys) outcome.kernels.push_back(known_.at(*key));
+  for (const auto& [name, family] : families) {
+    for (const Pending& kernel : family) {
+      const auto& binary = distinct.at(kernel.key).binary = binaries[kernel.unit];
+      homes_.try_emplace(kernel.key, binary->id());
+      disk.put(entry_name(EntryKind::kKernel, kernel.key), binary->id());
+    }
+  }
+  for (const Compiled* answer : answers) outcome.kernels.push_back(*answer);
   return outcome;
 }
 

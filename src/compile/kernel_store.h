@@ -1,6 +1,8 @@
-// Compiles kernels, each distinct one once: several to a unit, and units on all cores.
+// Compiles the kernels that neither this process nor the disk cache has: each distinct one once,
+// several to a unit, and units on all cores.
 #pragma once
 
+#include "compile/disk_cache.h"
 #include "ir/target.h"
 #include "kernel/source.h"
 
@@ -18,6 +20,7 @@ class KernelStore {
   struct Request {
     const kernel::Source* source;
     Target target;
+    std::string_view toolchain;  // identifies what would compile it
   };
 
   struct Compiled {
@@ -28,7 +31,7 @@ class KernelStore {
   struct Outcome {
     std::vector<Compiled> kernels;  // for each request
     int compiled = 0;
-    int reused = 0;  // distinct kernels that an earlier program had compiled
+    int reused = 0;  // distinct kernels that had been compiled before
   };
 
   // Makes a unit's machine code. It is called on several threads at once.
@@ -36,13 +39,17 @@ class KernelStore {
 
   explicit KernelStore(Toolchain toolchain) : toolchain_(std::move(toolchain)) {}
 
-  Outcome get(const std::vector<Request>& requests,
-              const std::function<void(const Unit&)>& inspect);
+  Outcome get(const std::vector<Request>& requests, DiskCache& disk, const std::function<void(const Unit&)>& inspect);
+
+  // Null if it is not to be had.
+  std::shared_ptr<Binary> find_binary(const std::string& id, const DiskCache& disk);
 
  private:
+  std::shared_ptr<Binary> find_kernel(const std::string& key, const DiskCache& disk);
   Toolchain toolchain_;
   std::mutex mutex_;
-  std::unordered_map<std::string, Compiled> known_;
+  std::unordered_map<std::string, std::shared_ptr<Binary>> binaries_;  // by id
+  std::unordered_map<std::string, std::string> homes_;  // for a kernel's key, its binary's id
 };
 
 }  // namespace kiln

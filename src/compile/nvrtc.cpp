@@ -37,10 +37,22 @@ std::string fetch(void* program, int (*measure)(void*, size_t*), int (*get)(void
   return bytes;
 }
 
+const Nvrtc& loaded_nvrtc() {
+  static const Nvrtc& nvrtc = *new Nvrtc;
+  return nvrtc;
+}
+
 }  // namespace
 
+std::string identify_nvrtc() {
+  int major = 0;
+  int minor = 0;
+  loaded_nvrtc().nvrtcVersion(&major, &minor);
+  return cat("nvrtc ", major, '.', minor);
+}
+
 std::string compile_cuda(const std::string& source, int architecture) {
-  static const Nvrtc& nvrtc = *new Nvrtc;
+  const Nvrtc& nvrtc = loaded_nvrtc();
   void* program = nullptr;
   if (nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) != 0) {
     fail(Fault::kEnvironment, "NVRTC cannot create a program");

@@ -1,4 +1,4 @@
-// Turns source into machine code.
+// The compilers that turn generated source into machine code, and the machine that it is for.
 #pragma once
 
 #include <string>
@@ -7,13 +7,19 @@
 
 namespace kiln {
 
-// Through the compiler that CC names, or `cc`.
+// A shared object.
 std::string compile_c(const std::string& source);
-
-// Through NVRTC, for a compute capability such as 90.
+// A cubin.
 std::string compile_cuda(const std::string& source, int architecture);
 
-// The machine that this process runs on.
+// The command that CC names, as it is written.
+std::string c_compiler_command();
+// Text that differs whenever the compiler, or the processor that it compiles for, does.
+std::string identify_c_compiler();
+std::string identify_nvrtc();
+// A digest of Kiln's own sources.
+std::string_view build_id();
+
 Target detect_target(Device device, int cpu_threads);
 
 }  // namespace kiln

@@ -387,8 +387,8 @@ class Generator {
       text += cat("  const i64 s", k, " = sizes[", k, "];\n");
     text += out_.body() + "  return 0;\n}\n";
     for (const Instruction& instruction : kernel_.body) {
-      if (instruction.is_check())
-        source.checks.push_back({std::string(instruction.origin), instruction.expr});
+      if (!instruction.is_check()) continue;
+ source.checks.push_back({cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
     }
     return std::move(source);
   }

@@ -207,14 +207,17 @@ void Statements::load(int id, const Names& names) {
 void Statements::store(int id, const Names& names) {
   const Instruction& store = kernel_.body[id];
   const int value = store.arguments[0];
+  const Op fold = traits(store.reducer).combine;
   if (varies(id) && lanes_.is_contiguous(id)) {
     const std::string where = address(id, names);
-    const std::string old = store.accumulates ? cat("load_", store.dtype, '(', where, ") + ") : "";
-    return out_.line("store_", store.dtype, '(', where, ", ", old, as_vector(value, names), ");");
+    const std::array both{cat("load_", store.dtype, '(', where, ')'), as_vector(value, names)};
+    return out_.line("store_", store.dtype, '(', where, ", ",
+                     store.accumulates ? vector_op(fold, store.dtype, store.dtype, both) : both[1], ");");
   }
-  out_.line(varies(id) ? kEachLane : "", out_.pointer(store.buffer), '[',
-            index(store.expr, names, varies(id)), store.accumulates ? "] += " : "] = ",
-            kernel::to_memory(store.dtype, in_lane(value, names)), ';');
+  const std::array both{cat(out_.pointer(store.buffer), '[', index(store.expr, names, varies(id)), ']'),
+                        kernel::to_memory(store.dtype, in_lane(value, names))};
+  out_.line(varies(id) ? kEachLane : "", both[0], " = ",
+            store.accumulates ? kernel::scalar_op(fold, store.dtype, store.dtype, both, math_name) : both[1], ';');
 }
 
 void Statements::check(int id, const Names& names) {

@@ -32,6 +32,11 @@ std::string both(const std::string& a, const std::string& b) {
   return a.empty() || b.empty() ? a + b : cat(a, " && ", b);
 }
 
+// A value made of sizes alone, such as a seed, is 64 bits wide whatever the indices are.
+bool is_plain_number(const Instruction& instruction) {
+  return instruction.code == Code::kIndex && !instruction.expr.uses_indices();
+}
+
 bool fits_32_bits(const Kernel& kernel, const LaunchShape& shape) {
   constexpr int64_t kLimit = INT32_MAX / 2;  // leaves room for the threads past the end
   bool fits = true;
@@ -44,7 +49,7 @@ bool fits_32_bits(const Kernel& kernel, const LaunchShape& shape) {
     fits &= reach < kLimit;
   };
   for (const Instruction& instruction : kernel.body) {
-    if (instruction.expr) sym::visit(instruction.expr, inspect);
+    if (instruction.expr && !is_plain_number(instruction)) sym::visit(instruction.expr, inspect);
   }
   for (const kernel::Axis& axis : kernel.axes) sym::visit(axis.extent, inspect);
   inspect(count(*kernel.context, shape.row_digits));
@@ -170,18 +175,19 @@ class Generator {
           kernel::from_memory(instruction.dtype, element(id, names, varies(id)));
       return instruction.mask == kNone ? value : cat(names[instruction.mask], " ? ", value, " : 0");
     }
+    if (is_plain_number(instruction)) return out_.index(instruction.expr);
     return index(instruction.expr, names, varies(id)) +
            (instruction.code == Code::kCondition ? " >= 0" : "");
   }
 
-  void bind(int id, const Names& names) {
-    const Instruction& bind = kernel_.body[id];
-    const std::string& value = names[bind.arguments[0]];
-    const std::string mask = bind.mask == kNone ? "" : names[bind.mask];
-    out_.line("if (", mask, mask.empty() ? "" : " && ", "(u64)", value, " >= (u64)(",
-              index(bind.expr), ")) { index_out_of_range(", quoted(bind.origin), "); return; }");
-    out_.line("const ", int_, " t", id, " = ", mask, mask.empty() ? "" : " ? ", value,
-              mask.empty() ? ";" : " : 0;");
+  void check(int id, const Names& names) {
+    const Instruction& check = kernel_.body[id];
+    const std::string& value = names[check.arguments[0]];
+    const std::string mask = check.mask == kNone ? "" : names[check.mask];
+    const bool binds = check.code == Code::kBind;
+    const std::string fails = binds ? cat("(u64)", value, " >= (u64)(", index(check.expr), ')') : '!' + value;
+    out_.line(when(both(mask, fails)), "{ fail(", quoted(complaint(check)), ", ", quoted(check.origin), "); return; }");
+    if (binds) out_.line("const ", int_, " t", id, " = ", mask.empty() ? value : cat(mask, " ? ", value, " : 0"), ';');
   }
 
   // Where a load is kept for later sweeps, or an empty string.
@@ -216,8 +222,8 @@ class Generator {
       names[id] = kernel::literal(instruction.scalar, instruction.dtype);
       return;
     }
-    if (instruction.code == Code::kBind) {
-      bind(id, names);
+    if (instruction.is_check()) {
+      check(id, names);
     } else {
       out_.line("const ", value_type(instruction.dtype), " t", id, " = ", expression(id, names),
                 ';');
@@ -228,9 +234,14 @@ class Generator {
 
   void store_element(int id, const std::string& value, const Names& names, const Guard& guard) {
     const std::string where = element(id, names, varies(id));
-    if (kernel_.body[id].accumulates)
-      return out_.line(when(guard), "atomic_add(&", where, ", ", value, ");");
-    out_.line(when(guard), where, " = ", value, ';');
+    const Instruction& store = kernel_.body[id];
+    if (!store.accumulates) {
+      out_.line(when(guard), where, " = ", value, ';');
+    } else if (store.reducer == ir::Reducer::kSum) {
+      out_.line(when(guard), "atomic_add(&", where, ", ", value, ");");
+    } else {
+      out_.line(when(guard), "atomic_combine(&", where, ", ", value, ", ", combiner(store), ");");
+    }
   }
 
   std::string stored_value(int id, const Names& names) const {
@@ -462,6 +473,12 @@ class Generator {
 
 kernel::Source generate(const Kernel& kernel, const Target& target) {
   return Generator(kernel, target).run();
+}
+
+kernel::Source copier() {
+  return {.kind = "copy",
+          .definition = "(u8* to, const u8* from, i64 bytes) { copy_bytes(to, from, bytes); }\n",
+          .width = 256};
 }
 
 std::string prelude() { return cat(preludes::device, preludes::scalar); }

@@ -10,6 +10,9 @@ namespace kiln::cuda {
 kernel::Source generate(const kernel::Kernel& kernel, const Target& target);
 
 // What a unit of kernels starts with.
+// See Segment::copier.
+kernel::Source copier();
+
 std::string prelude();
 std::string function(const std::string& name, const kernel::Source& source);
 

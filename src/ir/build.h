@@ -85,6 +85,8 @@ inline Term rsqrt(Term x) { return apply(Op::kRsqrt, {x}); }
 inline Term abs(Term x) { return apply(Op::kAbs, {x}); }
 inline Term floor(Term x) { return apply(Op::kFloor, {x}); }
 inline Term is_nan(Term x) { return ne(x, x); }
+// `x`, but an error wherever it is needed and `is_valid` is false.
+inline Term checked(Term x, Term is_valid) { return where(apply(Op::kRequire, {is_valid}), x, 0); }
 
 // `map` and `conditions` are written in dim_variables(shape).
 Term view(Term x, Shape shape, Exprs map, const Exprs& conditions = {}, Scalar fill = {});
@@ -106,8 +108,7 @@ struct Indirect {
 // The variable that stands for indirect[number] in a map.
 Expr indirect_variable(const std::vector<Indirect>& indirect, int number);
 Term gather(Term x, Shape shape, Exprs map, const std::vector<Indirect>& indirect);
-Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& indirect,
-             bool accumulates);
+Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& indirect, std::optional<Reducer> combine = {});
 
 Term reduce(Reducer reducer, Term x, std::vector<int> dims);
 inline Term sum(Term x, std::vector<int> dims) { return reduce(Reducer::kSum, x, std::move(dims)); }

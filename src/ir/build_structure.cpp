@@ -150,14 +150,15 @@ Term gather(Term x, Shape shape, Exprs map, const std::vector<Indirect>& indirec
 }
 
 Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& indirect,
-             bool accumulates) {
-  if (accumulates && !accepts(Domain::kNumber, base->dtype)) {
-    throw Unsupported{cat("no scattered sum of ", base->dtype)};
+             std::optional<Reducer> combine) {
+  if (combine && !accepts(Domain::kNumber, base->dtype)) {
+    throw Unsupported{cat("no scattered ", traits(*combine).name, " of ", base->dtype)};
   }
   Node node = derived(Prim::kScatter, base, {base, updates});
   add_indices(node, updates->shape, indirect);
   node.map = std::move(map);
-  node.accumulates = accumulates;
+  node.accumulates = combine.has_value();
+ node.reducer = combine.value_or(Reducer::kSum);
   return base->graph->add(std::move(node));
 }
 

@@ -29,8 +29,8 @@ enum class Prim : uint8_t {
   kReduce,
   // The running `reducer` along dims[0].
   kScan,
-  // Operand 0 with element i of operand 1 stored at `map`(i), or added there if `accumulates`.
-  // Further operands are indices, as for a view.
+  // Operand 0 with element i of operand 1 stored at `map`(i), or, if it `accumulates`, combined by
+  // `reducer` with what is there. Further operands are indices, as for a view.
   kScatter,
   // Memory whose content is never read.
   kEmpty,
@@ -88,6 +88,7 @@ struct Node {
   bool accumulates = false;
   bool fresh = false;
   bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
+  bool stable = false;  // an input, such as a parameter, whose address seldom changes
   std::unique_ptr<Call> call;
 
   // A value with strides is computed once, and lives in memory unless fusion finds no need.

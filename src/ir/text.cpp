@@ -22,9 +22,7 @@ struct FlagAttribute {
   bool Node::* member;
 };
 
-constexpr std::array<FlagAttribute, 3> kFlags{{{"accumulates", &Node::accumulates},
-                                               {"fresh", &Node::fresh},
-                                               {"unaligned", &Node::unaligned}}};
+constexpr std::array<FlagAttribute, 4> kFlags{{{"fresh", &Node::fresh}, {"unaligned", &Node::unaligned}, {"stable", &Node::stable}, {"accumulates", &Node::accumulates}}};
 
 bool has_reducer(const Node& node) {
   return node.prim == Prim::kReduce || node.prim == Prim::kScan;
@@ -48,6 +46,7 @@ std::string print(const Node& node) {
   for (const auto& [name, member] : kFlags) {
     if (node.*member) line += cat(' ', name);
   }
+  if (node.accumulates) line += cat(' ', traits(node.reducer).name);
   if (node.strides) line += cat(" strides [", join(*node.strides), ']');
   if (node.call) line += cat(" call ", *node.call);
   if (!node.origin.empty()) line += cat(" from ", quoted(node.origin));
@@ -59,7 +58,7 @@ class Parser {
   Parser(std::string_view text, Graph& graph) : in_(text), graph_(graph) {}
 
   void run() {
-    while (in_.accept("size")) size();
+    sym::parse_sizes(in_, graph_.context());
     while (in_.peek() != '\0') node();
   }
 
@@ -81,14 +80,6 @@ class Parser {
     Exprs list;
     in_.list("[", "]", [&] { list.push_back(sym::parse(in_, graph_.context(), variable)); });
     return list;
-  }
-
-  void size() {
-    in_.expect(cat('s', graph_.context().sizes().size()));
-    const int64_t lo = integer_after("from");
-    const int64_t hi = integer_after("to");
-    if (lo > hi) in_.reject("empty range");
-    graph_.context().new_size(lo, hi, integer_after("hint"));
   }
 
   void node() {
@@ -133,6 +124,7 @@ class Parser {
       if (in_.accept(name)) node.*member = exprs(variable);
     }
     for (const auto& [name, member] : kFlags) node.*member = in_.accept(name);
+    if (node.accumulates) node.reducer = named<Reducer>(kReducers);
     if (in_.accept("strides")) node.strides = exprs();
     if (in_.accept("call")) node.call = std::make_unique<Call>(parse_call(in_, graph_.context()));
   }
@@ -144,10 +136,7 @@ class Parser {
 }  // namespace
 
 std::string print(const Graph& graph) {
-  std::string text;
-  for (const Expr size : graph.context().sizes()) {
-    text += cat("size ", size, " from ", size->lo, " to ", size->hi, " hint ", size->hint, '\n');
-  }
+  std::string text = sym::print_sizes(graph.context());
   for (const auto& node : graph.nodes()) text += print(*node);
   return text;
 }

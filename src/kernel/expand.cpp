@@ -35,6 +35,7 @@ class Expansion {
       });
       store.arguments[0] = value(updates, index, kNone);
       store.accumulates = root_.accumulates;
+ store.reducer = root_.reducer;
       index = apply_map(root_, index, kNone, 2);
     } else if (root_.prim == Prim::kReduce || root_.prim == Prim::kScan) {
       const Node& source = *root_.operands[0];
@@ -122,18 +123,21 @@ class Expansion {
     for (size_t k = 0; k < node.operands.size(); ++k) {
       arguments[k] = value(*node.operands[k], index, mask);
     }
+    if (node.op == Op::kRequire) {
+      require_nonzero(node, arguments[0], mask);
+      return out_.constant(node.dtype, {1});
+    }
     // Eager raises for an integer division by zero, but only on the CPU.
-    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) &&
-        !target_.is_gpu) {
-      const Instruction& divisor = kernel_.body[arguments[1]];
-      if (divisor.code != Code::kConstant || divisor.scalar.bits == 0) {
-        out_.add({.code = Code::kNonzero,
-                  .arguments = {arguments[1], kNone, kNone},
-                  .mask = mask,
-                  .origin = node.origin});
-      }
+    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) && !target_.is_gpu) {
+      require_nonzero(node, arguments[1], mask);
     }
     return out_.apply(node.op, node.dtype, arguments[0], arguments[1], arguments[2]);
+  }
+
+  void require_nonzero(const Node& user, int value, int mask) {
+    const Instruction& operand = kernel_.body[value];
+    if (operand.code == Code::kConstant && operand.scalar.bits != 0) return;
+    out_.add({.code = Code::kNonzero, .arguments = {value, kNone, kNone}, .mask = mask, .op = user.op, .origin = user.origin});
   }
 
   int condition(Expr nonnegative) {

@@ -20,6 +20,8 @@ using ir::Prim;
 // Joining a distant reader would keep one of the two results alive for the whole distance.
 constexpr int kSiblingDistance = 64;
 constexpr int kSiblingsTried = 4;
+// The priority of the host's work on numbers, which in its own place would cut a CUDA graph in two.
+constexpr int kAtOnce = -1;
 
 struct Task {
   const Node* node;
@@ -123,7 +125,9 @@ class Fusion {
       for (const Expr e : scalars) for_each_late_size(e, [&](int& gate) { gate = task; });
     }
     if (node.call->mutates) wait_for_all(predecessors);
-    producer_[node.id] = order_.add(predecessors, node.id);
+    const auto is_on_gpu = [](const Node* operand) { return operand->device.is_cuda(); };
+    const bool is_host_chore = builtin::serves(*node.call) && std::ranges::none_of(node.operands, is_on_gpu);
+    producer_[node.id] = order_.add(predecessors, is_host_chore ? kAtOnce : node.id);
     tasks_.push_back({&node});
   }
 
@@ -175,6 +179,7 @@ class Fusion {
 
   // The copies that make results stand at the graph's end, but free their sources if run early.
   int priority(const Node& node, const std::vector<int>& predecessors) const {
+    if (targets_.size() > 1 && !node.device.is_cuda() && node.shape.empty()) return kAtOnce;
     if (node.prim != Prim::kCopy || !is_returned_[node.id] || predecessors.empty()) return node.id;
     return tasks_[std::ranges::max(predecessors)].node->id;
   }

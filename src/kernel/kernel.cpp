@@ -36,7 +36,7 @@ std::string describe(const Instruction& instruction) {
     case Code::kNonzero:
       return "check_nonzero";
     case Code::kStore:
-      return cat(instruction.accumulates ? "add_to %" : "store %", instruction.buffer->id, '[',
+      return cat(instruction.accumulates ? traits(instruction.reducer).name : "store", " %", instruction.buffer->id, '[',
                  instruction.expr, instruction.per_row ? "] per_row" : "]");
   }
   return "";

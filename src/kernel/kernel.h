@@ -26,7 +26,7 @@ enum class Code : uint8_t {
   kReduce,     // `reducer` over the row
   kScan,       // `reducer` over the row so far
   kBind,       // checks 0 <= argument < `expr` under `mask`, and defines the variable x<own number>
-  kNonzero,    // checks a divisor under `mask`
+  kNonzero,    // checks an operand of `op` under `mask`
   kStore,      // the argument to `buffer` at `expr`
 };
 
@@ -40,7 +40,7 @@ struct Instruction {
   ir::Op op = ir::Op::kNeg;
   ir::Reducer reducer = ir::Reducer::kSum;
   ir::Scalar scalar;
-  bool accumulates = false;  // a store that adds
+  bool accumulates = false;  // a store that combines by `reducer`
   bool per_row = false;      // a store made once for each row, not for each element
   std::string_view origin;   // the op that a failed check names
 

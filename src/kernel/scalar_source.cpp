@@ -83,6 +83,9 @@ std::string scalar_op(Op op, DType from, DType to, std::span<const std::string> 
   if (op == Op::kCast) return cast(from, to, a);
   if (op == Op::kFromBits) return cat("f64_from_bits(", a, ')');
   if (op == Op::kWhere) return cat(a, " ? ", operands[1], " : ", b);
+  if (op == Op::kPhiloxLow || op == Op::kPhiloxHigh) {
+    return cat("philox(", join(operands), op == Op::kPhiloxLow ? ", 0)" : ", 1)");
+  }
   if (!is_float(from)) return integer_op(op, from, a, b);
   if (!infix(op).empty()) return cat(a, infix(op), b);
   switch (op) {

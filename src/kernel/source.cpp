@@ -4,6 +4,11 @@
 
 namespace kiln::kernel {
 
+std::string_view complaint(const Instruction& check) {
+  if (check.code == Code::kBind) return "index out of range";
+  return check.op == ir::Op::kRequire ? "an element is outside the range that the op accepts" : "ZeroDivisionError";
+}
+
 SourceWriter::SourceWriter(const Kernel& kernel) {
   int64_t cost = 0;
   for (const Instruction& instruction : kernel.body) {

@@ -26,6 +26,9 @@ std::string literal(ir::Scalar value, DType dtype);
 std::string from_memory(DType dtype, const std::string& text);
 std::string to_memory(DType dtype, const std::string& text);
 
+// What a failed check says after the op's name.
+std::string_view complaint(const Instruction& check);
+
 // The C operator for `op` with spaces around it, or nothing.
 std::string_view infix(ir::Op op);
 std::string c_math_name(ir::Op op, DType dtype);

@@ -21,7 +21,7 @@ void store_parts(ir::Graph& graph, ir::Node& node) {
     map[dim] = map[dim] + start;
     start = start + parts[k]->shape[dim];
     if (k + 1 < parts.size()) {
-      base = ir::scatter(base, parts[k], std::move(map), {}, false);
+      base = ir::scatter(base, parts[k], std::move(map), {});
       continue;
     }
     node.prim = Prim::kScatter;

@@ -32,7 +32,7 @@ struct SameValue {
 };
 
 bool has_identity(const Node& node) {
-  return node.is_external() || node.call || node.fresh || node.prim == Prim::kWrite;
+  return node.is_external() || node.call || node.fresh || node.prim == Prim::kWrite || node.prim == Prim::kEmpty;
 }
 
 bool is_constant(const Node* value, int64_t number) {

@@ -44,9 +44,9 @@ class SlotAllocator {
  public:
   explicit SlotAllocator(Program& program) : program_(program) {}
 
-  void take(Buffer& buffer) {
+  void take(Buffer& buffer, int segment) {
     const Expr bytes = bytes_needed(*program_.context, buffer);
-    auto& idle = idle_[buffer.device];
+    auto& idle = idle_[{segment, buffer.device}];
     // The smallest slot that is large enough, and of those the latest freed, which is in cache.
     // One that wastes most of its room is left for a buffer that needs it.
     auto chosen = idle.lower_bound(bytes->hint);
@@ -59,7 +59,7 @@ class SlotAllocator {
     }
     if (chosen == idle.end()) {
       buffer.slot = static_cast<int>(program_.slots.size());
-      program_.slots.push_back({buffer.device});
+      program_.slots.push_back({buffer.device, segment});
     } else {
       buffer.slot = chosen->second;
       idle.erase(chosen);
@@ -71,20 +71,20 @@ class SlotAllocator {
   }
 
   void give_back(const Buffer& buffer) {
-    const Exprs& sizes = program_.slots[buffer.slot].bytes;
-    const Expr largest = std::ranges::max(sizes, {}, [](Expr e) { return e->hint; });
-    idle_[buffer.device].emplace(largest->hint, buffer.slot);
+    const Slot& slot = program_.slots[buffer.slot];
+    const Expr largest = std::ranges::max(slot.bytes, {}, [](Expr e) { return e->hint; });
+    idle_[{slot.segment, slot.device}].emplace(largest->hint, buffer.slot);
   }
 
  private:
   Program& program_;
-  std::map<Device, std::multimap<int64_t, int>> idle_;
+  std::map<std::pair<int, Device>, std::multimap<int64_t, int>> idle_;
 };
 
-void group_slots_by_device(Program& program) {
+void group_slots(Program& program) {
   std::vector<int> order(program.slots.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int slot) { return program.slots[slot].device; });
+  std::ranges::stable_sort(order, {}, [&](int slot) { return std::pair(program.slots[slot].segment, program.slots[slot].device); });
   std::vector<Slot> slots;
   std::vector<int> renumbered(order.size());
   for (const int slot : order) {
@@ -97,20 +97,38 @@ void group_slots_by_device(Program& program) {
   }
 }
 
+// For each buffer, the segment that its slot must last for. A GPU's scratch memory does not outlive
+// a segment, so a buffer that does becomes a tensor.
+std::vector<int> confine_to_segments(Program& program, const Targets& targets) {
+  std::vector<int> homes(program.buffers.size(), Slot::kWholeCall);
+  for (int segment = 0; segment < std::ssize(program.segments); ++segment) {
+    for (int k = program.segments[segment].begin; k < program.segments[segment].end; ++k) {
+      for (const int id : program.steps[k].creates) {
+        if (targets.at(program.buffers[id].device).is_gpu) homes[id] = segment;
+      }
+      for (const int id : program.steps[k].releases) {
+        if (homes[id] != Slot::kWholeCall && homes[id] != segment) program.buffers[id].storage = Storage::kTensor;
+      }
+    }
+  }
+  return homes;
+}
+
 }  // namespace
 
-void plan_memory(Program& program) {
+void plan_memory(Program& program, const Targets& targets) {
   find_lifetimes(program);
+  const std::vector<int> homes = confine_to_segments(program, targets);
   SlotAllocator slots(program);
   for (const Step& step : program.steps) {
     for (const int id : step.creates) {
-      if (program.buffers[id].storage == Storage::kScratch) slots.take(program.buffers[id]);
+      if (program.buffers[id].storage == Storage::kScratch) slots.take(program.buffers[id], homes[id]);
     }
     for (const int id : step.releases) {
       if (program.buffers[id].storage == Storage::kScratch) slots.give_back(program.buffers[id]);
     }
   }
-  group_slots_by_device(program);
+  group_slots(program);
 }
 
 }  // namespace kiln::plan

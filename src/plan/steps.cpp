@@ -38,7 +38,7 @@ class ProgramBuilder {
       if (argument.kind != Argument::Kind::kTensor) return;
       Buffer& buffer = program_.buffers[step.operands[argument.number]];
       if (!call.borrows && buffer.storage == Storage::kScratch) buffer.storage = Storage::kTensor;
-      buffer.is_addressed |= argument.layout.has_value();
+      buffer.is_addressed |= argument.layout || call.name == builtin::kRead;
     });
     for (const Node* result : results_of_[&node]) {
       step.results.resize(std::max<size_t>(step.results.size(), result->number + 1), kNoBuffer);
@@ -91,7 +91,8 @@ class ProgramBuilder {
            .sizes = value->shape,
            .strides = *value->strides,
            .number = value->is_external() ? value->expr : Expr(),
-           .is_aligned = is_tensor && targets_.at(value->device).is_gpu && !value->unaligned});
+           .is_aligned = is_tensor && targets_.at(value->device).is_gpu && !value->unaligned,
+           .is_stable = value->stable});
     }
     return entry->second;
   }

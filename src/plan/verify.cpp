@@ -20,10 +20,14 @@ class Verifier {
     for (const int id : program_.arguments) receive(id);
     for (const int id : program_.arguments) check_received(id);
     for (const Slot& slot : program_.slots) require_bound(slot.bytes);
-    for (const Step& step : program_.steps) {
-      check(step);
-      ++step_;
+    for (const Segment& segment : program_.segments) {
+      KILN_CHECK(segment.begin == step_ && segment.end > step_ && segment.end < std::ssize(program_.steps),
+                 "the segments do not cover step ", step_);
+      for (; step_ < segment.end; ++step_) check(program_.steps[step_]);
+      ++segment_;
     }
+    KILN_CHECK(step_ + 1 == std::ssize(program_.steps), "the segments stop at step ", step_);
+    check(program_.steps.back());
     KILN_CHECK(std::ranges::count(is_alive_, true) == 0, "the plan never releases a buffer");
   }
 
@@ -68,10 +72,17 @@ class Verifier {
     is_occupied_[buffer.slot] = true;
   }
 
+  bool has_memory(int id) const {
+    const Buffer& buffer = program_.buffers[id];
+    if (buffer.storage != Storage::kScratch) return true;
+    const int segment = program_.slots[buffer.slot].segment;
+    return segment == Slot::kWholeCall || segment == segment_;
+  }
+
   void check(const Step& step) {
     for (const int id : step.creates) create(id);
     for (const int id : step.operands) {
-      KILN_CHECK(is_alive_[id], "step ", step_, " uses b", id, ", which is not alive");
+      KILN_CHECK(is_alive_[id] && has_memory(id), "step ", step_, " uses b", id, ", which is not alive");
     }
     if (const auto* launch = std::get_if<Launch>(&step.action)) {
       require_bound(launch->sizes);
@@ -111,6 +122,7 @@ class Verifier {
   std::vector<bool> is_bound_;
   std::vector<bool> is_occupied_;
   int step_ = 0;
+  int segment_ = 0;
 };
 
 }  // namespace

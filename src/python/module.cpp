@@ -21,6 +21,7 @@ using namespace nb::literals;
 struct Session {
   Compiler compiler;
   std::weak_ptr<ScratchPool> scratch;  // lives as long as any program does
+  std::shared_ptr<GraphCounts> graph_counts = std::make_shared<GraphCounts>();
 };
 
 struct Compiled {
@@ -31,18 +32,18 @@ struct Compiled {
 };
 
 Compiled compile(Session& session, aten::Importer& importer, const nb::object& services,
-                 const nb::list& constants, int cpu_threads, std::string dump_prefix) {
+                 const nb::list& constants, int cpu_threads, std::string dump_prefix, std::string cache_folder, int64_t cache_bytes, bool cuda_graphs) {
   Compiled compiled;
   {
     const nb::gil_scoped_release unlocked;
     compiled.facts =
-        session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix)});
+        session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes});
   }
   std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
   auto host = make_host(compiled.facts.program, services, constants);
   compiled.executor =
-      std::make_unique<Executor>(std::move(compiled.facts.program), std::move(host), scratch);
+      std::make_unique<Executor>(LoadedProgram(std::move(compiled.facts.program), std::move(host), scratch), cuda_graphs ? session.graph_counts : nullptr);
   return compiled;
 }
 
@@ -67,6 +68,16 @@ std::vector<std::pair<std::string, bool>> steps(const Compiled& compiled) {
   return names;
 }
 
+// Each segment's steps, whether it can be captured, and why its last capture failed.
+nb::list segments(const Compiled& compiled) {
+  nb::list all;
+  for (const auto& [begin, end, copier] : compiled.program().segments) {
+    const SegmentGraphs* graphs = compiled.executor->graphs(all.size());
+    all.append(nb::make_tuple(begin, end, copier.has_value(), graphs != nullptr ? graphs->failure() : ""));
+  }
+  return all;
+}
+
 // The memory order of a result whose layout was left to Kiln; otherwise nothing.
 std::vector<int> result_order(const Compiled& compiled, size_t position) {
   const Step& last = compiled.program().steps.back();
@@ -82,6 +93,8 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    // Ctrl-C reaches the C compiler too, and should not be reported as its failure.
+    if (PyErr_CheckSignals() != 0) return;
     const nb::object errors = nb::module_::import_("kiln._errors");
     const nb::object type =
         errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
@@ -111,16 +124,23 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a)
       .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
-      .def("compile", compile);
+      .def_prop_ro("graph_counts", [](const Session& self) {
+        const GraphCounts& counts = *self.graph_counts;
+        return nb::make_tuple(counts.segments.load(), counts.captures.load(), counts.replays.load());
+      })
+      .def("compile", compile, "importer"_a, "services"_a, "constants"_a, "cpu_threads"_a, "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
   nb::class_<Compiled>(module, "Program")
       .def("run", run)
       .def("steps", steps)
+.def("segments", segments)
+.def_prop_ro("cache_warning", [](const Compiled& self) { return self.facts.cache_warning; })
       .def("result_order", result_order)
       .def("__str__", [](const Compiled& self) { return print(self.program()); })
       .def_prop_ro("kernels_compiled",
                    [](const Compiled& self) { return self.facts.kernels_compiled; })
       .def_prop_ro("kernels_reused", [](const Compiled& self) { return self.facts.kernels_reused; })
       .def_prop_ro("seconds", [](const Compiled& self) { return self.facts.seconds; });
+  module.def("new_stream", [](int index) { return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream()); });
   module.def("compile_cuda", [](const std::string& source, int architecture) {
     std::string cubin;
     {

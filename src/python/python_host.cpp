@@ -70,6 +70,7 @@ class PythonHost final : public Host {
         constants_(constants),
         view_(services.attr("view")),
         thread_count_(services.attr("thread_count")),
+        library_settings_(services.attr("library_settings")),
         openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))) {
     const nb::object capsule = services.attr("DLPACK_API");
     api_ = static_cast<dlpack::ExchangeApi*>(
@@ -80,7 +81,7 @@ class PythonHost final : public Host {
       fail(Fault::kEnvironment, "this PyTorch does not offer version 1 of DLPack");
     for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
       const auto* call = std::get_if<Call>(&step.action);
-      if (call == nullptr) continue;
+      if (call == nullptr || builtin::serves(*call)) continue;
       const nb::object given =
           call->function >= 0 ? nb::object(constants_[call->function]) : nb::none();
       const nb::tuple found(services.attr("resolve")(call->name, given, call->writes_out));
@@ -89,6 +90,8 @@ class PythonHost final : public Host {
   }
 
   void release(void* handle) override { object(handle).dec_ref(); }
+
+  HostValue share(void* handle) override { return own(nb::borrow(object(handle))); }
 
   TensorInfo describe(void* tensor) override {
     dlpack::Tensor info{};
@@ -180,6 +183,26 @@ class PythonHost final : public Host {
     return stream;
   }
 
+  std::pair<int64_t, int64_t> draw(Device device, int64_t count) override {
+    const nb::object state = services_.attr("draw")(device.cuda_index, count);
+    return {static_cast<int64_t>(nb::cast<uint64_t>(state[0])), nb::cast<int64_t>(state[1])};
+  }
+
+  int64_t library_settings() override { return nb::cast<int64_t>(library_settings_()); }
+
+  HostValue capture(Device device, void* stream, const std::function<void(void*)>& body, std::string& failure) override {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream by its address
+    const nb::object record = nb::cpp_function([&](uintptr_t side_stream) { body(reinterpret_cast<void*>(side_stream)); });
+    nb::object outcome = services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream), record);
+    if (nb::isinstance<nb::str>(outcome)) failure = nb::cast<std::string>(outcome);
+    return outcome.is_none() || !failure.empty() ? HostValue() : own(std::move(outcome));
+  }
+
+  void while_blocked(const std::function<void()>& body) override {
+    const nb::gil_scoped_release unlocked;
+    body();
+  }
+
   void on_all_threads(const std::function<void(int, int)>& body) override {
     const auto count = nb::cast<unsigned>(thread_count_());
     const nb::gil_scoped_release unlocked;
@@ -238,6 +261,7 @@ class PythonHost final : public Host {
   nb::list constants_;
   nb::object view_;
   nb::object thread_count_;
+  nb::object library_settings_;
   OpenMp openmp_;
   dlpack::ExchangeApi* api_ = nullptr;
   std::map<Key, Function> functions_;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string>
 
+#include "base/digest.h"
 #include "base/dtype.h"
 #include "base/shared_library.h"
 
@@ -16,7 +17,10 @@ using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t b
 class Binary {
  public:
   // A shared object, or a cubin.
-  explicit Binary(std::string bytes) : bytes_(std::move(bytes)) {}
+  explicit Binary(std::string bytes) : bytes_(std::move(bytes)), id_(digest(bytes_)) {}
+
+  const std::string& bytes() const { return bytes_; }
+  const std::string& id() const { return id_; }
 
   CpuKernel cpu_kernel(const std::string& name);
   // The driver's handle. Modules are never unloaded, since the device may still be running them.
@@ -24,6 +28,7 @@ class Binary {
 
  private:
   std::string bytes_;
+  std::string id_;
   std::mutex mutex_;
   std::unique_ptr<SharedLibrary> library_;
   std::map<Device, void*> modules_;

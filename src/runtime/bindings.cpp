@@ -52,35 +52,59 @@ void Bindings::begin(std::vector<HostValue> arguments) {
   for (size_t k = 0; k < ids.size(); ++k) {
     if (const auto& actual = described_[k]) conform(ids[k], *actual, kCaller);
   }
-  reserve_scratch();
+  reserve_scratch(Slot::kWholeCall);
 }
 
 void Bindings::end() {
   for (const int id : program_.arguments) release(id);
   for (const int id : program_.steps.back().operands) release(id);
-  gpu_scratch_.clear();
   if (cpu_scratch_) pool_.give_back(std::move(cpu_scratch_));
 }
 
-void Bindings::reserve_scratch() {
+void Bindings::enter_segment(int segment) { reserve_scratch(segment); }
+
+void Bindings::begin_beside(const Bindings& other) {
+  sizes_ = other.sizes_;
+  is_bound_ = other.is_bound_;
+  has_slots_ = false;
+}
+
+void Bindings::share(int id, const Bindings& other) {
+  const Bound& from = other.bound_[id];
+  bound_[id] = {host_.share(from.original.handle()), from.stand_in ? host_.share(from.stand_in.handle()) : HostValue(), from.data};
+}
+
+void Bindings::assign(int id, HostValue tensor) {
+  bound_[id].data = host_.describe(tensor.handle()).data;
+  bound_[id].original = std::move(tensor);
+}
+
+void Bindings::drop(int id) {
+  bound_[id].stand_in.reset();
+  bound_[id].original.reset();
+}
+
+void Bindings::reserve_scratch(int segment) {
   const std::vector<Slot>& slots = program_.slots;
-  // The slots of one device are together.
-  for (size_t begin = 0, end = 0; begin < slots.size(); begin = end) {
+  // The slots are sorted by segment, and then by device.
+  const auto own = std::ranges::equal_range(slots, segment, {}, &Slot::segment);
+  const size_t last = own.end() - slots.begin();
+  for (size_t begin = last - own.size(), end = begin; begin < last; begin = end) {
     const Device device = slots[begin].device;
     int64_t total = 0;
-    for (; end < slots.size() && slots[end].device == device; ++end) {
+    for (; end < last && slots[end].device == device; ++end) {
       int64_t bytes = 1;
       for (const Expr e : slots[end].bytes) bytes = std::max(bytes, evaluate(e, sizes_));
       slot_offsets_[end] = total;
       total += (bytes + kSlotAlignment - 1) / kSlotAlignment * kSlotAlignment;
     }
     char* start = nullptr;
-    if (device.is_cuda()) {
+    if (segment != Slot::kWholeCall) {
       // The host's allocator knows when a stream has finished with memory.
       const int64_t stride = 1;
-      gpu_scratch_.push_back(
+      segment_scratch_.push_back(
           host_.allocate({nullptr, DType::kU8, device, {&total, 1}, {&stride, 1}}));
-      start = static_cast<char*>(host_.describe(gpu_scratch_.back().handle()).data);
+      start = static_cast<char*>(host_.describe(segment_scratch_.back().handle()).data);
     } else {
       cpu_scratch_ = pool_.take(total);
       start = cpu_scratch_.get();
@@ -101,12 +125,11 @@ TensorInfo Bindings::evaluate_type(const Buffer& buffer, const Shape& sizes, con
 void Bindings::create(int id) {
   const Buffer& buffer = program_.buffers[id];
   Bound& bound = bound_[id];
-  if (buffer.storage == Buffer::Storage::kScratch) {
+  if (buffer.storage == Buffer::Storage::kScratch && has_slots_) {
     bound.data = slots_[buffer.slot];
-    return;
+  } else if (!bound.original) {
+    assign(id, host_.allocate(evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_)));
   }
-  bound.original = host_.allocate(evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_));
-  bound.data = host_.describe(bound.original.handle()).data;
 }
 
 void Bindings::adopt(int id, HostValue value, std::string_view from) {
@@ -119,8 +142,7 @@ void Bindings::release(int id) {
   if (bound.stand_in && program_.buffers[id].is_written) {
     host_.copy(bound.original.handle(), bound.stand_in.handle());
   }
-  bound.stand_in.reset();
-  bound.original.reset();
+  drop(id);
 }
 
 void Bindings::bind_size(Expr size, int64_t value, std::string_view from) {

@@ -14,11 +14,24 @@ class Bindings {
 
   void begin(std::vector<HostValue> arguments);
   void end();
+  // Until the next of these, the segment's slots have memory.
+  void enter_segment(int segment);
+  void leave_segment() { segment_scratch_.clear(); }
 
+  // Starts with the sizes of `other`, and no buffers. Each scratch buffer will be allocated singly.
+  void begin_beside(const Bindings& other);
+  void share(int id, const Bindings& other);
+  // Binds a tensor that is known to fit.
+  void assign(int id, HostValue tensor);
+  // Lets go without writing anything back.
+  void drop(int id);
+
+  // Does nothing if the tensor exists already.
   void create(int id);
   // Takes over a result of the call named `from`.
   void adopt(int id, HostValue value, std::string_view from);
   void release(int id);
+  void bind_size(Expr size, int64_t value, std::string_view from);
 
   Extents sizes() const { return sizes_; }
   void* data(int id) const { return bound_[id].data; }
@@ -40,11 +53,10 @@ class Bindings {
     void* data = nullptr;
   };
 
-  void bind_size(Expr size, int64_t value, std::string_view from);
   // Binds the sizes that are new, and returns the tensor's description if it is needed later.
   std::optional<TensorInfo> learn(int id, std::string_view from);
   void conform(int id, const TensorInfo& actual, std::string_view from);
-  void reserve_scratch();
+  void reserve_scratch(int segment);
 
   const Program& program_;
   Host& host_;
@@ -58,7 +70,8 @@ class Bindings {
   std::vector<char*> slots_;
   std::vector<int64_t> slot_offsets_;
   ScratchPool::Block cpu_scratch_;
-  std::vector<HostValue> gpu_scratch_;
+  std::vector<HostValue> segment_scratch_;
+  bool has_slots_ = true;
 };
 
 }  // namespace kiln

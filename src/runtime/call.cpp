@@ -73,6 +73,7 @@ Argument parse_argument(Scanner& in, sym::Context& context) {
 void append(std::string& out, const Call& call) {
   out += quoted(call.name);
   if (call.function >= 0) out += cat(" function ", call.function);
+  if (call.live_results != Call::kAllResults) out += cat(" live_results ", call.live_results);
   for (const auto& [name, member] : kFlags) {
     if (call.*member) out += cat(' ', name);
   }
@@ -82,6 +83,7 @@ void append(std::string& out, const Call& call) {
 Call parse_call(Scanner& in, sym::Context& context) {
   Call call{.name = in.string_literal()};
   if (in.accept("function")) call.function = static_cast<int>(in.integer());
+  if (in.accept("live_results")) call.live_results = static_cast<int>(in.integer());
   for (const auto& [name, member] : kFlags) call.*member = in.accept(name);
   in.list("(", ")", [&] { call.arguments.push_back(parse_argument(in, context)); });
   return call;

@@ -29,6 +29,8 @@ struct Argument {
 };
 
 struct Call {
+  static constexpr int kAllResults = -1;
+
   std::string name;   // such as aten.sort.default
   int function = -1;  // the host's constant to call; if negative, the host looks the name up
   std::vector<Argument> arguments;
@@ -40,7 +42,22 @@ struct Call {
   bool borrows = false;
   // Takes its one result as a last argument, and writes into it.
   bool writes_out = false;
+  // Set where an op's dropout is off. The results after this many, and any operands that are not
+  // on its device, describe that dropout, so nothing depends on their content.
+  int live_results = kAllResults;
 };
+
+// Calls that the runtime serves itself.
+namespace builtin {
+// (tensor) -> its one element, as a number.
+inline constexpr std::string_view kRead = "kiln.read";
+// (condition, message)
+inline constexpr std::string_view kAssert = "kiln.assert";
+// (CUDA index, count) -> the seed and offset of that many numbers, taken from the GPU's generator.
+inline constexpr std::string_view kDraw = "kiln.draw";
+
+inline bool serves(const Call& call) { return call.name == kRead || call.name == kAssert || call.name == kDraw; }
+}  // namespace builtin
 
 // Calls `visitor` on each argument that is not a list.
 template <typename Arguments, typename Visitor>

@@ -2,7 +2,9 @@
 // building needs no CUDA toolkit. tests/cpp/cuda_api_test.cpp holds them against the real headers.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 
 // X(symbol, parameters...). All return a status, which is 0 for success; handles are void*.
 #define KILN_CUDA_DRIVER(X)                                                                      \
@@ -16,10 +18,26 @@
   X(cuCtxSetCurrent, void*)                                                                      \
   X(cuModuleLoadData, void**, const void*)                                                       \
   X(cuModuleGetFunction, void**, void*, const char*)                                             \
+  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*) \
+  X(cuStreamSynchronize, void*) \
+  X(cuStreamCreate, void**, unsigned) \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     void*, void**, void**)
 
-#define KILN_NVRTC(X)                                                              \
+// These need a driver for CUDA 12.3 or later.
+#define KILN_CUDA_GRAPHS(X) \
+  X(cuStreamIsCapturing, void*, int*) \
+  X(cuStreamBeginCapture_v2, void*, int) \
+  X(cuStreamGetCaptureInfo_v3, void*, int*, uint64_t*, void**, void* const**, const void**, size_t*) \
+  X(cuStreamEndCapture, void*, void**) \
+  X(cuGraphInstantiateWithFlags, void**, void*, unsigned long long) \
+  X(cuGraphExecKernelNodeSetParams_v2, void*, void*, const kiln::CudaKernelNode*) \
+  X(cuGraphLaunch, void*, void*) \
+  X(cuGraphExecDestroy, void*) \
+  X(cuGraphDestroy, void*)
+
+#define KILN_NVRTC(X) \
+  X(nvrtcVersion, int*, int*) \
   X(nvrtcCreateProgram, void**, const char*, const char*, int, const char* const*, \
     const char* const*)                                                            \
   X(nvrtcCompileProgram, void*, int, const char* const*)                           \
@@ -34,6 +52,19 @@
 
 namespace kiln {
 
+struct CudaKernelNode {
+  void* function;
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void** parameters;
+  void** extra;
+  void* kernel;
+  void* context;
+};
+
+inline constexpr unsigned kCudaStreamNonBlocking = 1;
+inline constexpr int kCudaCaptureThreadLocal = 1;
 inline constexpr int kCudaMultiprocessorCount = 16;
 inline constexpr int kCudaComputeCapabilityMajor = 75;
 inline constexpr int kCudaComputeCapabilityMinor = 76;

@@ -1,64 +1,61 @@
 #include "runtime/cuda_driver.h"
 
-#include <vector>
-
 #include "base/error.h"
-#include "base/shared_library.h"
-#include "runtime/cuda_api.h"
 
 namespace kiln {
+namespace {
 
-struct CudaDevice::Driver {
-  Driver() : library(SharedLibrary::open("libcuda.so.1")) {
-    if (!library) {
-      fail(Fault::kEnvironment, "cannot open the CUDA driver: ", SharedLibrary::last_error());
-    }
-    KILN_CUDA_DRIVER(KILN_BIND_FUNCTION)
-    check(cuInit(0), "starting the driver");
-    int count = 0;
-    check(cuDeviceGetCount(&count), "counting devices");
-    devices = std::vector<CudaDevice>(count);
-    for (int k = 0; k < count; ++k) check(cuDeviceGet(&devices[k].handle_, k), "finding a device");
+const CudaDriver& driver() { return CudaDriver::get(); }
+
+}  // namespace
+
+CudaDriver::CudaDriver() : library(SharedLibrary::open("libcuda.so.1")) {
+  if (!library) fail(Fault::kEnvironment, "cannot open the CUDA driver: ", SharedLibrary::last_error());
+  KILN_CUDA_DRIVER(KILN_BIND_FUNCTION)
+  try {
+    KILN_CUDA_GRAPHS(KILN_BIND_FUNCTION)
+    has_graphs = true;
+  } catch (const Error&) {
+    has_graphs = false;
   }
+  check(cuInit(0), "starting the driver");
+  int count = 0;
+  check(cuDeviceGetCount(&count), "counting devices");
+  devices = std::vector<CudaDevice>(count);
+  for (int k = 0; k < count; ++k) check(cuDeviceGet(&devices[k].handle_, k), "finding a device");
+}
 
-  void check(int status, std::string_view doing) const {
-    if (status == 0) return;
-    const char* message = nullptr;
-    cuGetErrorString(status, &message);
-    fail(Fault::kEnvironment, "CUDA error: ", message != nullptr ? message : "unknown", " (while ",
-         doing, ')');
-  }
-
-  std::unique_ptr<SharedLibrary> library;
-  KILN_CUDA_DRIVER(KILN_DECLARE_FUNCTION)
-  std::vector<CudaDevice> devices;
-};
-
-// Makes the device's context current for a while. A thread that had none keeps it.
-class CudaDevice::Current {
- public:
-  explicit Current(const CudaDevice& device) {
-    driver().check(driver().cuCtxGetCurrent(&previous_), "asking for the context");
-    if (previous_ == device.context()) {
-      previous_ = nullptr;
-    } else {
-      driver().check(driver().cuCtxSetCurrent(device.context()), "selecting the device");
-    }
-  }
-  Current(const Current&) = delete;
-  Current& operator=(const Current&) = delete;
-  ~Current() {
-    if (previous_ != nullptr) driver().cuCtxSetCurrent(previous_);
-  }
-
- private:
-  void* previous_ = nullptr;
-};
-
-const CudaDevice::Driver& CudaDevice::driver() {
+const CudaDriver& CudaDriver::get() {
   // Never destroyed: other threads may launch while the process exits.
-  static const Driver* const instance = new Driver;
+  static const CudaDriver* const instance = new CudaDriver;
   return *instance;
+}
+
+void CudaDriver::check(int status, std::string_view doing) const {
+  if (status == 0) return;
+  const char* message = nullptr;
+  cuGetErrorString(status, &message);
+  fail(Fault::kEnvironment, "CUDA error: ", message != nullptr ? message : "unknown", " (while ", doing, ')');
+}
+
+CudaDevice::Current::Current(const CudaDevice& device) {
+  driver().check(driver().cuCtxGetCurrent(&previous_), "asking for the context");
+  if (previous_ == device.context()) {
+    previous_ = nullptr;
+  } else {
+    driver().check(driver().cuCtxSetCurrent(device.context()), "selecting the device");
+  }
+}
+
+CudaDevice::Current::~Current() {
+  if (previous_ != nullptr) driver().cuCtxSetCurrent(previous_);
+}
+
+std::vector<void*> GpuLaunch::parameter_addresses() const {
+  std::vector<void*> addresses;
+  addresses.reserve(parameters.size());
+  for (const int64_t& parameter : parameters) addresses.push_back(const_cast<int64_t*>(&parameter));
+  return addresses;
 }
 
 const CudaDevice& CudaDevice::get(Device device) {
@@ -102,13 +99,26 @@ void* CudaDevice::find_kernel(void* module, const std::string& name) const {
   return kernel;
 }
 
-void CudaDevice::launch(void* kernel, int64_t blocks, int threads, void* stream,
-                        void** parameters) const {
-  if (blocks > INT32_MAX) fail(Fault::kInput, "a kernel needs too many blocks: ", blocks);
+void CudaDevice::launch(const GpuLaunch& launch, void* stream) const {
+  if (launch.blocks <= 0) return;
+  if (launch.blocks > INT32_MAX) fail(Fault::kInput, "a kernel needs too many blocks: ", launch.blocks);
   const Current current(*this);
-  driver().check(
-      driver().cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr),
-      "launching a kernel");
+  driver().check(driver().cuLaunchKernel(launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1, 0, stream,
+                                         launch.parameter_addresses().data(), nullptr),
+                 "launching a kernel");
+}
+
+void CudaDevice::read(void* to, const void* from, size_t bytes, void* stream) const {
+  const Current current(*this);
+  driver().check(driver().cuMemcpyDtoHAsync_v2(to, as_parameter(from), bytes, stream), "reading a value");
+  driver().check(driver().cuStreamSynchronize(stream), "reading a value");
+}
+
+void* CudaDevice::new_stream() const {
+  const Current current(*this);
+  void* stream = nullptr;
+  driver().check(driver().cuStreamCreate(&stream, kCudaStreamNonBlocking), "making a stream");
+  return stream;
 }
 
 }  // namespace kiln

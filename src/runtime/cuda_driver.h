@@ -1,11 +1,27 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "base/dtype.h"
+#include "base/shared_library.h"
+#include "runtime/cuda_api.h"
 
 namespace kiln {
+
+struct GpuLaunch {
+  void* kernel = nullptr;
+  int64_t blocks = 0;
+  int threads = 0;
+  std::vector<int64_t> parameters;  // pointers and sizes alike
+
+  // As the driver takes them.
+  std::vector<void*> parameter_addresses() const;
+};
+
+inline int64_t as_parameter(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
 // A GPU, used through the primary context that PyTorch uses. Any thread may call, whichever
 // context it has.
@@ -19,18 +35,47 @@ class CudaDevice {
 
   void* load_module(const std::string& cubin) const;
   void* find_kernel(void* module, const std::string& name) const;
-  void launch(void* kernel, int64_t blocks, int threads, void* stream, void** parameters) const;
+  // Does nothing without blocks.
+  void launch(const GpuLaunch& launch, void* stream) const;
+  // Waits for the stream.
+  void read(void* to, const void* from, size_t bytes, void* stream) const;
+  // One that no other stream waits for. It is never destroyed.
+  void* new_stream() const;
+
+  // Makes the device's context current for a while. A thread that had none keeps it.
+  class Current {
+   public:
+    explicit Current(const CudaDevice& device);
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
+
+   private:
+    void* previous_ = nullptr;
+  };
 
  private:
-  struct Driver;
-  class Current;
+  friend struct CudaDriver;
 
-  static const Driver& driver();
   int attribute(int which) const;
   void* context() const;
 
   int handle_ = 0;
   mutable std::atomic<void*> context_ = nullptr;
+};
+
+struct CudaDriver {
+  static const CudaDriver& get();
+  void check(int status, std::string_view doing) const;
+
+  std::unique_ptr<SharedLibrary> library;
+  KILN_CUDA_DRIVER(KILN_DECLARE_FUNCTION)
+  KILN_CUDA_GRAPHS(KILN_DECLARE_FUNCTION)
+  bool has_graphs = false;
+  std::vector<CudaDevice> devices;
+
+ private:
+  CudaDriver();
 };
 
 }  // namespace kiln

@@ -1,34 +1,30 @@
 // Runs a program. Any number of threads may call at once.
 #pragma once
 
-#include "runtime/host.h"
-#include "runtime/program.h"
-#include "runtime/scratch_pool.h"
+#include "runtime/segment_graphs.h"
 
 namespace kiln {
 
 class Executor {
  public:
-  Executor(Program program, std::unique_ptr<Host> host, std::shared_ptr<ScratchPool> scratch);
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
-  ~Executor();
+  // Without `graph_counts`, it makes no CUDA graphs.
+  Executor(LoadedProgram loaded, const std::shared_ptr<GraphCounts>& graph_counts);
 
   // Takes the arguments over, and lets go of each after its last use.
   HostValue run(std::vector<HostValue> arguments);
 
-  const Program& program() const { return program_; }
-  Host& host() const { return *host_; }
+  const Program& program() const { return loaded_.program; }
+  Host& host() const { return *loaded_.host; }
+  // Null for a segment that is never captured.
+  const SegmentGraphs* graphs(size_t segment) const { return graphs_[segment].get(); }
 
  private:
-  class Run;
+  std::unique_ptr<StepRunner> take_runner();
 
-  Program program_;
-  std::unique_ptr<Host> host_;
-  std::shared_ptr<ScratchPool> scratch_;
-  std::vector<void*> kernels_;  // by step
+  LoadedProgram loaded_;
+  std::vector<std::unique_ptr<SegmentGraphs>> graphs_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Run>> idle_;
+  std::vector<std::unique_ptr<StepRunner>> idle_;
 };
 
 }  // namespace kiln

@@ -52,6 +52,8 @@ class Host {
   virtual ~Host() = default;
 
   virtual void release(void* handle) = 0;
+  // One more reference.
+  virtual HostValue share(void* handle) = 0;
   // Valid while the tensor is alive and unchanged.
   virtual TensorInfo describe(void* tensor) = 0;
   // An integer or a bool as it is, and a float as its bits.
@@ -73,6 +75,18 @@ class Host {
   virtual HostValue pack(const Call& call, std::span<void* const> tensors, Extents sizes) = 0;
 
   virtual void* current_stream(Device device) = 0;
+  // The seed and offset of the GPU's generator, which then advances by `count`.
+  virtual std::pair<int64_t, int64_t> draw(Device device, int64_t count) = 0;
+  // Differs whenever a setting does that picks among a library's kernels.
+  virtual int64_t library_settings() = 0;
+  // Runs `body(side_stream)` with that stream current, and with this thread allocating from memory
+  // that only graphs launched on `stream` use. Returns what keeps that memory alive. That is null
+  // if `body` threw, which sets `failure`, or if another thread is capturing.
+  virtual HostValue capture(Device device, void* stream, const std::function<void(void*)>& body,
+                            std::string& failure) = 0;
+
+  // Runs `body`, which must not use the host, while other threads may.
+  virtual void while_blocked(const std::function<void()>& body) = 0;
   // Runs `body(thread, threads)` on each of the host's threads. It must not use the host.
   virtual void on_all_threads(const std::function<void(int, int)>& body) = 0;
 };

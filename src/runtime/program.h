@@ -31,17 +31,21 @@ struct Buffer {
   bool is_addressed = false;  // Kiln reaches into it, so its strides are checked
   bool is_aligned = false;    // and it must start on a 16-byte boundary
   bool is_written = false;
+  bool is_stable = false;  // such as a parameter, whose address seldom changes
 };
 
 // Scratch memory that buffers take turns in; as large as the largest of `bytes`.
 struct Slot {
+  static constexpr int kWholeCall = -1;
+
   Device device;
+  int segment = kWholeCall;  // that it exists during
   Exprs bytes;
 };
 
 struct KernelCheck {
-  std::string op;
-  Expr bound;  // of an index; null for a divisor
+  std::string message;
+  Expr bound;  // of an index; null for other checks
 };
 
 struct Launch {
@@ -63,14 +67,26 @@ struct Step {
   std::vector<int> releases;  // buffers that nothing uses after it
 };
 
+// A run of steps. A GPU buffer that outlives its segment is one of the host's tensors.
+struct Segment {
+  int begin = 0;
+  int end = 0;
+  // Only a segment that can be a CUDA graph has this: a kernel (to, from, bytes) for its device.
+  std::optional<Launch> copier;
+};
+
 struct Program {
   std::shared_ptr<sym::Context> context;
   std::vector<Buffer> buffers;
   std::vector<int> arguments;
   std::vector<Slot> slots;
   std::vector<Step> steps;  // the last is a call whose arguments are the program's results
+  std::vector<Segment> segments;  // cover all steps but the last
 };
 
+// The printed form is complete but for machine code, which it names by id.
 std::string print(const Program& program);
+using BinaryLookup = std::function<std::shared_ptr<Binary>(const std::string& id)>;
+Program parse_program(std::string_view text, const BinaryLookup& find_binary);
 
 }  // namespace kiln

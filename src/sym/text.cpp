@@ -81,4 +81,26 @@ Expr parse(Scanner& in, Context& context, const VariableLookup& variable) {
   return total;
 }
 
+std::string print_sizes(const Context& context) {
+  std::string text;
+  for (const Expr size : context.sizes()) {
+    text += cat("size ", size, " from ", size->lo, " to ", size->hi, " hint ", size->hint, '\n');
+  }
+  return text;
+}
+
+void parse_sizes(Scanner& in, Context& context) {
+  const auto integer_after = [&](std::string_view keyword) {
+    in.expect(keyword);
+    return in.integer();
+  };
+  while (in.accept("size")) {
+    in.expect(cat('s', context.sizes().size()));
+    const int64_t lo = integer_after("from");
+    const int64_t hi = integer_after("to");
+    if (lo > hi) in.reject("empty range");
+    context.new_size(lo, hi, integer_after("hint"));
+  }
+}
+
 }  // namespace kiln::sym

@@ -15,4 +15,8 @@ std::string print(Expr e, const std::function<std::string(Expr)>& special);
 using VariableLookup = std::function<Expr(Role, int64_t)>;
 Expr parse(Scanner& in, Context& context, const VariableLookup& variable = {});
 
+// A line for each of the context's sizes: `size s0 from 2 to 1024 hint 8`.
+std::string print_sizes(const Context& context);
+void parse_sizes(Scanner& in, Context& context);
+
 }  // namespace kiln::sym

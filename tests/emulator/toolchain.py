@@ -9,7 +9,10 @@ from pathlib import Path
 from kiln import _native
 
 # A vector access that a GPU would refuse as misaligned traps here too.
-FLAGS = "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+FLAGS = (
+    "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing "
+    "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+)
 
 
 def build(source, kernels):

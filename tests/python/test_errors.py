@@ -1,15 +1,10 @@
 """Bad input and a broken set-up give exceptions that say what is wrong."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
 import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Machine, randn
+from harness import Machine, randn, run_python
 
 INDEXING = {
     "aten.embedding": lambda x, i: F.embedding(i, x) * 2,
@@ -19,11 +14,6 @@ INDEXING = {
     "aten.index_put": lambda x, i: x.index_put((i,), x[0]),
     "aten.nll_loss_forward": lambda x, i: F.cross_entropy(x.t()[:3], i),
 }
-
-
-def run_python(source, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("op", INDEXING)
@@ -53,8 +43,7 @@ def test_bad_index_writes_nothing_outside_its_tensor():
     assert not guarded[0].any() and not guarded[2].any()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_bad_index_on_a_gpu_is_a_device_assertion():
+def test_bad_index_on_a_gpu_is_a_device_assertion(gpu):
     done = run_python("""
         import torch
         look_up = torch.compile(lambda x, i: x[i] * 2, backend="kiln")
@@ -63,6 +52,12 @@ def test_bad_index_on_a_gpu_is_a_device_assertion():
     """)
     assert "device-side assert triggered" in done.stderr
     assert "aten.index.Tensor" in done.stdout + done.stderr
+
+
+def test_probability_out_of_range():
+    compiled = Machine("cpu").compile(F.binary_cross_entropy)
+    with pytest.raises(RuntimeError, match=r"binary_cross_entropy.* outside the range"):
+        compiled(torch.linspace(0, 1.01, 20), torch.ones(20))
 
 
 def test_integer_division_by_zero():

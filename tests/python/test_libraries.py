@@ -1,9 +1,14 @@
 """How products, convolutions and ops without a lowering reach PyTorch."""
 
-import pytest
+import json
+import tempfile
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
-from harness import Machine, randn
+from harness import randn
+
+UNCAPTURED = {"cuda_graphs": False}
 
 
 def shapes_given_to(op, function, *args):
@@ -11,8 +16,11 @@ def shapes_given_to(op, function, *args):
     function(*args)
     with torch.profiler.profile(record_shapes=True) as profile:
         function(*args)
-    calls = [event for event in profile.events() if event.name == op]
-    return [(call.input_shapes, call.structured_input_strides) for call in calls]
+    with tempfile.NamedTemporaryFile("r") as trace:
+        profile.export_chrome_trace(trace.name)
+        events = json.loads(Path(trace.name).read_text())["traceEvents"]
+    calls = [event["args"] for event in events if event["name"] == op]
+    return [(call["Input Dims"], call["Input Strides"]) for call in calls]
 
 
 def test_products_are_counted_as_fallbacks(machine):
@@ -46,7 +54,7 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
         return F.linear(x, weight).float()
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
-    [(shapes, _)] = shapes_given_to("aten::mm", machine.compile(logits), *machine.place(args))
+    [(shapes, _)] = shapes_given_to("aten::mm", machine.compile(logits, options=UNCAPTURED), *machine.place(args))
     assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
 
@@ -56,14 +64,13 @@ def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
         return F.conv2d(F.max_pool2d(F.conv2d(x, first).relu(), 2), second).tanh()
 
     args = randn(2, 3, 14, 14), randn(8, 3, 3, 3) / 4, randn(4, 8, 3, 3) / 8
-    calls = shapes_given_to("aten::convolution", machine.compile(network), *machine.place(args))
+    calls = shapes_given_to("aten::convolution", machine.compile(network, options=UNCAPTURED), *machine.place(args))
     assert [strides[0][1] for _, strides in calls] == [1, 1]
     machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_kernels_run_on_the_current_stream():
-    compiled = Machine("cuda").compile(lambda x: x + 1)
+def test_kernels_run_on_the_current_stream(gpu):
+    compiled = gpu.compile(lambda x: x + 1)
     x = torch.zeros(1000, device="cuda")
     compiled(x)
     torch.cuda.synchronize()

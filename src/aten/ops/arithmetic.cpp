@@ -28,21 +28,6 @@ Term add_scaled(const Args& a, Term x, Term y, bool subtracts) {
 
 Term multiply(Term x, Term y) { return x->dtype == DType::kBool ? x & y : x * y; }
 
-Term signs_differ(Term rest, Term divisor) { return ne(rest, 0) & ne(lt(rest, 0), lt(divisor, 0)); }
-
-Term floor_divide(Term x, Term y) {
-  const Term rest = ir::apply(Op::kFmod, {x, y});
-  const Term borrow = signs_differ(rest, y);
-  if (!is_float(x->dtype)) return x / y - cast(borrow, x->dtype);
-  // x / y can round up to a whole number; the exact remainder cannot.
-  const Term whole = (x - rest) / y;
-  const Term quotient = where(borrow, whole - 1, whole);
-  const Term floored = floor(quotient);
-  const Term nearest = where(gt(quotient - floored, 0.5), floored + 1, floored);
-  const Term signed_zero = ir::apply(Op::kCopysign, {0, x / y});
-  return where(eq(y, 0), x / y, where(eq(quotient, 0), signed_zero, nearest));
-}
-
 Term divide(const Args& a, const std::string& mode) {
   const Term x = unrounded_if_single(a, 0);
   const Term y = unrounded_if_single(a, 1);

@@ -7,6 +7,17 @@ namespace kiln::aten {
 namespace {
 
 using ir::Indirect;
+// How an update meets the value in its place; without a reducer it replaces that.
+using Combine = std::optional<Reducer>;
+
+Combine sum_if(bool accumulates) { return accumulates ? Combine(Reducer::kSum) : std::nullopt; }
+
+Reducer reducer_named(const std::string& name) {
+  if (name == "sum" || name == "add" || name == "mean") return Reducer::kSum;
+  if (name == "prod" || name == "multiply") return Reducer::kProd;
+  if (name == "amax" || name == "amin") return name == "amax" ? Reducer::kMax : Reducer::kMin;
+  throw Unsupported{"there is no reduction named " + name};
+}
 
 // A gather's result or a scatter's updates: their shape, and where each element is in the source.
 struct Selection {
@@ -16,12 +27,27 @@ struct Selection {
 
   Term read(Term source) const { return gather(source, shape, map, indirect); }
 
-  Term write(const Args& a, Term base, Term updates, bool accumulates) const {
+  Term write(const Args& a, Term base, Term updates, Combine combine) const {
     updates = broadcast(cast(updates, base->dtype), shape);
-    if (accumulates) return scatter_add(a, base, updates, map, indirect);
-    if (a.targets_gpu() && a.settings().deterministic)
-      throw Unsupported{"deterministic algorithms are on"};
-    return scatter(base, updates, map, indirect, false);
+    if (combine) return scatter_reduce(a, *combine, base, updates, map, indirect);
+    if (a.targets_gpu() && a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
+    return scatter(base, updates, map, indirect);
+  }
+
+  // For the ops that name their reduction, at argument 4, and may leave out the base's own values.
+  Term write_reducing(const Args& a, Term base, Term updates) const {
+    const std::string& name = a.text(4);
+    const Reducer reducer = reducer_named(name);
+    const bool includes_base = !a.has(5) || a.flag(5);
+    if (includes_base && name != "mean") return write(a, base, updates, reducer);
+    const Term hits = write(a, a.constant(DType::kI32, 0, base->shape), a.constant(DType::kI32, 1), Reducer::kSum);
+    const Term neutral = ir::constant(*base->graph, base->dtype, base->device, identity(reducer, base->dtype), base->shape);
+    Term total = write(a, includes_base ? widen(base) : widen(neutral), updates, reducer);
+    if (name == "mean") {
+      const Term count = cast(includes_base ? hits + 1 : maximum(hits, 1), total->dtype);
+      total = is_float(total->dtype) ? total / count : floor_divide(total, count);
+    }
+    return where(eq(hits, 0), widen(base), total);
   }
 };
 
@@ -107,24 +133,72 @@ Term index_put(const Args& a) {
   while (updates->shape.size() > selection.shape.size()) {
     updates = reshape(updates, {updates->shape.begin() + 1, updates->shape.end()});
   }
-  return selection.write(a, base, updates, a.flag(3));
+  return selection.write(a, base, updates, sum_if(a.flag(3)));
 }
 
-Term scatter_elements(const Args& a, bool accumulates) {
+Term scatter_elements(const Args& a, Combine combine) {
   const Term base = at_least_1d(a.tensor(0));
   const Term index = at_least_1d(a.tensor(2));
   if (element_count(index).is(0)) return base;
   Term updates = a.value(3, a.dtype());
   // The source may be larger than the index.
   if (updates->rank() > 0) updates = view(updates, index->shape, a.indices(index->shape));
-  return by_element(a, base, a.dim(1, base->rank()), index).write(a, base, updates, accumulates);
+  const Selection selection = by_element(a, base, a.dim(1, base->rank()), index);
+  return a.text(4).empty() ? selection.write(a, base, updates, combine) : selection.write_reducing(a, base, updates);
 }
 
-Term scatter_slices(const Args& a, Term index, Term updates, bool accumulates) {
-  const Term base = at_least_1d(a.tensor(0));
+Term scatter_slices(const Args& a, Term index, Term updates, Combine combine) { const Term base = at_least_1d(a.tensor(0));
   const Selection selection = along_dim(a, base, a.dim(1, base->rank()), at_least_1d(index));
   if (updates->rank() > 0) updates = reshape(updates, selection.shape);
-  return selection.write(a, base, updates, accumulates);
+  return a.text(4).empty() ? selection.write(a, base, updates, combine) : selection.write_reducing(a, base, updates);
+}
+
+Term put(const Args& a) {
+  const Term flat = flatten(a.tensor(0));
+  const Selection selection = along_dim(a, flat, 0, wrap_index(flatten(a.tensor(1)), flat->shape[0]));
+  return reshape(selection.write(a, flat, flatten(a.tensor(2)), sum_if(a.flag(3))), a.shape());
+}
+
+// For each element of a flat mask, how many are set before it.
+Term rank_among_set(Term mask) { return scan(Reducer::kSum, cast(mask, DType::kI64), 0) - 1; }
+
+Term masked_scatter(const Args& a) {
+  const Term mask = flatten(broadcast(a.value(1, DType::kBool), a.shape()));
+  const Term source = flatten(a.tensor(2));
+  if (source->shape[0]->lo == 0) throw Unsupported{"the source may be empty"};
+  const Term taken = along_dim(a, source, 0, where(mask, rank_among_set(mask), 0)).read(source);
+  return where(reshape(mask, a.shape()), reshape(taken, a.shape()), a.tensor(0));
+}
+
+Term masked_scatter_backward(const Args& a) {
+  const Term mask = flatten(broadcast(a.value(1, DType::kBool), a.tensor(0)->shape));
+  // Elements that are not set go to one more place at the end.
+  const Expr size = element_count(a.context(), a.shape());
+  const Term spare = a.constant(a.dtype(), 0, {size + 1});
+  const Term filled = along_dim(a, spare, 0, where(mask, rank_among_set(mask), size)).write(a, spare, flatten(a.tensor(0)), {});
+  return reshape(slice(filled, 0, a.number(0), size), a.shape());
+}
+
+Term max_unpool(const Args& a, int rank) {
+  const auto planes = [&](Term x) {
+    Shape shape(x->shape.begin(), x->shape.end() - rank);
+    shape.push_back(element_count(a.context(), std::span(x->shape).last(rank)));
+    return reshape(x, std::move(shape));
+  };
+  const Term zeros = planes(a.constant(a.dtype(), 0, a.shape()));
+  const Selection selection = by_element(a, zeros, zeros->rank() - 1, planes(a.tensor(1)));
+  return reshape(selection.write(a, zeros, planes(a.tensor(0)), {}), a.shape());
+}
+
+// Argument 2 holds indices that count only where the mask, argument 1, is set.
+Selection by_masked_indices(const Args& a, Term source) {
+  std::vector<Term> indices = a.tensors(2);
+  for (size_t dim = 0; dim < indices.size(); ++dim) {
+    if (indices[dim] == nullptr) continue;
+    if (source->shape[dim]->lo == 0) throw Unsupported{"the source may be empty"};
+    indices[dim] = clamp(wrap_index(indices[dim], source->shape[dim]), 0, source->shape[dim] - 1);
+  }
+  return by_indices(a, source, std::move(indices));
 }
 
 Term embedding_backward(const Args& a) {
@@ -137,7 +211,7 @@ Term embedding_backward(const Args& a) {
     gradient = where(eq(reshape(index, std::move(column)), a.size(3)), 0, gradient);
   }
   const Term table = a.constant(gradient->dtype, 0, a.shape());
-  return along_dim(a, table, 0, index).write(a, table, gradient, true);
+  return along_dim(a, table, 0, index).write(a, table, gradient, Reducer::kSum);
 }
 
 }  // namespace
@@ -158,23 +232,33 @@ void add_indexing(Registry& ops) {
     return by_element(a, x, a.dim(1, x->rank()), at_least_1d(a.tensor(2))).read(x);
   });
   ops.add("take", [](const Args& a) {
-    const Term flat = reshape(a.tensor(0), {element_count(a.tensor(0))});
+    const Term flat = flatten(a.tensor(0));
     return along_dim(a, flat, 0, wrap_index(a.tensor(1), flat->shape[0])).read(flat);
   });
 
   ops.add("index_put _unsafe_index_put", index_put);
-  ops.add("scatter.src scatter.value", [](const Args& a) { return scatter_elements(a, false); });
-  ops.add("scatter_add", [](const Args& a) { return scatter_elements(a, true); });
-  ops.add("index_copy",
-          [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), false); });
+  ops.add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two", [](const Args& a) { return scatter_elements(a, {}); });
+  ops.add("scatter_add", [](const Args& a) { return scatter_elements(a, Reducer::kSum); });
+  ops.add("index_copy index_reduce", [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), {}); });
+  ops.add("put", put);
+  ops.add("masked_scatter", masked_scatter);
+  ops.add("masked_scatter_backward", masked_scatter_backward);
+  ops.add("max_unpool2d", [](const Args& a) { return max_unpool(a, 2); });
+  ops.add("max_unpool3d", [](const Args& a) { return max_unpool(a, 3); });
+  ops.add("_unsafe_masked_index", [](const Args& a) {
+    return where(a.tensor(1), by_masked_indices(a, a.tensor(0)).read(a.tensor(0)), a.value(3, a.dtype()));
+  });
+  ops.add("_unsafe_masked_index_put_accumulate", [](const Args& a) {
+    return by_masked_indices(a, a.tensor(0)).write(a, a.tensor(0), where(a.tensor(1), a.tensor(3), 0), Reducer::kSum);
+  });
   ops.add("index_add", [](const Args& a) {
     return scatter_slices(a, a.tensor(2),
-                          a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4), true);
+                          a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4), Reducer::kSum);
   });
   ops.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Args& a) {
     const Term base = at_least_1d(a.tensor(0));
     const Term index = wrap_index(a.tensor(2), base->shape[a.dim(1, base->rank())]);
-    return scatter_slices(a, index, a.value(3, a.dtype()), false);
+    return scatter_slices(a, index, a.value(3, a.dtype()), {});
   });
 }
 

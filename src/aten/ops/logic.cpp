@@ -58,9 +58,23 @@ Term triangle(const Args& a, bool upper) {
   return view(x, x->shape, index, {upper ? above : -above});
 }
 
+// Compares with every candidate, which pays while they are few.
+Term is_among(const Args& a) {
+  constexpr int64_t kMostCandidates = 256;
+  const DType common = a.common_type({0, 1});
+  const Term candidates = flatten(widen(a.value(1, common)));
+  if (candidates->shape[0]->hint > kMostCandidates) throw Unsupported{"sorting so many candidates is quicker"};
+  Shape column = a.shape();
+  column.push_back(a.number(1));
+  const Term matches = eq(reshape(widen(a.value(0, common)), std::move(column)), candidates);
+  const Term found = reduce(Reducer::kMax, matches, {matches->rank() - 1});
+  return a.flag(3) ? ~found : found;
+}
+
 }  // namespace
 
 void add_logic(Registry& ops) {
+  ops.add("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", is_among);
   for (const auto& [name, comparison] : {std::pair<const char*, Comparison>{"eq", ir::eq},
                                          {"ne", ir::ne},
                                          {"lt", ir::lt},

@@ -61,9 +61,81 @@ Term nll_loss_backward(const Args& a) {
                0);
 }
 
+// Applies the `reduction` argument to each element's loss.
+Term reduced(const Args& a, Term losses, size_t reduction) {
+  if (a.integer(reduction) == kEach) return losses;
+  const std::vector<int> all = dim_range(0, losses->rank());
+  return a.integer(reduction) == kMean ? mean(losses, all) : sum(losses, all);
+}
+
+// The chain rule, for a backward op whose first argument is the gradient of the reduced loss.
+Term chained(const Args& a, Term slopes, size_t reduction) {
+  const Term each = slopes * a.operand(0);
+  return a.integer(reduction) == kMean ? each / element_count(a.tensor(1)) : each;
+}
+
+Term error(const Args& a, size_t input) { return a.operand(input) - a.operand(input + 1); }
+
+Term optional(const Args& a, size_t i) { return a.has(i) ? a.operand(i) : Term(); }
+
+Term smooth_l1(const Args& a) {
+  const Term distance = abs(error(a, 0));
+  const Term beta = a.parameter(3);
+  return reduced(a, where(lt(distance, beta), 0.5 * distance * distance / beta, distance - 0.5 * beta), 2);
+}
+
+Term smooth_l1_backward(const Args& a) {
+  const Term x = error(a, 1);
+  return chained(a, where(le(x, -a.parameter(4)), -1, where(ge(x, a.parameter(4)), 1, x / a.parameter(4))), 3);
+}
+
+Term huber(const Args& a) {
+  const Term distance = abs(error(a, 0));
+  const Term delta = a.parameter(3);
+  return reduced(a, where(lt(distance, delta), 0.5 * distance * distance, delta * (distance - 0.5 * delta)), 2);
+}
+
+Term binary_cross_entropy(const Args& a) {
+  const auto probability = [](Term x) { return checked(x, ge(x, 0) & le(x, 1)); };
+  const Term x = probability(a.operand(0));
+  const Term target = probability(reshape(a.operand(1), x->shape));
+  const Term losses = (target - 1) * maximum(log1p(-x), -100) - target * maximum(log(x), -100);
+  return reduced(a, scaled(losses, optional(a, 2)), 3);
+}
+
+Term binary_cross_entropy_backward(const Args& a) {
+  const Term x = a.operand(1);
+  const Term slopes = (x - reshape(a.operand(2), x->shape)) / maximum((1 - x) * x, 1e-12F);
+  return chained(a, scaled(slopes, optional(a, 3)), 4);
+}
+
+Term binary_cross_entropy_with_logits(const Args& a) {
+  const Term x = a.operand(0);
+  const Term target = a.operand(1);
+  Term log_sigmoid = minimum(0, x) - log1p(exp(-abs(x)));
+  if (a.has(3)) log_sigmoid = log_sigmoid * ((a.operand(3) - 1) * target + 1);
+  return reduced(a, scaled((1 - target) * x - log_sigmoid, optional(a, 2)), 4);
+}
+
+Term soft_margin_backward(const Args& a) {
+  const Term z = exp(-a.operand(2) * a.operand(1));
+  return chained(a, -a.operand(2) * z / (1 + z), 3);
+}
+
 }  // namespace
 
 void add_losses(Registry& ops) {
+  ops.add("mse_loss", [](const Args& a) { return reduced(a, square(error(a, 0)), 2); });
+  ops.add("mse_loss_backward", [](const Args& a) { return chained(a, 2 * error(a, 1), 3); });
+  ops.add("smooth_l1_loss", smooth_l1);
+  ops.add("smooth_l1_loss_backward", smooth_l1_backward);
+  ops.add("huber_loss", huber);
+  ops.add("huber_loss_backward", [](const Args& a) { return chained(a, clamp(error(a, 1), -a.parameter(4), a.parameter(4)), 3); });
+  ops.add("binary_cross_entropy", binary_cross_entropy);
+  ops.add("binary_cross_entropy_backward", binary_cross_entropy_backward);
+  ops.add("binary_cross_entropy_with_logits", binary_cross_entropy_with_logits);
+  ops.add("soft_margin_loss", [](const Args& a) { return reduced(a, log1p(exp(-a.operand(0) * a.operand(1))), 2); });
+  ops.add("soft_margin_loss_backward", soft_margin_backward);
   ops.add("nll_loss_forward nll_loss2d_forward", nll_loss);
   ops.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);
 }

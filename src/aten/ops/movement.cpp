@@ -28,7 +28,7 @@ Term flip(const Args& a) {
 
 Term roll(const Args& a) {
   const bool flattens = a.sizes(2).empty();
-  const Term x = flattens ? reshape(a.tensor(0), {element_count(a.tensor(0))}) : a.tensor(0);
+  const Term x = flattens ? flatten(a.tensor(0)) : a.tensor(0);
   const Exprs shifts = a.sizes(1);
   const std::vector<int> dims = a.dims(2, x->rank());
   Exprs map = a.indices(x->shape);
@@ -45,17 +45,26 @@ Term repeat(const Args& a) {
   return view(x, a.shape(), std::move(map));
 }
 
-Term constant_pad(const Args& a) {
-  const Term x = a.tensor(0);
-  const Exprs amounts = a.sizes(1);
-  Exprs before(x->rank(), a.number(0));
-  Exprs after = before;
-  for (size_t k = 0; k < amounts.size(); ++k)
-    (k % 2 == 0 ? before : after)[x->rank() - 1 - k / 2] = amounts[k];
-  const Term fill = a.value(2, a.dtype());
-  if (fill->prim == ir::Prim::kConstant) return pad(x, before, after, fill->scalar);
-  return where(pad(a.constant(DType::kBool, 1, x->shape), before, after), pad(x, before, after),
-               fill);
+// Splits dimensions as `parts` says, and reads them in `order`.
+Term rearrange(const Args& a, Shape parts, std::initializer_list<int> order) {
+  return reshape(permute(reshape(a.tensor(0), std::move(parts)), order), a.shape());
+}
+
+// Moves blocks of channels into the plane, or back.
+Term shuffle_pixels(const Args& a, bool spreads) {
+  const Shape& coarse = spreads ? a.tensor(0)->shape : a.shape();
+  const Shape& fine = spreads ? a.shape() : a.tensor(0)->shape;
+  const Expr planes = element_count(a.context(), std::span(fine).first(fine.size() - 2));
+  const Expr factor = a.size(1);
+  const Expr rows = coarse.end()[-2];
+  if (spreads) return rearrange(a, {planes, factor, factor, rows, coarse.back()}, {0, 3, 1, 4, 2});
+  return rearrange(a, {planes, rows, factor, coarse.back(), factor}, {0, 2, 4, 1, 3});
+}
+
+Term shuffle_channels(const Args& a) {
+  const Shape& shape = a.shape();
+  const Expr plane = element_count(a.context(), std::span(shape).subspan(2));
+  return rearrange(a, {shape[0], a.size(1), shape[1] / a.size(1), plane}, {0, 2, 1, 3});
 }
 
 }  // namespace
@@ -66,7 +75,9 @@ void add_movement(Registry& ops) {
   ops.add("flip", flip);
   ops.add("roll", roll);
   ops.add("repeat", repeat);
-  ops.add("constant_pad_nd", constant_pad);
+  ops.add("pixel_shuffle", [](const Args& a) { return shuffle_pixels(a, true); });
+  ops.add("pixel_unshuffle", [](const Args& a) { return shuffle_pixels(a, false); });
+  ops.add("channel_shuffle", shuffle_channels);
 }
 
 }  // namespace kiln::aten

@@ -32,7 +32,6 @@ struct Widened {
   DType dtype;
 };
 
-Term scaled(Term x, Term weight) { return weight != nullptr ? x * weight : x; }
 Term shifted(Term x, Term bias) { return bias != nullptr ? x + bias : x; }
 
 Term variance(Term x, const std::vector<int>& dims) {
@@ -191,9 +190,37 @@ Results group_norm_backward(const Args& a) {
           channel_sum(gradient)};
 }
 
+// The overloads that update the running statistics in place, where they have none to update.
+Results batch_norm_without_update(const Args& a) {
+  if (a.flag(5) && (a.has(3) || a.has(4))) throw Unsupported{"it writes to its operands"};
+  return batch_norm(a, {true, a.flag(5), 6});
+}
+
+std::vector<int> all_but(const Args& a, size_t dim_position) {
+  std::vector<int> dims = dim_range(0, a.tensor(0)->rank());
+  std::erase(dims, a.dim(dim_position, a.tensor(0)->rank()));
+  return dims;
+}
+
+Results weight_norm(const Args& a) {
+  const Widened arg(a, 0);
+  const Term norm = sqrt(sum(square(arg(0)), all_but(a, 2)));
+  return {arg(0) * (reshape(arg(1), norm->shape) / norm), norm};
+}
+
+Results weight_norm_backward(const Args& a) {
+  const Widened arg(a, 0);
+  const Term projection = sum(arg(0) * arg(1), all_but(a, 4));
+  const Term norm = reshape(arg(3), projection->shape);
+  return {reshape(arg(2), norm->shape) / norm * (arg(0) - arg(1) * (projection / square(norm))), projection / norm};
+}
+
 }  // namespace
 
 void add_normalization(Registry& ops) {
+  ops.add("native_batch_norm", batch_norm_without_update);
+  ops.add("_weight_norm_interface", weight_norm);
+  ops.add("_weight_norm_interface_backward", weight_norm_backward);
   ops.add("_softmax", [](const Args& a) { return softmax(a, false); });
   ops.add("_safe_softmax", [](const Args& a) { return softmax(a, true); });
   ops.add("_log_softmax", log_softmax);

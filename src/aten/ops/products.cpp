@@ -1,5 +1,5 @@
-// Matrix products and attention. PyTorch's libraries do the work, except for a product with a
-// vector, which is a reduction like any other.
+// Matrix products. PyTorch's libraries do the work, except for a product with a vector, which is a
+// reduction like any other.
 #include <algorithm>
 
 #include "aten/compose.h"
@@ -117,6 +117,16 @@ Term vector_product(const Args& a, size_t left) {
   return reshape(sum(terms, {terms->rank() - 1}), a.shape());
 }
 
+Term cross(const Args& a) {
+  const int dim = a.dim(2, static_cast<int>(a.shape().size()));
+  const auto rotated = [&](size_t i, int64_t by) {
+    Exprs map = a.indices(a.shape());
+    map[dim] = (map[dim] + by) % 3;
+    return view(broadcast(a.operand(i), a.shape()), a.shape(), std::move(map));
+  };
+  return rotated(0, 1) * rotated(1, 2) - rotated(0, 2) * rotated(1, 1);
+}
+
 }  // namespace
 
 void add_products(Registry& ops) {
@@ -124,10 +134,8 @@ void add_products(Registry& ops) {
   ops.add("addmm baddbmm", [](const Args& a) { return product(a, {1, 2, true}); });
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
   ops.add("addmv", [](const Args& a) { return add_term(a, vector_product(a, 1)); });
-  for (const char* kind :
-       {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
-    ops.add_library(cat("_scaled_dot_product_", kind, " _scaled_dot_product_", kind, "_backward"));
-  }
+  ops.add("addr", [](const Args& a) { return add_term(a, along(a.operand(1), 0, 2) * a.operand(2)); });
+  ops.add("linalg_cross", cross);
 }
 
 }  // namespace kiln::aten

@@ -31,7 +31,7 @@ Term any_or_all(const Args& a, Reducer reducer) {
 
 Results extreme_with_position(const Args& a, Reducer reducer) {
   Term x = at_least_1d(widen(a.tensor(0)));
-  if (!a.has(1)) x = reshape(x, {element_count(x)});
+  if (!a.has(1)) x = flatten(x);
   const int dim = a.has(1) ? a.dim(1, x->rank()) : 0;
   const Term extreme = reduce(reducer, x, {dim});
   return {extreme, position_of(x, extreme, dim)};
@@ -76,9 +76,28 @@ Term running(const Args& a, Reducer reducer) {
   return scan(for_type(reducer, a.dtype()), x, a.dim(1, x->rank()));
 }
 
+// The running extreme, and the last position so far that had it.
+Results running_extreme(const Args& a, Reducer reducer) {
+  const Term x = at_least_1d(a.operand(0));
+  const int dim = a.dim(1, x->rank());
+  const Term extreme = scan(reducer, x, dim);
+  return {extreme, scan(Reducer::kMax, where(eq(x, extreme) | is_nan(x), positions(x, dim), 0), dim)};
+}
+
+Term trace(const Args& a) {
+  const Term x = a.operand(0);
+  const Shape diagonal{sym::min(x->shape[0], x->shape[1])};
+  const Expr own = a.indices(diagonal)[0];
+  return sum(view(x, diagonal, {own, own}), {0});
+}
+
 }  // namespace
 
 void add_reductions(Registry& ops) {
+  ops.add("cummax", [](const Args& a) { return running_extreme(a, Reducer::kMax); });
+  ops.add("cummin", [](const Args& a) { return running_extreme(a, Reducer::kMin); });
+  ops.add("trace", trace);
+  ops.add_library("sort sort.stable topk");
   ops.add("sum sum.dim_IntList", [](const Args& a) { return reduce_operand(a, Reducer::kSum); });
   ops.add("prod prod.dim_int", [](const Args& a) { return reduce_operand(a, Reducer::kProd); });
   ops.add("amax max", [](const Args& a) { return reduce_operand(a, Reducer::kMax); });

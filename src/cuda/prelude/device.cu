@@ -77,9 +77,43 @@ KILN_INLINE void atomic_add(f64* to, f64 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(i32* to, i32 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(i64* to, i64 x) { atomicAdd((u64*)to, (u64)x); }
 
+template <typename Bits, typename T, typename Combine>
+KILN_INLINE void compare_and_swap(T* to, T x, Combine combine) {
+  union {
+    Bits bits;
+    T value;
+  } seen, wanted;
+  for (Bits found = *(volatile Bits*)to;;) {
+    seen.bits = found;
+    wanted.value = combine(seen.value, x);
+    if (wanted.bits == seen.bits) return;
+    found = atomicCAS((Bits*)to, seen.bits, wanted.bits);
+    if (found == seen.bits) return;
+  }
+}
+
+template <typename T, typename Combine>
+KILN_INLINE void atomic_combine(T* to, T x, Combine combine) {
+  if constexpr (sizeof(T) == 4) {
+    compare_and_swap<u32>(to, x, combine);
+  } else {
+    compare_and_swap<u64>(to, x, combine);
+  }
+}
+
+// Both addresses are multiples of 16, and there is a thread for every 16 bytes.
+KILN_INLINE void copy_bytes(u8* to, const u8* from, i64 bytes) {
+  i64 at = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * 16;
+  if (at + 16 <= bytes) {
+    *(Pack<u32, 4>*)(to + at) = *(const Pack<u32, 4>*)(from + at);
+    return;
+  }
+  for (; at < bytes; ++at) to[at] = from[at];
+}
+
 // Stops the device as a failed assertion in one of PyTorch's kernels does.
-static __device__ __noinline__ void index_out_of_range(const char* op) {
-  __assertfail("index out of range", "kiln", 0, op, 1);
+static __device__ __noinline__ void fail(const char* complaint, const char* op) {
+  __assertfail(complaint, "kiln", 0, op, 1);
 }
 
 // Combines each of the N `values` over the threads that share a row, and gives all of them the

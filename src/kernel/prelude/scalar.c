@@ -28,3 +28,19 @@ KILN_INLINE i64 int_pow(i64 base, i64 exponent) {
 // A count that is negative or past the type's width shifts everything out.
 KILN_INLINE i64 int_shift_left(i64 a, i64 count) { return (u64)count > 63 ? 0 : (u64)a << count; }
 KILN_INLINE i64 int_shift_right(i64 a, i64 count) { return a >> ((u64)count > 63 ? 63 : count); }
+
+// Philox4x32-10, of Salmon, Moraes, Dror and Shaw (2011).
+KILN_INLINE i64 philox(u64 key, u64 low, u64 high, int half) {
+  u32 a = low, b = low >> 32, c = high, d = high >> 32, first_key = key, second_key = key >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round) {
+    const u64 first = (u64)0xD2511F53 * a, second = (u64)0xCD9E8D57 * c;
+    a = (u32)(second >> 32) ^ b ^ first_key;
+    b = second;
+    c = (u32)(first >> 32) ^ d ^ second_key;
+    d = first;
+    first_key += 0x9E3779B9;
+    second_key += 0xBB67AE85;
+  }
+  return half ? (u64)d << 32 | c : (u64)b << 32 | a;
+}

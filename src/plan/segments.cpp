@@ -1,0 +1,92 @@
+// A run of steps that only enqueue work on one GPU can be a CUDA graph.
+#include <algorithm>
+
+#include "plan/plan.h"
+
+namespace kiln::plan {
+namespace {
+
+// A single launch gains nothing from a graph.
+constexpr int kFewestSteps = 2;
+
+// A graph holds all of its arguments and results from start to end. So that a backward pass can
+// still free as it goes, a long run that turns over much memory is cut into a few parts.
+constexpr int kMostParts = 6;
+constexpr int kFewestStepsInPart = 16;
+constexpr int64_t kFewestBytesInPart = int64_t{64} << 20;
+
+std::optional<Device> capturable_on(const Program& program, const Step& step) {
+  if (const auto* launch = std::get_if<Launch>(&step.action)) return launch->device;
+  const Call& call = std::get<Call>(step.action);
+  if (!call.borrows || call.has_effect || step.operands.empty()) return std::nullopt;
+  const Device device = program.buffers[step.operands[0]].device;
+  const auto is_plain = [&](int id) {
+    return id == kNoBuffer || (program.buffers[id].device == device && program.buffers[id].dtype != DType::kOpaque);
+  };
+  std::span results(step.results);
+  if (call.live_results == Call::kAllResults) {
+    if (!std::ranges::all_of(step.operands, is_plain)) return std::nullopt;
+  } else {
+    results = results.first(std::min<size_t>(results.size(), call.live_results));
+  }
+  return std::ranges::all_of(results, is_plain) ? std::optional(device) : std::nullopt;
+}
+
+// For each step, the bytes of the results that it starts and of the arguments that it finishes with.
+std::vector<int64_t> turnover(const Program& program) {
+  std::vector<int> step_of(program.buffers.size(), kNoBuffer);
+  std::vector<bool> is_returned(program.buffers.size());
+  for (const int id : program.steps.back().operands) is_returned[id] = true;
+  for (int k = 0; k + 1 < std::ssize(program.steps); ++k) {
+    for (const auto* used : {&program.steps[k].operands, &program.steps[k].results}) {
+      for (const int id : *used) {
+        if (id == kNoBuffer) continue;
+        const Buffer& buffer = program.buffers[id];
+        const bool is_argument = buffer.storage == Buffer::Storage::kArgument;
+        if (is_argument ? !buffer.is_stable : is_returned[id] && step_of[id] == kNoBuffer) step_of[id] = k;
+      }
+    }
+  }
+  std::vector<int64_t> bytes(program.steps.size());
+  for (size_t id = 0; id < step_of.size(); ++id) {
+    const Buffer& buffer = program.buffers[id];
+    if (step_of[id] != kNoBuffer) bytes[step_of[id]] += element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
+  }
+  return bytes;
+}
+
+void add_parts(Program& program, const Segment& run, const std::vector<int64_t>& bytes) {
+  int64_t total = 0;
+  for (int k = run.begin; k < run.end; ++k) total += bytes[k];
+  program.segments.push_back(run);
+  int64_t so_far = 0;
+  for (int k = run.begin; k + kFewestStepsInPart < run.end; ++k) {
+    Segment& part = program.segments.back();
+    if (so_far >= std::max(total / kMostParts, kFewestBytesInPart) && k - part.begin >= kFewestStepsInPart) {
+      part.end = k;
+      program.segments.push_back({k, run.end, run.copier});
+      so_far = 0;
+    }
+    so_far += bytes[k];
+  }
+}
+
+}  // namespace
+
+void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
+  const std::vector<int64_t> bytes = turnover(program);
+  const int count = static_cast<int>(program.steps.size()) - 1;
+  for (int begin = 0, end = 0; begin < count; begin = end) {
+    const std::optional<Device> device = capturable_on(program, program.steps[begin]);
+    while (end < count && capturable_on(program, program.steps[end]) == device) ++end;
+    if (device && copiers.contains(*device) && end - begin >= kFewestSteps) {
+      add_parts(program, {begin, end, copiers.at(*device)}, bytes);
+    } else if (!program.segments.empty() && !program.segments.back().copier) {
+      program.segments.back().end = end;
+    } else {
+      program.segments.push_back({begin, end});
+    }
+  }
+}
+
+}  // namespace kiln::plan

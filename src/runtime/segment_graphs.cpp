@@ -1,0 +1,151 @@
+#include "runtime/segment_graphs.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace kiln {
+namespace {
+
+constexpr size_t kMostVariantsWatched = 256;
+constexpr ptrdiff_t kMostVariantsCaptured = 32;
+// A block that is compiled once and called for each layer needs a graph for each layer's weights.
+constexpr size_t kMostGraphs = 128;
+// A graph gives up its place after this many calls without a use.
+constexpr int64_t kIdleCalls = 4096;
+// This many graphs of a variant are captured before their addresses have been seen to recur.
+constexpr int kCapturesOnTrust = 3;
+constexpr int kMostFailures = 3;
+
+// Small tensors wander whenever the caller keeps one, and cost little to copy. A large one is
+// copied only after long, and if that takes less time than launching the steps one by one.
+constexpr int64_t kSmallBytes = int64_t{1} << 20;
+constexpr int kSmallStreak = 3;
+constexpr int kLargeStreak = 2 * kMostGraphs;
+constexpr int64_t kCopiedBytesPerStep = int64_t{4} << 20;
+
+}  // namespace
+
+bool SegmentGraphs::Recent::note(int64_t value) {
+  if (std::ranges::find(values_, value) != values_.end()) return true;
+  if (values_.size() == kMostGraphs) values_.pop_back();
+  values_.push_front(value);
+  return false;
+}
+
+SegmentGraphs::SegmentGraphs(const LoadedProgram& loaded, const Segment& segment, std::shared_ptr<GraphCounts> counts)
+    : loaded_(loaded), segment_(segment), device_(segment.copier.value().device), uses_(loaded.program, segment),
+      counts_(std::move(counts)), staged_(uses_.outside.size()), histories_(uses_.outside.size()) {}
+
+std::string SegmentGraphs::failure() const {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock ? failure_ : "";
+}
+
+bool SegmentGraphs::try_replay(Bindings& values) {
+  // The holder may be waiting for the host, which this thread has, so this one must not wait.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || (failures_ >= kMostFailures && !has_captured_)) return false;
+  void* stream = loaded_.host->current_stream(device_);
+  if (CudaGraph::is_capturing(CudaDevice::get(device_), stream)) return false;
+  Variant& variant = find_variant(values, stream);
+  // A first run lets libraries choose their kernels. Sizes that vary must show that they recur.
+  if (variant.calls++ < (uses_.shaping_sizes.empty() ? 1 : 2)) return false;
+  for (const SegmentUses::Outside& tensor : uses_.outside) {
+    if (tensor.is_created) values.create(tensor.id);
+  }
+  Recording* recording = find_or_capture(variant, values, stream);
+  if (recording == nullptr) return false;
+  recording->replay(values, stream);
+  ++counts_->replays;
+  // Only now, or another thread could be given this memory and use it ahead of the graph.
+  for (int step = segment_.begin; step < segment_.end; ++step) {
+    for (const int id : loaded_.program.steps[step].releases) values.release(id);
+  }
+  return true;
+}
+
+SegmentGraphs::Variant& SegmentGraphs::find_variant(const Bindings& values, void* stream) {
+  key_ = {as_parameter(stream), uses_.calls_library ? loaded_.host->library_settings() : 0};
+  for (const Expr size : uses_.shaping_sizes) key_.push_back(values.sizes()[size->value]);
+  if (variants_.size() >= kMostVariantsWatched && !variants_.contains(key_)) {
+    variants_.erase(std::ranges::min_element(variants_, {}, [](const auto& entry) {
+      return std::pair(!entry.second.graphs.empty(), entry.second.last_call);
+    }));
+  }
+  Variant& variant = variants_[key_];
+  variant.last_call = ++calls_;
+  return variant;
+}
+
+// Puts in `key_` all that a graph assumes about the tensors that libraries touch. Returns false if
+// one that is staged cannot be copied this time.
+bool SegmentGraphs::find_addresses(const Bindings& values) {
+  key_.clear();
+  for (size_t k = 0; k < uses_.outside.size(); ++k) {
+    if (!uses_.outside[k].is_baked) continue;
+    const int id = uses_.outside[k].id;
+    const TensorInfo tensor = loaded_.host->describe(values.original(id));
+    const bool has_stand_in = values.tensor(id) != values.original(id);
+    if (staged_[k] && (has_stand_in || as_parameter(tensor.data) % 16 != 0)) return false;
+    key_.push_back(staged_[k] ? 0 : as_parameter(tensor.data));
+    if (has_stand_in) key_.push_back(as_parameter(values.data(id)));
+    if (has_stand_in || !loaded_.program.buffers[id].is_addressed) key_.insert(key_.end(), tensor.strides.begin(), tensor.strides.end());
+  }
+  return true;
+}
+
+void SegmentGraphs::stage_wanderers(const Bindings& values) {
+  for (size_t k = 0; k < uses_.outside.size(); ++k) {
+    const int id = uses_.outside[k].id;
+    const Buffer& buffer = loaded_.program.buffers[id];
+    // A scatter may write to a tensor that an earlier segment made.
+    const bool may_be_written = buffer.is_written || (buffer.storage == Buffer::Storage::kTensor && !uses_.outside[k].is_created && uses_.outside[k].reaches_kernel);
+    if (!uses_.outside[k].is_baked || staged_[k] || buffer.is_stable || may_be_written || buffer.dtype == DType::kOpaque) continue;
+    const TensorInfo tensor = loaded_.host->describe(values.original(id));
+    History& history = histories_[k];
+    history.novel_streak = history.addresses.note(as_parameter(tensor.data)) ? 0 : history.novel_streak + 1;
+    const int64_t bytes = span_bytes(tensor);
+    staged_[k] = history.novel_streak > (bytes <= kSmallBytes ? kSmallStreak : kLargeStreak) &&
+                 bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
+                 values.tensor(id) == values.original(id) && as_parameter(tensor.data) % 16 == 0;
+    if (!staged_[k]) continue;
+    for (auto& [key, variant] : variants_) variant.graphs.clear();
+  }
+}
+
+bool SegmentGraphs::make_room(Variant& variant) {
+  size_t graphs = 0;
+  for (auto& [key, other] : variants_) {
+    std::erase_if(other.graphs, [&](const Graph& graph) { return calls_ - graph.last_call > kIdleCalls; });
+    graphs += other.graphs.size();
+  }
+  const auto is_captured = [](const auto& entry) { return !entry.second.graphs.empty(); };
+  return graphs < kMostGraphs && (!variant.graphs.empty() || std::ranges::count_if(variants_, is_captured) < kMostVariantsCaptured);
+}
+
+Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& values, void* stream) {
+  if (!find_addresses(values)) return nullptr;
+  if (const auto found = std::ranges::find(variant.graphs, key_, &Graph::addresses); found != variant.graphs.end()) {
+    found->last_call = calls_;
+    return found->recording.get();
+  }
+  stage_wanderers(values);
+  find_addresses(values);
+  uint64_t hash = as_parameter(&variant);
+  for (const int64_t part : key_) hash = mix(hash, part);
+  const bool recurs = misses_.note(static_cast<int64_t>(hash));
+  if (failures_ >= kMostFailures || (!recurs && variant.captures >= kCapturesOnTrust) || !make_room(variant)) return nullptr;
+
+  failure_.clear();
+  auto recording = Recording::make(loaded_, segment_, uses_, staged_, values, stream, failure_);
+  if (!failure_.empty()) ++failures_;
+  if (!recording) return nullptr;
+  failures_ = 0;
+  ++variant.captures;
+  ++counts_->captures;
+  if (!std::exchange(has_captured_, true)) ++counts_->segments;
+  return variant.graphs.emplace_back(key_, std::move(recording), calls_).recording.get();
+}
+
+}  // namespace kiln

@@ -1,0 +1,88 @@
+// Decides when a segment is captured, and which of its graphs serves a call.
+//
+// A graph is for one stream, one set of sizes, and one set of addresses of the tensors that
+// libraries touch. PyTorch's allocator repeats itself, so in a steady loop those recur. A tensor
+// whose address keeps changing all the same is staged through a copy.
+#pragma once
+
+#include <deque>
+
+#include "runtime/recording.h"
+
+namespace kiln {
+
+struct GraphCounts {
+  std::atomic<int64_t> segments;  // that have been captured at all
+  std::atomic<int64_t> captures;
+  std::atomic<int64_t> replays;
+};
+
+class SegmentGraphs {
+ public:
+  SegmentGraphs(const LoadedProgram& loaded, const Segment& segment, std::shared_ptr<GraphCounts> counts);
+
+  // Runs the segment as a graph, or returns false and leaves its steps to the caller.
+  bool try_replay(Bindings& values);
+
+  // Why the last capture failed, if it did.
+  std::string failure() const;
+
+ private:
+  using Key = std::vector<int64_t>;
+
+  // The last few of a stream of values.
+  class Recent {
+   public:
+    // Returns whether it was among them already.
+    bool note(int64_t value);
+
+   private:
+    std::deque<int64_t> values_;
+  };
+
+  struct Graph {
+    Key addresses;
+    std::unique_ptr<Recording> recording;
+    int64_t last_call;
+  };
+
+  // One stream, and one set of sizes and settings.
+  struct Variant {
+    int64_t calls = 0;
+    int64_t last_call = 0;
+    int captures = 0;
+    std::vector<Graph> graphs;
+  };
+
+  struct History {
+    Recent addresses;
+    int novel_streak = 0;
+  };
+
+  Variant& find_variant(const Bindings& values, void* stream);
+  bool find_addresses(const Bindings& values);
+  void stage_wanderers(const Bindings& values);
+  bool make_room(Variant& variant);
+  Recording* find_or_capture(Variant& variant, const Bindings& values, void* stream);
+
+  const LoadedProgram& loaded_;
+  const Segment& segment_;
+  Device device_;
+  SegmentUses uses_;
+  std::shared_ptr<GraphCounts> counts_;
+
+  mutable std::mutex mutex_;
+  std::map<Key, Variant> variants_;
+  Recent misses_;
+  int64_t calls_ = 0;
+  bool has_captured_ = false;
+  int failures_ = 0;
+  std::string failure_;
+  Key key_;
+
+  // By outside tensor.
+  std::vector<bool> staged_;
+  std::vector<History> histories_;
+};
+
+}  // namespace kiln

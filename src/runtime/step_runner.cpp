@@ -1,0 +1,194 @@
+#include "runtime/step_runner.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace kiln {
+namespace {
+
+// Simple instructions that make waking one more thread worth while.
+constexpr int64_t kCostPerThread = 100'000;
+
+[[noreturn]] void report(const Launch& kernel, int status, Extents sizes) {
+  if (status < 0 || status > std::ssize(kernel.checks)) fail(Fault::kInput, kernel.name, " stopped with status ", status);
+  const KernelCheck& check = kernel.checks[status - 1];
+  if (!check.bound) fail(Fault::kInput, check.message);
+  fail(Fault::kIndex, check.message, " for a dimension of size ", evaluate(check.bound, sizes));
+}
+
+double widen_f16(uint64_t bits) {
+  const int exponent = static_cast<int>(bits >> 10 & 31);
+  const auto fraction = static_cast<double>(bits & 1023);
+  double size = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
+  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
+  return bits >> 15 != 0 ? -size : size;
+}
+
+// An element's bytes, as Host::number_bits would give the Python number.
+int64_t number_bits(uint64_t raw, DType dtype) {
+  if (dtype == DType::kBool) return raw != 0 ? 1 : 0;
+  if (dtype == DType::kF16) return std::bit_cast<int64_t>(widen_f16(raw));
+  if (dtype == DType::kBF16 || dtype == DType::kF32) {
+    const auto single = static_cast<uint32_t>(dtype == DType::kBF16 ? raw << 16 : raw);
+    return std::bit_cast<int64_t>(static_cast<double>(std::bit_cast<float>(single)));
+  }
+  const int unused = dtype == DType::kU8 ? 0 : 64 - 8 * bytes_of(dtype);
+  return static_cast<int64_t>(raw << unused) >> unused;
+}
+
+}  // namespace
+
+LoadedProgram::LoadedProgram(Program loaded, std::unique_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool)
+    : program(std::move(loaded)), host(std::move(own_host)), scratch(std::move(pool)), code(program.steps.size()) {
+  for (size_t k = 0; k < code.size(); ++k) {
+    const auto* launch = std::get_if<Launch>(&program.steps[k].action);
+    if (launch == nullptr) continue;
+    code[k] = launch->device.is_cuda() ? launch->binary->cuda_kernel(launch->device, launch->name)
+                                       : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
+  }
+}
+
+void StepRunner::run(int step) {
+  for (const int buffer : loaded_.program.steps[step].creates) values_.create(buffer);
+  perform(step);
+  for (const int buffer : loaded_.program.steps[step].releases) values_.release(buffer);
+}
+
+void StepRunner::perform(int step) {
+  const Step& own = loaded_.program.steps[step];
+  if (const auto* kernel = std::get_if<Launch>(&own.action)) {
+    if (!kernel->device.is_cuda()) return launch_on_cpu(own, *kernel, reinterpret_cast<CpuKernel>(loaded_.code[step]));
+    return CudaDevice::get(kernel->device).launch(prepare_launch(step), host_.current_stream(kernel->device));
+  }
+  const Call& action = std::get<Call>(own.action);
+  return builtin::serves(action) ? serve(own, action) : call(step);
+}
+
+HostValue StepRunner::results() {
+  const Step& last = loaded_.program.steps.back();
+  for (const int buffer : last.creates) values_.create(buffer);
+  gather_tensors(static_cast<int>(loaded_.program.steps.size()) - 1);
+  HostValue packed = host_.pack(std::get<Call>(last.action), tensors_, values_.sizes());
+  views_.clear();
+  return packed;
+}
+
+const GpuLaunch& StepRunner::prepare_launch(int step) {
+  const Step& own = loaded_.program.steps[step];
+  const Launch& kernel = std::get<Launch>(own.action);
+  launch_.kernel = loaded_.code[step];
+  launch_.blocks = evaluate(kernel.work, values_.sizes());
+  launch_.threads = kernel.threads;
+  launch_.parameters.clear();
+  for (const int buffer : own.operands) launch_.parameters.push_back(as_parameter(values_.data(buffer)));
+  for (const Expr size : kernel.sizes) launch_.parameters.push_back(evaluate(size, values_.sizes()));
+  return launch_;
+}
+
+void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code) {
+  const int64_t work = evaluate(kernel.work, values_.sizes());
+  if (work <= 0) return;
+  pointers_.clear();
+  for (const int buffer : step.operands) pointers_.push_back(values_.data(buffer));
+  numbers_.clear();
+  for (const Expr size : kernel.sizes) numbers_.push_back(evaluate(size, values_.sizes()));
+  const int64_t useful = std::min(work, evaluate(kernel.cost, values_.sizes()) / kCostPerThread);
+  std::atomic<int> failed = 0;
+  const auto do_share = [&](int thread, int threads) {
+    const int64_t shares = std::clamp<int64_t>(useful, 1, threads);
+    if (thread >= shares) return;
+    const int status = code(pointers_.data(), numbers_.data(), work * thread / shares, work * (thread + 1) / shares);
+    if (status != 0) failed = status;
+  };
+  if (useful <= 1) {
+    do_share(0, 1);
+  } else {
+    host_.on_all_threads(std::cref(do_share));
+  }
+  if (failed != 0) report(kernel, failed, values_.sizes());
+}
+
+void StepRunner::serve(const Step& step, const Call& call) {
+  const auto number = [&](size_t k) { return evaluate(call.arguments[k].expr, values_.sizes()); };
+  const auto give = [&](size_t k, int64_t value) {
+    values_.bind_size(loaded_.program.buffers[step.results[k]].number, value, "the data");
+  };
+  if (call.name == builtin::kRead) {
+    give(0, read_number(step, call.arguments[0]));
+  } else if (call.name == builtin::kDraw) {
+    const auto [seed, offset] = host_.draw({static_cast<int>(number(0))}, number(1));
+    give(0, seed);
+    give(1, offset);
+  } else if (number(0) == 0) {
+    fail(Fault::kInput, call.arguments[1].text);
+  }
+}
+
+int64_t StepRunner::read_number(const Step& step, const Argument& tensor) {
+  const Buffer& buffer = loaded_.program.buffers[step.operands[0]];
+  const size_t bytes = bytes_of(buffer.dtype);
+  const int64_t offset = tensor.layout ? evaluate(tensor.layout->offset, values_.sizes()) : 0;
+  const char* element = static_cast<const char*>(values_.data(step.operands[0])) + offset * bytes_of(buffer.dtype);
+  uint64_t raw = 0;
+  if (buffer.device.is_cuda()) {
+    void* stream = host_.current_stream(buffer.device);
+    host_.while_blocked([&] { CudaDevice::get(buffer.device).read(&raw, element, bytes, stream); });
+  } else {
+    std::memcpy(&raw, element, bytes);
+  }
+  return number_bits(raw, buffer.dtype);
+}
+
+void StepRunner::call(int step) {
+  const Step& own = loaded_.program.steps[step];
+  const Call& call = std::get<Call>(own.action);
+  gather_tensors(step);
+  if (call.writes_out) tensors_.push_back(window(step, own.results[0], std::nullopt, true));
+  std::vector<HostValue> results = host_.call(call, tensors_, values_.sizes());
+  views_.clear();
+  if (call.writes_out) return;
+  if (results.size() < own.results.size()) {
+    fail(Fault::kInput, call.name, " returned ", results.size(), " results, fewer than it declares");
+  }
+  for (size_t k = 0; k < own.results.size(); ++k) {
+    if (own.results[k] != kNoBuffer) values_.adopt(own.results[k], std::move(results[k]), call.name);
+  }
+}
+
+void StepRunner::gather_tensors(int step) {
+  const Step& own = loaded_.program.steps[step];
+  const Call& call = std::get<Call>(own.action);
+  tensors_.clear();
+  for_each_leaf(call.arguments, [&](const Argument& argument) {
+    if (argument.kind != Argument::Kind::kTensor) return;
+    tensors_.push_back(window(step, own.operands[argument.number], argument.layout, call.borrows));
+  });
+}
+
+// The host's tensor for a buffer, or for a window on it, as the step's next tensor argument.
+void* StepRunner::window(int step, int id, const std::optional<Layout>& layout, bool may_borrow) {
+  const Buffer& buffer = loaded_.program.buffers[id];
+  const bool is_scratch = buffer.storage == Buffer::Storage::kScratch;
+  if (!layout && !is_scratch) return values_.original(id);
+  const Shape& sizes = layout ? layout->sizes : buffer.sizes;
+  const Exprs& strides = layout ? layout->strides : buffer.strides;
+  const int64_t offset = layout ? evaluate(layout->offset, values_.sizes()) : 0;
+  if (!is_scratch && offset == 0 && sizes == buffer.sizes && strides == buffer.strides) return values_.tensor(id);
+  TensorInfo info = values_.evaluate_type(buffer, sizes, strides, numbers_);
+  if (!may_borrow) return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset)).handle();
+  info.data = static_cast<char*>(values_.data(id)) + offset * bytes_of(buffer.dtype);
+  borrowed_.resize(loaded_.program.steps.size());
+  if (borrowed_[step].size() <= tensors_.size()) borrowed_[step].resize(tensors_.size() + 1);
+  // Parameters and scratch memory seldom move, so the last call's tensor usually serves again.
+  Borrowed& borrowed = borrowed_[step][tensors_.size()];
+  if (!borrowed.tensor || borrowed.data != info.data || borrowed.geometry != numbers_) {
+    borrowed = {info.data, numbers_, host_.borrow(info)};
+  }
+  return borrowed.tensor.handle();
+}
+
+}  // namespace kiln

@@ -1,0 +1,63 @@
+// Carries out a program's steps one at a time, for one call.
+#pragma once
+
+#include "runtime/bindings.h"
+#include "runtime/cuda_driver.h"
+
+namespace kiln {
+
+// A program with its kernels loaded, and what its calls share.
+struct LoadedProgram {
+  LoadedProgram(Program loaded, std::unique_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool);
+
+  Program program;
+  std::unique_ptr<Host> host;
+  std::shared_ptr<ScratchPool> scratch;
+  std::vector<void*> code;  // by step
+};
+
+// It is kept from one call to the next, along with the tensors that it has borrowed.
+class StepRunner {
+ public:
+  explicit StepRunner(const LoadedProgram& loaded)
+      : loaded_(loaded), host_(*loaded.host), values_(loaded.program, host_, *loaded.scratch) {}
+
+  Bindings& values() { return values_; }
+
+  // Creates the step's buffers, performs it, and releases what it was the last to use.
+  void run(int step);
+  void perform(int step);
+  // The arguments of the last step.
+  HostValue results();
+
+  // The GPU launch for a step, whose parameters are its operands and then its sizes.
+  const GpuLaunch& prepare_launch(int step);
+
+ private:
+  struct Borrowed {
+    void* data = nullptr;
+    std::vector<int64_t> geometry;
+    HostValue tensor;
+  };
+
+  void launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code);
+  void serve(const Step& step, const Call& call);
+  int64_t read_number(const Step& step, const Argument& tensor);
+  void call(int step);
+  void gather_tensors(int step);
+  void* window(int step, int id, const std::optional<Layout>& layout, bool may_borrow);
+
+  const LoadedProgram& loaded_;
+  Host& host_;
+  Bindings values_;
+  std::vector<std::vector<Borrowed>> borrowed_;  // by step, and by tensor argument
+
+  // Reused from step to step.
+  GpuLaunch launch_;
+  std::vector<void*> pointers_;
+  std::vector<int64_t> numbers_;
+  std::vector<void*> tensors_;
+  std::vector<HostValue> views_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,167 @@
+"""PyTorch's own OpInfo database, against eager.
+
+    pytest tests/python/test_conformance.py --every-op -n auto -k "cpu-"    # or "cuda-"
+
+An entry runs in each of four dtypes, with static and with dynamic shapes, forward and backward,
+on a seeded choice of its samples, of which every other one is not contiguous. A sample that also
+fails with backend="aot_eager" is PyTorch's to fix, and does not count.
+"""
+
+import itertools
+import random
+import warnings
+
+import kiln
+import pytest
+import torch
+from conformance_exceptions import EXCEPTIONS
+from harness import Counts, duplicate
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+ENTRIES = {op.full_name: op for op in op_db}
+SLICE = 24
+LARGEST_SAMPLE = 1 << 17
+UNINITIALISED = ("empty", "new_empty", "resize_")
+
+
+def pytest_generate_tests(metafunc):
+    names = sorted(ENTRIES)
+    if not metafunc.config.getoption("--every-op"):
+        names = sorted(random.Random(0).sample(names, SLICE))
+    metafunc.parametrize("name", names)
+
+
+class Batch:
+    """Several samples of one op, as one function of their tensors."""
+
+    def __init__(self, op, samples):
+        self.op, self.samples = op, samples
+        self.leaves, self.structure = tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
+        self.places = [k for k, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(self):
+        # As source, so that what is not a tensor is a literal, as it would be in a model.
+        constants = {"op": self.op.op, "torch": torch, "inf": float("inf"), "nan": float("nan")}
+
+        class Text(str):
+            __repr__ = str.__str__
+
+        def spell(k, leaf):
+            if k in self.places:
+                return Text(f"tensors[{self.places.index(k)}]")
+            if type(leaf) in (int, float, bool, str, type(None)):
+                return leaf
+            constants[f"constant{k}"] = leaf
+            return Text(f"constant{k}")
+
+        spelled = tree_unflatten(list(itertools.starmap(spell, enumerate(self.leaves))), self.structure)
+        calls = ", ".join(f"op({x!r}, *{tuple(args)!r}, **{kwargs!r})" for x, args, kwargs in spelled)
+        return eval(f"lambda *tensors: [{calls}]", constants)
+
+    def observe(self, function, widened=False):
+        tensors = []
+        for k in self.places:
+            x = self.leaves[k]
+            if widened and x.is_floating_point():
+                tensors.append(x.detach().double().requires_grad_(x.requires_grad))
+            else:
+                tensors.append(duplicate(x, x.device) if x.layout == torch.strided else x)
+        torch.manual_seed(0)
+        results = tree_leaves(function(*tensors))
+        leaves = [x for x in tensors if x.requires_grad]
+        roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
+        if self.op.name.startswith(UNINITIALISED):
+            return [torch.zeros_like(r) for r in results]
+        if not (leaves and roots):
+            return results + tensors
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(r.shape, generator=generator).bfloat16().to(r) for r in roots]
+        gradients = torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
+        return [*results, *tensors, *(g.contiguous() for g in gradients)]
+
+    def mismatch(self, backend, dynamic):
+        """What is wrong under this back end, or None."""
+        function = self.function()
+        expected = self.observe(function)
+        torch.compiler.reset()
+        try:
+            actual = self.observe(torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True))
+            assert len(actual) == len(expected)
+            for k, (ours, eagers) in enumerate(zip(actual, expected, strict=True)):
+                compare(ours, eagers, lambda k=k: self.observe(function, widened=True)[k])
+        except Exception as error:
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        return None
+
+
+def compare(ours, eagers, referee):
+    is_dense = isinstance(eagers, torch.Tensor) and eagers.layout == torch.strided
+    if is_dense and eagers.numel() and ours.shape == eagers.shape:
+        steps = zip(ours.stride(), eagers.stride(), eagers.shape, strict=True)
+        assert all(a == b or n == 1 for a, b, n in steps), f"strides {ours.stride()}, not {eagers.stride()}"
+    try:
+        torch.testing.assert_close(ours, eagers, equal_nan=True)
+    except AssertionError:
+        if not (is_dense and eagers.is_floating_point() and (ours.dtype, ours.shape) == (eagers.dtype, eagers.shape)):
+            raise
+        # Sums may be reordered and kept wider, so float64 decides: no further from it than eager is.
+        truth = referee().double()
+        finite = truth.isfinite() & eagers.isfinite()
+        agrees = [(ours == other) | (ours.isnan() & other.isnan()) for other in (eagers, truth)]
+        error, eagers_error = ((x - truth).where(finite, 0).abs().max() for x in (ours, eagers))
+        rounding = 4 * torch.finfo(ours.dtype).eps * truth.where(finite, 0).abs().max()
+        if not ((finite | agrees[0] | agrees[1]).all() and error <= 2 * eagers_error + rounding):
+            raise
+
+
+def runs_eagerly(op, sample):
+    batch = Batch(op, [sample])
+    try:
+        if all(batch.leaves[k].numel() <= LARGEST_SAMPLE for k in batch.places):
+            batch.observe(batch.function())
+            return True
+    except Exception:
+        return False
+    return False
+
+
+def choose_samples(op, device, dtype, seed, count):
+    torch.manual_seed(0)
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable and dtype.is_floating_point))
+    random.Random(seed).shuffle(samples)
+    # What as_strided and its like read depends on the layout.
+    keeps_layout = "strided" in op.name or "sparse" in op.name
+    varied = (s.noncontiguous() if k % 2 and not keeps_layout else s for k, s in enumerate(samples))
+    return list(itertools.islice((s for s in varied if runs_eagerly(op, s)), count))
+
+
+def check_entry(op, machine, count):
+    """The failures that are Kiln's."""
+    for dtype, dynamic in itertools.product(DTYPES, (False, True)):
+        if dtype not in op.supported_dtypes(machine.device):
+            continue
+        samples = choose_samples(op, machine.device, dtype, f"{dtype}{dynamic}", count // 2 if dynamic else count)
+        if not samples or not Batch(op, samples).mismatch(machine.backend, dynamic):
+            continue
+        for sample in samples:
+            single = Batch(op, [sample])
+            problem = single.mismatch(machine.backend, dynamic)
+            if problem and not single.mismatch("aot_eager", dynamic):
+                yield f"{dtype} dynamic={dynamic} {sample.summary()}: {problem}"
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+def test_entry(machine, name, pytestconfig):
+    if machine.name == "emulator" and not pytestconfig.getoption("--every-op"):
+        pytest.skip("too slow for the slice")
+    before = kiln.stats()
+    with warnings.catch_warnings(action="ignore"):
+        failures = list(check_entry(ENTRIES[name], machine, pytestconfig.getoption("--samples")))
+    if failures and name in EXCEPTIONS:
+        pytest.xfail(EXCEPTIONS[name])
+    assert not failures, "\n".join(failures)
+    if not Counts.since(before).compiled_runs:
+        pytest.skip("PyTorch gives no back end a graph for it")
