@@ -37,6 +37,12 @@ def describe_machine(device: str, dtype: torch.dtype) -> str:
     return f"{hardware}, {threads} threads, {dtype_name}, PyTorch {torch.__version__}"
 
 
+def idle_graph_bytes() -> int:
+    """What CUDA graphs hold for their replays. PyTorch does not count it as allocated."""
+    private = [part for part in torch.cuda.memory_snapshot() if any(part["segment_pool_id"])]
+    return sum(part["total_size"] - part["allocated_size"] for part in private)
+
+
 def kiln_stats() -> dict[str, Any]:
     import kiln  # Not at the top: importing Kiln counts towards its start-up.
 
@@ -55,6 +61,8 @@ class Bench:
 
     def step(self, runner: str) -> torch.Tensor:
         forward = self.forwards[runner]
+        if runner == results.GRAPHS:
+            torch.compiler.cudagraph_mark_step_begin()
         if not self.work.train:
             with torch.no_grad():
                 return forward(*self.work.inputs)
@@ -79,7 +87,8 @@ class Bench:
         """Compiles, and returns what the first four calls cost beyond four settled ones."""
         self.synchronize()
         began = time.perf_counter()
-        self.forwards[compiler] = torch.compile(self.work.forward, backend=compiler)
+        settings = {"mode": compiler} if compiler == results.GRAPHS else {"backend": compiler}
+        self.forwards[compiler] = torch.compile(self.work.forward, **settings)
         self.seconds(compiler, 4)
         first_calls = time.perf_counter() - began
         return first_calls - 4 * min(self.seconds(compiler, 1) for _ in range(2))
@@ -88,9 +97,10 @@ class Bench:
         self.work.model.zero_grad()
         gc.collect()
         if self.cuda:
+            self.seconds(runner, 4)
             torch.cuda.reset_peak_memory_stats()
             self.seconds(runner, 1)
-            peak_bytes = torch.cuda.max_memory_allocated()
+            peak_bytes = torch.cuda.max_memory_allocated() + idle_graph_bytes()
         else:
             libc = ctypes.CDLL(None)
             if hasattr(libc, "malloc_trim"):
@@ -141,6 +151,9 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
     elif stage == "inductor_warm":
         inductor.update(warm_s=bench.start("inductor"))
         bench.record_peak_memory("inductor")
+    elif stage == "graphs_memory":
+        bench.start(results.GRAPHS)
+        bench.record_peak_memory(results.GRAPHS)
     else:
         bench.record_peak_memory("eager")
         if stage == "quick":
@@ -150,9 +163,12 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
         bench.record_peak_memory("kiln")
         if stage == "race":
             bench.start("inductor")
+            if bench.cuda:
+                bench.start(results.GRAPHS)
         bench.record_errors()
         fcntl.flock(lock, fcntl.LOCK_EX)
         bench.record_run_times()
+        kiln.update(final_stats=kiln_stats())
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from results import Result, own_stages
+from results import GRAPHS, Result, own_stages
 
 ALLOWED_FALLBACK = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|mv|addmv|dot|matmul|linear|_?convolution"
@@ -45,9 +45,11 @@ TABLES = {
     "Run time": [
         Column("Eager ms", figure("eager", "ms"), "{:.2f}"),
         Column("Inductor ms", figure("inductor", "ms"), "{:.2f}"),
+        Column("With reduce-overhead ms", figure(GRAPHS, "ms"), "{:.2f}"),
         Column("Kiln ms", figure("kiln", "ms"), "{:.2f}"),
         Column("Speed-up over eager", gain_over("eager", "ms"), "{:.2f}x"),
         Column("Speed-up over Inductor", gain_over("inductor", "ms"), "{:.2f}x"),
+        Column("Over reduce-overhead", gain_over(GRAPHS, "ms"), "{:.2f}x"),
     ],
     "Start-up": [
         Column("Inductor cold s", figure("inductor", "cold_s"), "{:.1f}"),
@@ -60,6 +62,7 @@ TABLES = {
     "Peak memory and error": [
         Column("Eager MiB", figure("eager", "peak_mib"), "{:.0f}"),
         Column("Inductor MiB", figure("inductor", "peak_mib"), "{:.0f}"),
+        Column("With reduce-overhead MiB", figure(GRAPHS, "peak_mib"), "{:.0f}"),
         Column("Kiln MiB", figure("kiln", "peak_mib"), "{:.0f}"),
         Column("Inductor error", figure("inductor", "error"), "{:.1e}", has_mean=False),
         Column("Kiln error", figure("kiln", "error"), "{:.1e}", has_mean=False),
@@ -116,6 +119,8 @@ def problems(result: Result) -> list[str]:
     # Without Inductor's figure there is no telling how much rounding a workload amplifies.
     elif inductor_error is not None and not (error < 1e-4 or error <= 1.5 * inductor_error):
         found.append(f"error is {error:.1e}, against Inductor's {inductor_error:.1e}")
+    if rebuilt := kiln.get("warm_stats", {}).get("kernels_compiled"):
+        found.append(f"a second process compiled {rebuilt} kernels")
     if not kiln["stats"]["compiled_runs"]:
         found.append("Kiln ran nothing compiled")
     for op, count in kiln["stats"]["fallbacks"].items():

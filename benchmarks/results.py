@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-RUNNERS = ("eager", "inductor", "kiln")
+GRAPHS = "reduce-overhead"  # Inductor with CUDA graphs
+RUNNERS = ("eager", "inductor", GRAPHS, "kiln")
 
 # A workload's processes, in order. The race starts Kiln first, which gives Kiln's warm start.
-STAGES = ("kiln_cold", "inductor_cold", "inductor_warm", "race")
+STAGES = ("kiln_cold", "inductor_cold", "inductor_warm", "graphs_memory", "race")
 
 Figures = dict[str, Any]
 

@@ -66,6 +66,8 @@ def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         environment = os.environ | {name: f"{caches}/{name.lower()}" for name in CACHE_VARIABLES}
         for stage in ["quick"] if args.quick else results.STAGES:
+            if stage == "graphs_memory" and args.device != "cuda":
+                continue
             key = results.Key(run, args.device, workload, stage)
             command = [sys.executable, str(HERE / "measure.py"), str(args.results), *key]
             if args.profile:

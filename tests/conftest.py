@@ -10,11 +10,15 @@ def pytest_addoption(parser):
     parser.addoption("--samples", type=int, default=4, help="OpInfo samples in each graph")
 
 
+def available(name):
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return Machine(name)
+
+
 @pytest.fixture(params=MACHINES)
 def machine(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return Machine(request.param)
+    return available(request.param)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,15 +26,19 @@ def _own_cache(tmp_path_factory):
     os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def real_machine(request):
+    return available(request.param)
+
+
 @pytest.fixture
 def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return Machine("cuda")
+    return available("cuda")
 
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.compiler.reset()
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

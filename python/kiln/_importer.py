@@ -118,7 +118,7 @@ class GraphImporter:
             _DTYPE_CODES.get(value.dtype, _OPAQUE),
             (device.index or 0) if device.type == "cuda" else -1,
             [size(extent) for extent in value.shape],
-            [size(stride) for stride in value.stride()],
+            [self._symbols.stride(stride) for stride in value.stride()],
             size(value.storage_offset()),
         )
 

@@ -115,6 +115,36 @@ def integer_facts(expression: Any, environment: Any) -> tuple[float, float, int 
     return lo, hi, int(example) if isinstance(example, sympy.Integer | int) else None
 
 
+def without_floors_of_one(expression: Any) -> Any:
+    def is_floor(part: Any) -> bool:
+        return INTEGER_FUNCTIONS.get(type(part)) == "max" and len(part.args) == 2 and part.args[0] == 1
+
+    return expression.replace(is_floor, lambda part: part.args[1])
+
+
+def as_arithmetic(condition: Any) -> Any:
+    """A condition on integers as an expression that is 1 or 0. Otherwise None."""
+
+    def clamped(x: Any) -> Any:
+        return _functions.Min(_functions.Max(x, 0, evaluate=False), 1, evaluate=False)
+
+    if isinstance(condition, sympy.Rel) and all(side.is_integer for side in condition.args):
+        above, below = clamped(condition.lhs - condition.rhs), clamped(condition.rhs - condition.lhs)
+        by_operator = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
+        return by_operator.get(condition.rel_op, 1 - above - below)
+    if isinstance(condition, sympy.Piecewise) and condition.args[1:] == ((0, True),):
+        value, flag = condition.args[0]
+        return as_arithmetic(flag) if value == 1 else None
+    if not isinstance(condition, sympy.And | sympy.Or | sympy.Not):
+        return None
+    parts = [as_arithmetic(part) for part in condition.args]
+    if None in parts:
+        return None
+    if isinstance(condition, sympy.Not):
+        return 1 - parts[0]
+    return sympy.Mul(*parts) if isinstance(condition, sympy.And) else clamped(sympy.Add(*parts))
+
+
 def as_function(expression: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
     source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     function: Callable[..., Any] = eval(source, {"math": math, "torch": torch})

@@ -30,13 +30,20 @@ class Symbols:
     def size(self, value: int | torch.SymInt) -> int | _native.Size:
         return value if isinstance(value, int) else self._translate(*_private.symbolic(value))
 
+    def stride(self, value: int | torch.SymInt) -> int | _native.Size:
+        """PyTorch's strides count an empty dimension as one. An empty tensor may have any."""
+        if isinstance(value, int):
+            return value
+        expression, environment = _private.symbolic(value)
+        return self._translate(_private.without_floors_of_one(expression), environment)
+
     def argument(self, value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
         expression, environment = _private.symbolic(value)
         if isinstance(value, torch.SymInt):
             return self._translate(expression, environment)
         if isinstance(value, torch.SymBool):
             return (
-                self._computed(expression, environment).as_bool()
+                self._translate(expression, environment).as_bool()
                 if expression.free_symbols
                 else bool(expression)
             )
@@ -72,6 +79,8 @@ class Symbols:
     def _build(self, expression: Any, environment: Any) -> _native.Size:
         if expression.is_Integer:
             return self._importer.constant_size(int(expression))
+        if (arithmetic := _private.as_arithmetic(expression)) is not None:
+            return self._translate(arithmetic, environment)
         method = _private.INTEGER_FUNCTIONS.get(type(expression))
         operands = expression.args
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:

@@ -1,7 +1,5 @@
 """What a call does to its arguments, and who owns its results."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 import torch.nn.functional as F
 from harness import randn
@@ -41,14 +39,3 @@ def test_later_calls_leave_results_alone(machine):
     inputs = machine.place([randn(16, 16) for _ in range(3)])
     results = [compiled(x) for x in inputs]
     torch.testing.assert_close(results, [(x @ x).relu() @ x for x in inputs])
-
-
-def test_many_threads_call_at_once(machine):
-    def function(x):
-        return (x.softmax(1) @ x).sum(0)
-
-    compiled = machine.compile(function)
-    inputs = machine.place([randn(64, 64) for _ in range(24)])
-    compiled(inputs[0])
-    with ThreadPoolExecutor(4) as pool:
-        torch.testing.assert_close(list(pool.map(compiled, inputs)), list(map(function, inputs)))

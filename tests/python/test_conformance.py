@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo database, against eager.
 
-    pytest tests/python/test_conformance.py --every-op -n auto -k "cpu-"    # or "cuda-"
+    pytest tests/python/test_conformance.py --every-op -n auto -k "cpu]"    # or "cuda]"
 
 An entry runs in each of four dtypes, with static and with dynamic shapes, forward and backward,
 on a seeded choice of its samples, of which every other one is not contiguous. A sample that also
@@ -154,12 +154,10 @@ def check_entry(op, machine, count):
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_entry(machine, name, pytestconfig):
-    if machine.name == "emulator" and not pytestconfig.getoption("--every-op"):
-        pytest.skip("too slow for the slice")
+def test_entry(real_machine, name, pytestconfig):
     before = kiln.stats()
     with warnings.catch_warnings(action="ignore"):
-        failures = list(check_entry(ENTRIES[name], machine, pytestconfig.getoption("--samples")))
+        failures = list(check_entry(ENTRIES[name], real_machine, pytestconfig.getoption("--samples")))
     if failures and name in EXCEPTIONS:
         pytest.xfail(EXCEPTIONS[name])
     assert not failures, "\n".join(failures)

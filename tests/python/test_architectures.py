@@ -1,0 +1,37 @@
+import copy
+
+import kiln
+import pytest
+import torch
+from architectures import ARCHITECTURES
+from harness import Counts
+
+# Besides products, convolutions and attention.
+MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "topk", "sort", "histc", "grouped_mm", "rnn")
+
+
+def observe(model, inputs, trains):
+    torch.manual_seed(1)
+    with torch.set_grad_enabled(trains):
+        result = model.train(trains)(**inputs)
+    result = getattr(result, "last_hidden_state", result)
+    if not trains:
+        return [result]
+    result.backward(torch.randn(result.shape, device=result.device))
+    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return [result, gradients, *(b for b in model.buffers() if b.is_floating_point())]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_inference_and_training_match_eager(real_machine, name):
+    model, inputs = ARCHITECTURES[name]()
+    model, inputs = model.to(real_machine.device), real_machine.place(inputs)
+    compiled = real_machine.compile(copy.deepcopy(model), fullgraph=False)
+    for trains in (False, True):
+        before = kiln.stats()
+        for ours, eagers in zip(*(observe(m, inputs, trains) for m in (compiled, model)), strict=True):
+            assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
+        counts = Counts.since(before)
+        assert counts.kernel_steps and counts.compiled_runs >= 1 + trains
+        assert not [op for op in counts.unexpected_fallbacks() if not any(word in op for word in MAY_FALL_BACK)]

@@ -1,0 +1,183 @@
+"""The disk cache never lies."""
+
+import functools
+import os
+import random
+import signal
+import time
+import warnings
+
+import kiln
+import pytest
+import torch
+from harness import Counts, randn
+from kiln import _native
+from kiln._backend import Backend
+from kiln._fx import GraphCompiler
+from kiln._options import Options
+from torch.fx.experimental.proxy_tensor import make_fx
+
+
+def network(x, activation=torch.tanh):
+    return activation((x + 1).softmax(1) @ x).sum(0)
+
+
+X = randn(20, 20)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def trace(function):
+    return make_fx(lambda x: [function(x)], tracing_mode="fake")(X)
+
+
+def run(function=network, graph=None):
+    """Compiles with a compiler that remembers nothing, as in a new process, and checks the result."""
+    before = kiln.stats()
+    graph = graph or trace(function)
+    [result] = GraphCompiler(Options(), _native.Compiler())(graph)([X])
+    torch.testing.assert_close(result, function(X))
+    counts = Counts.since(before)
+    return counts.kernels_compiled, counts.cache_hits
+
+
+def entries(folder):
+    return sorted(folder.glob("?-*"))
+
+
+def in_child(work):
+    child = os.fork()
+    if child == 0:
+        try:
+            os.setsid()
+            torch.set_num_threads(1)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return child
+
+
+def test_second_compile_builds_nothing(folder):
+    assert run() == (2, 0)
+    assert run() == (0, 2)
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_changed_layer_reuses_the_other_kernels(folder):
+    run()
+    assert run(lambda x: network(x, torch.sigmoid)) == (1, 1)
+
+
+def test_another_compiler_has_entries_of_its_own(folder, monkeypatch):
+    run()
+    monkeypatch.setenv("CC", "cc -O1")
+    assert run() == (2, 0)
+
+
+def test_setting_that_changes_numerics_is_in_the_key(folder):
+    def scaled(x):
+        return x.long() * 0.1
+
+    run(scaled)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert run(scaled) == (1, 0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_copied_folder_works(folder, monkeypatch):
+    run()
+    copy = folder.with_name("copy with spaces é")
+    copy.mkdir()
+    for entry in entries(folder):
+        (copy / entry.name).write_bytes(entry.read_bytes())
+    monkeypatch.setenv("KILN_CACHE_DIR", str(copy))
+    assert run() == (0, 2)
+
+
+def test_default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("KILN_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    run()
+    assert entries(tmp_path / "kiln")
+
+
+def test_option_turns_it_off(folder):
+    torch.compile(network, backend=Backend(_native.Compiler()), options={"fx_graph_cache": False})(X)
+    assert not folder.exists()
+
+
+def test_every_run_is_right_after_200_corruptions(folder):
+    chance, graph = random.Random(0), trace(network)
+    run(lambda x: network(x, torch.cos))
+    run()
+    misses = 0
+    for _ in range(200):
+        victim, other = chance.sample(entries(folder), 2)
+        content = bytearray(victim.read_bytes())
+        at = chance.randrange(max(len(content), 1))
+        flipped = content[:at] + bytes(byte ^ 1 << chance.randrange(8) for byte in content[at : at + 1]) + content[at + 1 :]
+        victim.write_bytes(chance.choice([flipped, content[:at], content + b"\n", other.read_bytes(), chance.randbytes(at)]))
+        misses += run(graph=graph)[0] > 0
+    assert misses > 0
+
+
+def test_every_run_is_right_after_50_kills(folder):
+    chance, killed = random.Random(0), 0
+    for attempt in range(50):
+
+        function = functools.partial(network, activation=functools.partial(torch.mul, other=attempt))
+        graph = trace(function)
+        child = in_child(lambda f=function, g=graph: run(f, g))
+        time.sleep(chance.uniform(0, 0.2))
+        os.kill(child, signal.SIGKILL)
+        killed += os.waitpid(child, 0)[1] != 0
+        run(function, graph)
+    assert killed > 0
+
+
+def test_eight_processes_start_together(folder):
+    children = [in_child(run) for _ in range(8)]
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
+    assert run() == (0, 2)
+
+
+def test_size_is_capped_and_the_least_recently_used_go_first(folder, monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_MB", "1")
+    run()
+    (folder / "notes.txt").write_text("mine")
+    for scale in range(2, 50):
+        run(lambda x, scale=scale: x * scale)
+        assert run() == (0, 2)
+    assert sum(entry.stat().st_size for entry in entries(folder)) <= 1 << 20
+    assert run(lambda x: x * 2) == (1, 0)
+    assert (folder / "notes.txt").exists()
+
+
+def assert_one_warning(message):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [run(), run()] == [(2, 0), (2, 0)]
+    assert [message in str(w.message) for w in caught if "Kiln" in str(w.message)] == [True]
+
+
+def test_folder_that_others_can_write_to_is_refused(folder):
+    run()
+    folder.chmod(0o777)
+    assert_one_warning("other users can write")
+
+
+def test_folder_that_cannot_be_made(folder):
+    folder.write_text("a file")
+    assert_one_warning("cannot be opened")
+
+
+def test_read_only_folder(monkeypatch):
+    monkeypatch.setenv("KILN_CACHE_DIR", "/proc/sys")  # even root cannot add to it
+    assert_one_warning("cannot be written")

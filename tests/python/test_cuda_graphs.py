@@ -1,0 +1,206 @@
+"""CUDA graphs change nothing but speed."""
+
+import copy
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import kiln
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Counts
+from kiln import _host
+
+
+class Network(torch.nn.Module):
+    """Libraries read its input, write its result, and make what it saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = torch.nn.Linear(32, 64), torch.nn.Linear(64, 8)
+        self.convolution = torch.nn.Conv2d(4, 4, 3, padding=1)
+
+    def forward(self, x):
+        image = self.convolution(self.first(x).relu().view(-1, 4, 4, 4)).tanh()
+        heads = image.reshape(1, -1, 2, 32).transpose(1, 2)
+        return self.last(F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(-1, 64))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def batch(rows=16):
+    return torch.randn(rows, 32, device="cuda")
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+@pytest.fixture
+def models(gpu):
+    """A model, its compiled twin, and a function that gives what kiln.stats() has gained."""
+    eager, before = Network().cuda(), kiln.stats()
+    return eager, gpu.compile(copy.deepcopy(eager)), lambda: Counts.since(before)
+
+
+@torch.no_grad()
+def test_kept_results_and_new_input_addresses(models):
+    eager, compiled, counts = models
+    inputs = [batch() for _ in range(30)]
+    assert_close([compiled(x) for x in inputs], [eager(x) for x in inputs])
+    assert counts().graph_segments == 1 and counts().graph_replays >= 26 and counts().graph_captures <= 6
+
+
+@torch.no_grad()
+def test_changed_and_replaced_parameters(models):
+    eager, compiled, counts = models
+    x = batch()
+    for step in range(12):
+        bias, weight = torch.randn(64, device="cuda"), torch.randn(8, 64, device="cuda")
+        for model in (eager, compiled):
+            model.first.bias.copy_(bias)
+            if step % 4 == 3:
+                model.last.weight = torch.nn.Parameter(weight.clone())
+        assert_close(compiled(x), eager(x))
+    assert counts().programs == 1 and counts().graph_replays >= 6
+
+
+def test_two_forwards_accumulation_and_retained_graphs(models):
+    eager, compiled, counts = models
+    for step in range(12):
+        first, second = batch(), batch()
+        for model in (eager, compiled):
+            if step % 3 == 0:
+                model.zero_grad()
+            losses = model(first).square().mean(), model(second).sum()
+            losses[0].backward(retain_graph=True)
+            (losses[0] + losses[1]).backward()
+        assert_close(gradients(compiled), gradients(eager))
+    assert counts().graph_segments == 2 and counts().graph_replays >= 30
+
+
+@torch.no_grad()
+def test_side_streams(models):
+    eager, compiled, counts = models
+    inputs, streams, results = [batch() for _ in range(24)], [torch.cuda.Stream() for _ in range(2)], []
+    torch.cuda.synchronize()
+    for k, x in enumerate(inputs):
+        with torch.cuda.stream(streams[k % 2]):
+            results.append(compiled(x))
+    torch.cuda.synchronize()
+    assert_close(results, [eager(x) for x in inputs])
+    assert counts().graph_replays >= 12
+
+
+@torch.no_grad()
+def test_inside_the_users_capture(models):
+    eager, compiled, counts = models
+    x = batch()
+    for _ in range(3):
+        compiled(x)
+    graph, replays = torch.cuda.CUDAGraph(), counts().graph_replays
+    with torch.cuda.graph(graph):
+        result = compiled(x)
+    assert counts().graph_replays == replays > 0
+    x.copy_(batch())
+    graph.replay()
+    assert_close(result, eager(x))
+
+
+def test_threads_replay_while_another_draws(models):
+    eager, compiled, counts = models
+    inputs = [batch() for _ in range(16)]
+
+    @torch.no_grad()
+    def work(x):
+        expected = eager(x)
+        for _ in range(200):
+            torch.rand(4, device="cuda")
+            result = compiled(x)
+            assert torch.allclose(result, expected, atol=1e-4)
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(work, inputs))
+    assert counts().graph_replays > 0
+
+
+@torch.no_grad()
+def test_only_sizes_that_recur_get_graphs_and_not_too_many(gpu):
+    eager, before = Network().cuda(), kiln.stats()
+    compiled = gpu.compile(eager, dynamic=True)
+    for rows in range(40, 100):
+        compiled(batch(rows))
+    assert Counts.since(before).graph_captures == 0
+    for rows in [*range(40, 100)] * 4:
+        x = batch(rows)
+        assert_close(compiled(x), eager(x))
+    assert 32 <= Counts.since(before).graph_captures <= 128
+
+
+@torch.no_grad()
+def test_one_block_serves_every_layer(gpu):
+    layers = [torch.nn.Linear(32, 32).cuda() for _ in range(12)]
+    block, x = gpu.compile(lambda layer, y: layer(y).relu() + y), batch()
+    for _ in range(6):
+        before, actual, expected = kiln.stats(), x, x
+        for layer in layers:
+            actual, expected = block(layer, actual), layer(expected).relu() + expected
+        assert_close(actual, expected)
+    assert Counts.since(before).graph_replays == len(layers)
+
+
+@torch.no_grad()
+def test_failed_capture_leaves_the_program_running(models, monkeypatch, caplog):
+    def waiting(*operands, **named):
+        return torch.addmm(*operands, **named).sum().item()
+
+    monkeypatch.setitem(_host._BINDINGS, "aten.addmm.default", waiting)
+    eager, compiled, counts = models
+    with caplog.at_level("INFO", "kiln"):
+        for x in [batch() for _ in range(8)]:
+            assert_close(compiled(x), eager(x))
+    assert counts().graph_replays == 0 and "capture failed" in caplog.text
+
+
+@torch.no_grad()
+def test_precision_setting_is_seen_by_the_next_call(gpu):
+    def function(x, weight):
+        return F.conv2d(x + 1, weight).relu()
+
+    args = [torch.randn(shape, device="cuda").to(memory_format=torch.channels_last) for shape in [(8, 64, 32, 32), (64, 64, 3, 3)]]
+    compiled = gpu.compile(function)
+    for allowed in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            for _ in range(3):
+                assert_close(compiled(*args), function(*args))
+
+
+@torch.no_grad()
+def test_programs_share_scratch_and_free_it(gpu):
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    def settle(function):
+        compiled = gpu.compile(function)
+        for _ in range(3):
+            compiled(x)
+        return reserved()
+
+    x = torch.randn(8192, 8, device="cuda")  # x @ x.T takes 256 MiB
+    first = settle(lambda y: (y @ y.T).amax(1))
+    assert settle(lambda y: (y @ y.T).amin(0)) - first < 32 << 20
+    torch.compiler.reset()
+    assert first - reserved() > 200 << 20
+
+
+@pytest.mark.parametrize("settings", [{"mode": "max-autotune-no-cudagraphs"}, {"options": {"triton.cudagraphs": False}}])
+@torch.no_grad()
+def test_graphs_can_be_turned_off(gpu, settings):
+    before, compiled = kiln.stats(), gpu.compile(Network().cuda(), **settings)
+    for _ in range(3):
+        compiled(batch())
+    assert Counts.since(before).graph_captures == 0

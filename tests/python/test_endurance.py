@@ -1,0 +1,92 @@
+"""Long use, and recovery from what goes wrong."""
+
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from harness import randn, run_python
+
+
+def block(x, weight):
+    return (x @ weight).softmax(1) @ weight + x
+
+
+def memory_in_use(device):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    return resident + (torch.cuda.memory_reserved() if device == "cuda" else 0)
+
+
+def test_sixteen_threads_call_200_times_each(real_machine):
+    compiled = real_machine.compile(block)
+    weight, *inputs = real_machine.place([randn(48, 48) for _ in range(17)])
+
+    compiled(inputs[0], weight)  # Dynamo would compile once for every thread that it finds waiting
+
+    def work(x):
+        expected = block(x, weight)
+        return all(torch.allclose(compiled(x, weight), expected, atol=1e-4) for _ in range(200))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(work, inputs))
+
+
+def test_memory_is_flat_over_10000_calls(real_machine):
+    compiled = real_machine.compile(block)
+    x, weight = real_machine.place((randn(32, 32), randn(32, 32, grad=True)))
+
+    def train(steps):
+        for _ in range(steps):
+            compiled(x, weight).sum().backward()
+        return memory_in_use(real_machine.device)
+
+    settled = train(500)
+    assert train(10_000) - settled < 2 << 20
+
+
+@torch.no_grad()
+def test_memory_is_flat_over_300_shapes(real_machine):
+    compiled = real_machine.compile(block, dynamic=True)
+    weight = randn(256, 256).to(real_machine.device)
+
+    def visit(sizes):
+        for rows in sizes:
+            compiled(weight.new_ones(rows, 256), weight)
+        return memory_in_use(real_machine.device)
+
+    settled = visit([900] * 5 + list(range(600, 900, 10)))
+    assert visit(range(599, 299, -1)) - settled < 16 << 20
+
+
+def test_out_of_memory_leaves_the_program_usable(real_machine):
+    def outer(x):
+        return (x @ x.T).amax(1)
+
+    compiled = real_machine.compile(outer, dynamic=True)
+    small, huge = real_machine.place((randn(9, 2), randn(8_000_000, 2)))
+    for _ in range(4):
+        torch.testing.assert_close(compiled(small), outer(small))
+        with pytest.raises(RuntimeError, match="memory"):
+            compiled(huge)
+
+
+def test_ctrl_c_during_a_compile(tmp_path):
+    interrupting = tmp_path / "cc"
+    interrupting.write_text('#!/bin/sh\ncase "$*" in *-shared*) kill -INT 0 ;; esac\nexec cc "$@"\n')
+    interrupting.chmod(0o700)
+    source = """
+        import os, signal, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        compiled = torch.compile(lambda x: x.exp() * 3, backend="kiln")
+        try:
+            compiled(torch.zeros(2))
+        except KeyboardInterrupt:
+            del os.environ["CC"]
+            print(compiled(torch.zeros(2)).tolist(), __import__("kiln").stats()["compiled_runs"])
+    """
+    done = run_python(source, CC=str(interrupting))
+    assert done.stdout.strip() == "[3.0, 3.0] 1", done.stderr

@@ -1,0 +1,30 @@
+"""A device that Kiln has no code generator for."""
+
+from harness import run_python
+
+
+def test_runs_through_pytorch_with_one_warning():
+    done = run_python("""
+        import founding, kiln, second_device, torch
+
+        def observe(function):
+            torch.manual_seed(3)
+            x, weight = (torch.randn(6, 6).to("toy").requires_grad_() for _ in range(2))
+            result = function(x, weight)
+            result.backward(result.detach())
+            return [t.cpu() for t in (result, x.grad, weight.grad, torch.rand(2, device="toy"), torch.rand(2))]
+
+        def mixed(x, weight):
+            return (x.cpu().exp() + 1).to("toy") * weight
+
+        for function, functionalizes in [(founding.checkpointed_dropout, False), (founding.checkpointed_dropout, True), (mixed, False)]:
+            torch.compiler.reset()
+            with torch._functorch.config.patch(functionalize_rng_ops=functionalizes):
+                compiled = torch.compile(function, backend="kiln", fullgraph=True)
+                torch.testing.assert_close(observe(compiled), observe(function))
+        stats = kiln.stats()
+        assert stats["compiled_runs"] == 6 and stats["kernel_steps"] == 2, stats
+        assert "aten.sigmoid.default" in stats["fallbacks"]
+    """)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("no code generator for toy") == 1

@@ -1,0 +1,31 @@
+"""AOTAutograd decomposes F.interpolate, so these reach the lowerings only in other graphs."""
+
+import pytest
+import torch
+from harness import randn
+from kiln._fx import GraphCompiler
+from kiln._options import Options
+from torch.fx.experimental.proxy_tensor import make_fx
+
+aten = torch.ops.aten
+CASES = [
+    ("upsample_nearest1d", [7], [17], ()),
+    ("upsample_nearest2d", [5, 6], [10, 18], (2.0, 3.0)),
+    ("_upsample_nearest_exact3d", [3, 8, 5], [4, 3, 9], ()),
+    ("upsample_linear1d", [9], [13], (False, 1.5)),
+    ("upsample_bilinear2d", [5, 9], [12, 4], (True,)),
+    ("upsample_trilinear3d", [3, 4, 5], [6, 4, 2], (False,)),
+    ("upsample_bicubic2d", [6, 7], [11, 5], (False,)),
+]
+
+
+@pytest.mark.parametrize(("name", "before", "after", "settings"), CASES)
+def test_resampling(machine, name, before, after, settings):
+    def both_ways(x, gradient):
+        forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
+        return [forward(x, after, *settings), backward(gradient, after, [2, 3, *before], *settings)]
+
+    args = machine.place([randn(2, 3, *before), randn(2, 3, *after)])
+    compiled = GraphCompiler(Options(), machine.compiler)(make_fx(both_ways)(*args))
+    assert all(is_kernel for _, is_kernel in compiled.program.steps())
+    torch.testing.assert_close(compiled(list(args)), both_ways(*args))

@@ -1,0 +1,59 @@
+"""Where the planner cuts a GPU program into CUDA graphs. No GPU is needed."""
+
+import contextlib
+
+import torch
+from harness import Machine, randn
+from kiln._fx import GraphCompiler
+from kiln._options import Options
+from random_programs.generate import generate
+from torch.fx.experimental.proxy_tensor import make_fx
+
+
+def segments(function, *args):
+    """For each segment, whether it can be captured, and its steps."""
+    graph = make_fx(torch.func.functionalize(function), tracing_mode="symbolic")(*args)
+    program = GraphCompiler(Options(), Machine("emulator").compiler)(graph).program
+    names = ["kernel" if is_kernel else name.split(".")[1] for name, is_kernel in program.steps()]
+    return [(capturable, names[begin:end]) for begin, end, capturable, _ in program.segments()]
+
+
+def test_kernels_and_libraries_share_a_graph():
+    found = segments(lambda x: ((x + 1) @ x).sort()[0].exp(), randn(6, 6))
+    assert found == [(True, ["kernel", "mm", "sort", "kernel"])]
+
+
+def test_draws_reads_and_sizes_from_data_cut_it():
+    def function(x):
+        y = (x @ x).relu()
+        y = (y + torch.rand_like(y)) @ x
+        y = (y * y.sum().item()) @ x
+        return (y > 0).nonzero() + 1
+
+    assert segments(function, randn(6, 6)) == [
+        (True, ["mm", "kernel"]),
+        (False, ["rand_like"]),
+        (True, ["kernel", "mm", "kernel"]),
+        (False, ["read"]),
+        (True, ["kernel", "mm", "kernel"]),
+        (False, ["nonzero", "kernel"]),
+    ]
+
+
+def test_random_programs_are_cut_only_where_they_must_be():
+    seen = set()
+    for program in map(generate, range(10)):
+
+        def with_cut(*args, function=program.function()):
+            first = function(*args)
+            return first, function(*(x + (torch.rand(()) * first[0].sum() > 9).to(x.dtype) for x in args))
+
+        with contextlib.suppress(NotImplementedError):
+            found = segments(with_cut, *(x.clone() for x in program.arguments()))
+        for capturable, steps in found:
+            seen.add(capturable)
+            if capturable:
+                assert len(steps) >= 2 and set(steps) <= {"kernel", "mm", "bmm", "sort"}
+            else:
+                assert "kernel kernel" not in " ".join(steps)
+    assert seen == {False, True}
