@@ -85,7 +85,7 @@ ARCHITECTURES = {
     "densenet": from_timm(lambda: timm.models.DenseNet(growth_rate=8, block_config=(2, 2), num_classes=5)),
     "mlp_mixer": from_timm(lambda: timm.models.MlpMixer(num_classes=5, img_size=32, patch_size=8, num_blocks=1, embed_dim=24, drop_path_rate=0.2)),
     "nfnet": from_timm(lambda: timm.create_model("test_nfnet", num_classes=5)),
-    "poolformer": from_timm(lambda: timm.create_model("poolformer_s12", depths=(1, 1), dims=(8, 16), num_classes=5)),
+    "poolformer": from_timm(lambda: timm.models.MetaFormer(depths=(1, 1), dims=(8, 16), num_classes=5)),
     "lstm": lambda: (Recurrent(), {"ids": tokens()[:, :5]}),
     "unet": lambda: (UNet(), {"x": pixels(16)}),
 }

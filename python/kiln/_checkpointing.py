@@ -70,6 +70,8 @@ def _unwrap_backward(wrapper: Node) -> None:
     if device:
         current = _before(draw, swap_generator_state, device, state, example=state.meta["val"])
         _before(wrapper, swap_generator_state, device, current, example=state.meta["val"])
+    else:
+        state.meta["val"] = state.meta["val"].new_empty(0)
     _replace(wrapper, draw)
 
 

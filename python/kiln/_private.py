@@ -11,7 +11,7 @@ import sympy
 import torch
 import torch._prims.rng_prims
 from torch.fx import GraphModule
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._sympy import functions as _functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -21,6 +21,8 @@ unflatten = _pytree.tree_unflatten
 
 run_and_save_rng_state = torch._prims.rng_prims.run_and_save_rng_state
 run_with_rng_state = torch._prims.rng_prims.run_with_rng_state
+
+without_modes = _python_dispatch._disable_current_modes
 
 # Within this, ops skip autograd and the tracking of views and versions, which AOTAutograd has done.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -49,6 +51,7 @@ class Signature(NamedTuple):
     dropout: int | None  # the position of an attention's dropout probability
     mutates: bool
     shares_memory: bool
+    is_pointwise: bool
 
     def has_effect(self, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
         if self.dropout is None:
@@ -71,6 +74,7 @@ def signature(op: OpOverload) -> Signature:
         or not schema.returns
         or schema.is_mutable,
         dropout=names.index("dropout_p") if is_builtin and "dropout_p" in names else None,
+        is_pointwise=torch.Tag.pointwise in op.tags or schema.name == "aten::floor_divide",
         mutates=schema.is_mutable,
         shares_memory=not is_builtin
         or "unsafe" in schema.name
@@ -78,11 +82,24 @@ def signature(op: OpOverload) -> Signature:
     )
 
 
-def example_result(op: OpOverload, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+def example_result(op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
     """What the op gives for its operands' examples. Only while a graph is being traced."""
     given, named = torch.fx.map_arg((given, named), lambda node: node.meta["val"])  # type: ignore[arg-type]
     with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
         return op(*given, **named)
+
+
+def example_geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """The sizes and strides on the example input, without adding a guard. Data gives a size of 2."""
+
+    def value(number: int | torch.SymInt) -> int:
+        if isinstance(number, int):
+            return number
+        expression, environment = symbolic(number)
+        known = expression.xreplace(environment.backed_var_to_val)
+        return int(known if isinstance(known, int) else known.xreplace(dict.fromkeys(known.free_symbols, 2)))
+
+    return [value(size) for size in tensor.shape], [value(stride) for stride in tensor.stride()]
 
 
 def fastest_entry(op: OpOverload) -> Callable[..., Any]:

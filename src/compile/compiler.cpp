@@ -20,12 +20,12 @@ std::string build_natively(const Unit& unit) {
   return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture) : compile_c(unit.source);
 }
 
-int count_distinct_kernels(const Program& program) {
-  std::set<std::string_view> names;
+std::set<std::string> distinct_kernels(const Program& program) {
+  std::set<std::string> names;
   for (const Step& step : program.steps) {
     if (const auto* launch = std::get_if<Launch>(&step.action)) names.insert(launch->name);
   }
-  return static_cast<int>(names.size());
+  return names;
 }
 
 }  // namespace
@@ -59,6 +59,9 @@ class Compiler::Job {
       if (disk_.is_open()) save(entry);
       finished("cache");
     }
+    for (const std::string& name : distinct_kernels(result_.program)) {
+      ++(fresh_.contains(name) ? result_.kernels_compiled : result_.kernels_reused);
+    }
     result_.cache_warning = disk_.warning();
     return std::move(result_);
   }
@@ -89,7 +92,7 @@ class Compiler::Job {
     }
     const size_t kernel_count = kernels_.size();
     for (const auto& [device, toolchain] : toolchains_) {
-      if (targets_.at(device).is_gpu) request(cuda::copier(), device);
+      if (targets_.at(device).is_gpu && schedule.steps.size() > 1) request(cuda::copier(), device);
     }
     finished("generate");
 
@@ -116,16 +119,15 @@ class Compiler::Job {
   }
 
   void build_kernels() {
-    const KernelStore::Outcome built = compiler_.kernels_.get(requests_, disk_, [&](const Unit& unit) {
+    const auto built = compiler_.kernels_.get(requests_, disk_, [&](const Unit& unit) {
       dump(unit.target.is_gpu ? "kernels.cu" : "kernels.c", [&] { return unit.source; });
     });
     for (size_t k = 0; k < kernels_.size(); ++k) {
-      kernels_[k].launch.binary = built.kernels[k].binary;
-      kernels_[k].launch.name = built.kernels[k].name;
-      binaries_.insert(built.kernels[k].binary.get());
+      kernels_[k].launch.binary = built[k].binary;
+      kernels_[k].launch.name = built[k].name;
+      binaries_.insert(built[k].binary.get());
+ if (!built[k].is_reused) fresh_.insert(built[k].name);
     }
-    result_.kernels_compiled = built.compiled;
-    result_.kernels_reused = built.reused;
   }
 
   // PyTorch's settings act through the lowerings, so the graph covers them.
@@ -147,7 +149,6 @@ class Compiler::Job {
     } catch (const Error&) {
       return false;
     }
-    result_.kernels_reused = count_distinct_kernels(result_.program);
     return true;
   }
 
@@ -189,6 +190,7 @@ class Compiler::Job {
   std::vector<KernelStore::Request> requests_;
   std::vector<plan::ReadyKernel> kernels_;
   std::set<const Binary*> binaries_;
+  std::set<std::string> fresh_;  // the kernels that were compiled just now
   Compilation result_;
   int dumped_ = 0;
 };

@@ -94,9 +94,8 @@ std::shared_ptr<Binary> KernelStore::find_kernel(const std::string& key, const D
   return home ? find_binary(*home, disk) : nullptr;
 }
 
-KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests, DiskCache& disk,
+std::vector<KernelStore::Compiled> KernelStore::get(const std::vector<Request>& requests, DiskCache& disk,
                                       const std::function<void(const Unit&)>& inspect) {
-  Outcome outcome;
   std::unordered_map<std::string, Compiled> distinct;
   std::vector<const Compiled*> answers;
   std::map<std::string, std::vector<Pending>> families;
@@ -109,7 +108,7 @@ KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests, Disk
     answers.push_back(&answer);
     if (!is_new) continue;
     answer = {find_kernel(key, disk), cat("kiln_", source.kind, '_', key.substr(0, 12))};
-    ++(answer.binary ? outcome.reused : outcome.compiled);
+    answer.is_reused = answer.binary != nullptr;
     if (!answer.binary) families[family].push_back({&request, key, answer.name});
   }
 
@@ -130,8 +129,10 @@ KernelStore::Outcome KernelStore::get(const std::vector<Request>& requests, Disk
       disk.put(entry_name(EntryKind::kKernel, kernel.key), binary->id());
     }
   }
-  for (const Compiled* answer : answers) outcome.kernels.push_back(*answer);
-  return outcome;
+  std::vector<Compiled> kernels;
+  kernels.reserve(answers.size());
+  for (const Compiled* answer : answers) kernels.push_back(*answer);
+  return kernels;
 }
 
 }  // namespace kiln

@@ -26,20 +26,16 @@ class KernelStore {
   struct Compiled {
     std::shared_ptr<Binary> binary;
     std::string name;
+    bool is_reused = false;
   };
 
-  struct Outcome {
-    std::vector<Compiled> kernels;  // for each request
-    int compiled = 0;
-    int reused = 0;  // distinct kernels that had been compiled before
-  };
 
   // Makes a unit's machine code. It is called on several threads at once.
   using Toolchain = std::function<std::string(const Unit&)>;
 
   explicit KernelStore(Toolchain toolchain) : toolchain_(std::move(toolchain)) {}
 
-  Outcome get(const std::vector<Request>& requests, DiskCache& disk, const std::function<void(const Unit&)>& inspect);
+  std::vector<Compiled> get(const std::vector<Request>& requests, DiskCache& disk, const std::function<void(const Unit&)>& inspect);
 
   // Null if it is not to be had.
   std::shared_ptr<Binary> find_binary(const std::string& id, const DiskCache& disk);

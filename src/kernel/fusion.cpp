@@ -133,11 +133,7 @@ class Fusion {
 
   void add_kernel(const Node& node) {
     const Target& target = targets_.at(node.device);
-    const Node& domain = node.prim == Prim::kScatter ? *node.operands[1] : node;
-    if (element_count(&domain).is(0)) {
-      if (node.prim == Prim::kScatter) producer_[node.id] = producer_[node.operands[0]->id];
-      return;
-    }
+    if (node.prim != Prim::kScatter && element_count(&node).is(0)) return;
     Kernel kernel = expand(node, target);
     normalize_axes(kernel);
 

@@ -111,6 +111,7 @@ void simplify(ir::Graph& graph) {
     Value value = node.get();
     if (node->prim == Prim::kView) value = simplify_view(*node);
     if (node->prim == Prim::kPointwise) value = simplify_pointwise(*node);
+    if (node->prim == Prim::kScatter && element_count(node->operands[1]).is(0)) value = node->operands[0];
     replacement[node->id] = has_identity(*value) ? value : *seen.insert(value).first;
   }
 }

@@ -177,13 +177,15 @@ void Bindings::conform(int id, const TensorInfo& actual, std::string_view from) 
   const Buffer& buffer = program_.buffers[id];
   Bound& bound = bound_[id];
   const TensorInfo wanted = evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_);
-  if (actual.dtype != wanted.dtype || actual.device != wanted.device ||
+  // Tracing is sometimes wrong about the precision of a result.
+  const bool converts = actual.dtype != wanted.dtype && is_float(actual.dtype) && is_float(wanted.dtype) && !buffer.is_written;
+  if ((actual.dtype != wanted.dtype && !converts) || actual.device != wanted.device ||
       !std::ranges::equal(actual.sizes, wanted.sizes)) {
     fail(Fault::kInput, from, " gave a tensor ", type_text(actual), " where the program expects ",
          type_text(wanted));
   }
   bound.data = actual.data;
-  if (has_layout(actual, wanted, buffer.is_aligned)) return;
+  if (!converts && has_layout(actual, wanted, buffer.is_aligned)) return;
   bound.stand_in = host_.allocate(wanted);
   bound.data = host_.describe(bound.stand_in.handle()).data;
   // A broadcast dimension is copied once.

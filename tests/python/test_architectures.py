@@ -18,8 +18,10 @@ def observe(model, inputs, trains):
     if not trains:
         return [result]
     result.backward(torch.randn(result.shape, device=result.device))
-    gradients = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    return [result, gradients, *(b for b in model.buffers() if b.is_floating_point())]
+    # Through AOTAutograd, a parameter that only an unused result depends on gets zeros, not None.
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    buffers = [result.new_ones(1), *(b for b in model.buffers() if b.is_floating_point())]
+    return [result, *(torch.cat([x.flatten() for x in group]) for group in (gradients, buffers))]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -39,3 +39,20 @@ def test_later_calls_leave_results_alone(machine):
     inputs = machine.place([randn(16, 16) for _ in range(3)])
     results = [compiled(x) for x in inputs]
     torch.testing.assert_close(results, [(x @ x).relu() @ x for x in inputs])
+
+
+def test_strides_follow_the_real_kernel_where_tracing_mispredicts(machine):
+    def function(columns, rows):
+        signed = columns.copysign(rows)
+        return signed + 1, signed[1:], signed.reshape(-1), (columns // rows).t().softmax(0)
+
+    calls = [(randn(n, 3).t(), randn(3, n)) for n in (7, 9)]
+    machine.check_calls(function, calls, dynamic=True)
+
+
+def test_scatter_of_nothing_keeps_its_base(machine):
+    def function(base, rows, x):
+        return base.index_add(0, rows, x) * 2
+
+    args = randn(4, 3, dtype=torch.bfloat16), torch.zeros(0, dtype=torch.int64)
+    machine.check(function, *args, randn(0, 3, dtype=torch.bfloat16))

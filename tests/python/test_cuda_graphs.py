@@ -113,6 +113,9 @@ def test_threads_replay_while_another_draws(models):
     eager, compiled, counts = models
     inputs = [batch() for _ in range(16)]
 
+    with torch.no_grad():
+        compiled(inputs[0])  # Dynamo cannot compile while other threads call
+
     @torch.no_grad()
     def work(x):
         expected = eager(x)

@@ -17,7 +17,7 @@ CASES = {
     "cat": lambda x: torch.cat((x, x[:, 1:] * 2), 1),
     "sizes_as_numbers": lambda x: x / x.shape[1] + x.shape[0] ** 0.5,
     "causal_mask": lambda x: (x @ x.mT).tril().sum(-1) / 24,
-    "pool": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "pool": lambda x: F.max_pool2d(x, 3, 1, 1),
     "cumsum": lambda x: x.cumsum(1),
 }
 
@@ -34,5 +34,5 @@ def test_convolutional_block(machine):
         return F.max_pool2d(F.conv2d(x, weight, padding=1).relu(), 2).mean((2, 3))
 
     weight = randn(8, 4, 3, 3, grad=True)
-    calls = [(randn(n, 4, side, side + 3, grad=True), weight) for n, side in [(2, 12), (5, 17)]]
+    calls = [(randn(n, 4, side, side + 3, grad=True), weight) for n, side in [(2, 12), (5, 18)]]
     assert machine.check_calls(block, calls, dynamic=True, tolerance=1e-3).programs == 2

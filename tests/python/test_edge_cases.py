@@ -1,15 +1,41 @@
+import functools
+
 import kiln
 import pytest
 import torch
 from edge_cases import CASES
-from harness import Counts, observe
+from harness import Counts, observe, run_python
 
 IN_AOT_AUTOGRAD = {
     "gappy_input_keeps_its_layout_after_mutation",
     "unused_draw_still_advances_the_generator",
 }
-# These are about what eager does on the CPU, or would stop the GPU.
-CPU_ONLY = {"raises_index_add_negative_index", "std_at_extreme_scales_and_offsets", "full_precision_island_inside_autocast"}
+# These are about what eager does on the CPU, make CPU tensors, or would stop the GPU.
+CPU_ONLY = {
+    "complex_constant_broadcast_is_real_only",
+    "constant_subgraph_that_evaluates_to_nan",
+    "full_precision_island_inside_autocast",
+    "raises_index_add_negative_index",
+    "std_at_extreme_scales_and_offsets",
+}
+# Some releases of PyTorch get these wrong before any back end sees them, and one of them leaves
+# the thread's dispatcher broken. So a process of its own asks the installed release first.
+IN_SOME_RELEASES = {
+    "function_forward_finishes_its_result_in_place",
+    "function_given_one_tensor_in_two_slots",
+    "per_sample_hessians",
+}
+
+
+@functools.cache
+def pytorch_can_trace(name):
+    source = f"""
+        import torch, edge_cases, harness
+        function, [args] = edge_cases.{name}()
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(*(harness.observe(f, args) for f in (function, compiled)))
+    """
+    return run_python(source).returncode == 0
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -17,6 +43,8 @@ CPU_ONLY = {"raises_index_add_negative_index", "std_at_extreme_scales_and_offset
 def test_edge_case(machine, name, request):
     if name in IN_AOT_AUTOGRAD:
         request.applymarker(pytest.mark.xfail(reason="AOTAutograd's graph is already wrong"))
+    if name in IN_SOME_RELEASES and not pytorch_can_trace(name):
+        pytest.xfail("it fails with backend='aot_eager' too")
     if name in CPU_ONLY and machine.name == "cuda":
         pytest.skip("only for the CPU")
     build, raises_on_call = CASES[name]

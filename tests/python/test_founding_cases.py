@@ -24,8 +24,7 @@ def test_scalar_wave_from_a_warm_cache(real_machine, tmp_path):
         stats = json.loads(done.stdout)
         return stats["compiled_runs"], stats["kernels_compiled"], stats["cache_hits"]
 
-    runs, compiled, hits = run("{}")
-    assert (runs, hits) == (2, 0) and compiled >= 2
+    assert run("{}") == (2, 2, 0)
     assert run('{"cpp_wrapper": true}') == (2, 0, 2)
 
 
@@ -75,4 +74,5 @@ def test_routed_loss(machine):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     counts = Counts.since(before)
     assert (counts.programs, counts.compiled_runs) == (2, 20)
-    assert counts.graph_segments == (3 if machine.name == "cuda" else 0)
+    # Before the effect, between it and the size from data, after that, and in the backward.
+    assert counts.graph_segments == (4 if machine.name == "cuda" else 0)

@@ -127,6 +127,20 @@ Term as_strided(const Args& a) {
   return view(storage, a.shape(), {position});
 }
 
+// The inverse of as_strided, where no two elements of the view share a place.
+Term put_strided(const Args& a) {
+  const Layout& own = a.importer().layout(a.at(0).number);
+  const Term part = cast(a.tensor(1), a.dtype());
+  const Expr position = dot(a.context(), a.indices(part->shape), a.sizes(3)) + (a.has(4) ? a.size(4) : own.offset);
+  // This refuses a base whose storage is more than itself, or starts elsewhere.
+  const Term storage = a.importer().storage(a.at(0).number, true);
+  if (storage->shape[0] != element_count(a.tensor(0)) || !is_dense(own.sizes, own.strides) || !is_non_overlapping(part->shape, a.sizes(3)) ||
+      !sym::is_nonnegative(position) || !sym::is_less(position, storage->shape[0])) {
+    throw Unsupported{"it may overlap itself or reach past its operand"};
+  }
+  return view(scatter(storage, part, {position}, {}), a.shape(), {dot(a.context(), a.indices(a.shape()), own.strides)});
+}
+
 Term zeros(const Args& a) { return a.constant(a.dtype(), 0, a.shape()); }
 
 // Registers view ops, and the twins that copy: `select.int` and `select_copy.int`.
@@ -180,6 +194,7 @@ void add_views(Registry& ops) {
         diagonal_map(a.indices(a.shape()), a.integer(1), a.dim(2, x->rank()), a.dim(3, x->rank())));
   });
 
+  ops.add("as_strided_scatter", put_strided);
   ops.add("slice_scatter", [](const Args& a) { return put_slice(a, a.tensor(0), a.tensor(1)); });
   ops.add("slice_backward", [](const Args& a) { return put_slice(a, zeros(a), a.tensor(0)); });
   ops.add("select_scatter",

@@ -1,0 +1,88 @@
+"""Gives a traced graph the strides that eager would have.
+
+Tracing predicts some pointwise ops' strides from a decomposition, which can favour another operand
+than the real kernel does. Where operands disagree, this asks the real kernel, on tiny tensors.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from kiln import _private
+
+
+def _order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The dimensions that have neighbours, counted from the end, outermost first."""
+    spread = [dim for dim in range(-len(sizes), 0) if sizes[dim] > 1 and strides[dim]]
+    return sorted(spread, key=lambda dim: -strides[dim])
+
+
+def _order_of(tensor: torch.Tensor) -> list[int]:
+    return _order(*_private.example_geometry(tensor))
+
+
+def _tiny(value: Any) -> Any:
+    value = value.meta["val"] if isinstance(value, Node) else value
+    if not isinstance(value, torch.Tensor):
+        return 1 if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+    sizes = [min(size, 2) for size in _private.example_geometry(value)[0]]
+    strides = [0] * len(sizes)
+    for rank, dim in enumerate(reversed(_order_of(value))):
+        strides[dim] = 2**rank
+    return torch.ones(2 ** len(sizes), dtype=value.dtype, device="cpu").as_strided(sizes, strides)
+
+
+def _corrected(node: Node) -> torch.Tensor | None:
+    example = node.meta.get("val")
+    op: Any = node.target
+    if not isinstance(op, _private.OpOverload) or not _private.signature(op).is_pointwise:
+        return None
+    operands = [other.meta.get("val") for other in node.all_input_nodes]
+    operands = [x for x in operands if isinstance(x, torch.Tensor) and x.dim() > 1]
+    if len(operands) < 2 or not isinstance(example, torch.Tensor):
+        return None
+    predicted = _order_of(example)
+    if all(order == [dim for dim in predicted if dim in order] for order in map(_order_of, operands)):
+        return None
+    try:
+        with _private.without_modes():
+            real = _order_of(op(*map(_tiny, node.args), **{k: _tiny(v) for k, v in node.kwargs.items()}))
+    except (RuntimeError, TypeError):  # no CPU kernel for these types
+        return None
+    if real == predicted or sorted(real) != sorted(predicted):
+        return None
+    rank = example.dim()
+    order = [dim + rank for dim in range(-rank, 0) if dim not in real] + [dim + rank for dim in real]
+    return _private.example_result(torch.ops.aten.empty_permuted.default, (list(example.shape), order), {"dtype": example.dtype, "device": example.device})  # type: ignore[no-any-return]
+
+
+def _retrace(node: Node, before: dict[Node, Any]) -> None:
+    """Brings the example of a node up to date with its operands'."""
+    op: Any = node.target
+    is_pure = isinstance(op, _private.OpOverload) and not _private.signature(op).mutates
+    if (is_pure or op is operator.getitem) and "unbacked_bindings" not in node.meta:
+        try:
+            example = _private.example_result(op, node.args, node.kwargs)
+            before[node], node.meta["val"] = node.meta.get("val"), example
+        except (RuntimeError, ValueError):
+            # A view that only the predicted strides allow. Eager's reshape would have copied.
+            source: Any = node.args[0]
+            with node.graph.inserting_before(node):
+                copy = node.graph.call_function(torch.ops.aten.clone.default, (source,))
+            copy.meta["val"] = before[source]
+            node.replace_input_with(source, copy)
+
+
+def correct_strides(module: GraphModule) -> None:
+    before: dict[Node, Any] = {}
+    for node in list(module.graph.nodes):
+        if node.op != "call_function":
+            continue
+        if before and any(operand in before for operand in node.all_input_nodes):
+            _retrace(node, before)
+        if (example := _corrected(node)) is not None:
+            before.setdefault(node, node.meta["val"])
+            node.meta["val"] = example
