@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(kiln LANGUAGES C CXX)
 
 option(KILN_TESTS "Build the C++ tests" OFF)
+option(KILN_SANITIZE "Build with ASan and UBSan" OFF)
 option(KILN_PYTHON "Build the Python extension" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,6 +15,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(KILN_WARNINGS -Wall -Wextra -Wno-missing-field-initializers
     $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict -Wno-maybe-uninitialized>)
+
+if(KILN_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

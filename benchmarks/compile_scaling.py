@@ -3,10 +3,10 @@
 import argparse
 
 import kiln
-from kiln._fx import GraphCompiler
-from kiln._options import Options
 import torch
 import torch.nn.functional as F
+from kiln._fx import GraphCompiler
+from kiln._options import Options
 from results import own_stages
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -1,4 +1,4 @@
-"""Programs of kinds that compilers get wrong. Each gives a function and the arguments of its calls."""
+"""Programs of kinds that compilers get wrong. Each gives a function and its calls' arguments."""
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,7 @@ def long_row(values, dtype=torch.float32):
 @case()
 def delay_line_shift_keeps_its_snapshot():
     """A copy taken before an overlapping write holds the old values."""
+
     def f(history, newest):
         older = history[:-2].clone()
         history[2:] = older
@@ -40,6 +41,7 @@ def delay_line_shift_keeps_its_snapshot():
 @case()
 def neutral_arithmetic_returns_new_storage():
     """Scaling by one or subtracting zero gives a new tensor, which the caller may overwrite."""
+
     def f(a, b):
         scaled, shifted = a * 1.0, b - 0
         torch._dynamo.graph_break()  # what follows stands for the caller
@@ -53,6 +55,7 @@ def neutral_arithmetic_returns_new_storage():
 @case()
 def gappy_input_keeps_its_layout_after_mutation():
     """Updating a stepped input in place does not change what a later as_strided reads."""
+
     def f(v):
         v.mul_(-2)
         return v.as_strided((4,), (3,)).clone()
@@ -63,6 +66,7 @@ def gappy_input_keeps_its_layout_after_mutation():
 @case()
 def binary_ops_follow_first_operand_layout():
     """With a column-major first operand, these results are column-major too."""
+
     def f(col, row):
         return col.copysign(row), col // (row.abs() + 0.5)
 
@@ -72,6 +76,7 @@ def binary_ops_follow_first_operand_layout():
 @case()
 def float_floor_divide_just_below_an_integer():
     """A quotient slightly under a whole number floors downward, even if a / b rounds up to it."""
+
     def f(value, width):
         return value // width, value % width
 
@@ -82,6 +87,7 @@ def float_floor_divide_just_below_an_integer():
 @case()
 def narrow_ints_wrap_before_widening():
     """8-bit arithmetic wraps at 8 bits even when the next op widens it."""
+
     def f(u, s):
         return (u * 3 + u).to(torch.int32), (s - 100).long()
 
@@ -94,6 +100,7 @@ def narrow_ints_wrap_before_widening():
 @case()
 def shift_counts_at_and_past_the_word_width():
     """Oversized shifts empty the word (or fill it with the sign); the count is not taken modulo."""
+
     def f(word, count):
         return word << count, word >> count
 
@@ -106,6 +113,7 @@ def shift_counts_at_and_past_the_word_width():
 @case()
 def adding_positive_zero_clears_negative_zero():
     """-0.0 + 0.0 is +0.0, so that addition cannot be dropped."""
+
     def f(x):
         z = x.trunc()
         cleared = z + torch.zeros_like(x)
@@ -117,6 +125,7 @@ def adding_positive_zero_clears_negative_zero():
 @case()
 def constant_subgraph_that_evaluates_to_nan():
     """A NaN that arises from constants alone compiles and propagates."""
+
     def f(x):
         undefined = torch.full((4, 3), 0.5).log().acosh()
         return undefined.softmax(1), torch.maximum(x, undefined), torch.fmax(x, undefined)
@@ -127,6 +136,7 @@ def constant_subgraph_that_evaluates_to_nan():
 @case()
 def half_overflow_is_seen_by_later_ops():
     """A float16 product that overflows is infinite for every consumer, not only when stored."""
+
     def f(a, b):
         product = a * b
         ok = product.isfinite()
@@ -137,7 +147,8 @@ def half_overflow_is_seen_by_later_ops():
 
 @case()
 def python_modulus_is_rounded_to_the_tensor_dtype():
-    """For 16-bit floats on CPU the scalar divisor is rounded first, so exact multiples leave zero."""
+    """For 16-bit floats on CPU the divisor is rounded first, so exact multiples leave zero."""
+
     def f(x):
         return x % 0.3, x.fmod(0.3)
 
@@ -147,6 +158,7 @@ def python_modulus_is_rounded_to_the_tensor_dtype():
 @case()
 def argmax_picks_first_nan_then_first_tie():
     """NaN beats every number, and among equals the lowest index wins."""
+
     def f(x):
         y = x.sqrt()
         return y.argmax(1), y.argmin(1), y.max(1).indices
@@ -162,6 +174,7 @@ def argmax_picks_first_nan_then_first_tie():
 @case()
 def cat_ignores_a_rank_one_empty_placeholder():
     """A shape-(0,) operand is skipped whatever the other ranks are, with a negative dim too."""
+
     def f(past, fresh):
         joined = torch.cat((past, fresh), -3)
         return joined, joined.sum(-3)
@@ -172,6 +185,7 @@ def cat_ignores_a_rank_one_empty_placeholder():
 @case()
 def augmented_assignment_with_repeated_rows():
     """The right side is read in full first, so a row named three times is updated once."""
+
     def f(table):
         rows = [1, 1, 1]
         table[rows] *= table[rows]
@@ -183,6 +197,7 @@ def augmented_assignment_with_repeated_rows():
 @case()
 def negative_indices_count_from_the_end():
     """Negative indices wrap whether they are literals or arrive in a tensor."""
+
     def f(x, picks):
         return x[:, [-2]] * 2, x[..., picks]
 
@@ -192,6 +207,7 @@ def negative_indices_count_from_the_end():
 @case(raises_on_call=1)
 def raises_index_add_negative_index():
     """index_add does not wrap: the second call must raise."""
+
     def f(acc, rows, delta):
         return acc.index_add(0, rows, delta).tanh()
 
@@ -201,6 +217,7 @@ def raises_index_add_negative_index():
 @case()
 def std_at_extreme_scales_and_offsets():
     """float32 std neither underflows, overflows nor cancels where CPU eager does not."""
+
     def f(x, unit):
         spread = x.std(-1)
         return spread, spread.detach() / unit
@@ -216,6 +233,7 @@ def std_at_extreme_scales_and_offsets():
 @case()
 def avg_pool_gradient_of_overhanging_window():
     """Backward divides a clipped ceil_mode window by the same count as forward."""
+
     def f(img):
         return F.avg_pool2d(img, (4, 3), stride=(3, 2), ceil_mode=True)
 
@@ -225,6 +243,7 @@ def avg_pool_gradient_of_overhanging_window():
 @case()
 def reflect_pad_gradient_with_a_cropped_side():
     """Reflection on some edges and cropping on others sends gradient to the right pixels."""
+
     def f(img):
         return F.pad(img, (2, -2, -1, 3), mode="reflect").square()
 
@@ -234,6 +253,7 @@ def reflect_pad_gradient_with_a_cropped_side():
 @case()
 def symbolic_length_times_a_fraction():
     """A symbolic size times a float scale floors as the same product does in doubles."""
+
     def f(wave):
         return F.interpolate(wave, scale_factor=1 / 300, mode="nearest")
 
@@ -243,6 +263,7 @@ def symbolic_length_times_a_fraction():
 @case()
 def changing_python_float_is_never_stale():
     """Each call uses its own float argument, forward and backward."""
+
     def f(x, cap):
         return x.clamp(-cap, cap) * x.sigmoid()
 
@@ -252,6 +273,7 @@ def changing_python_float_is_never_stale():
 @case()
 def columns_of_nonzero_drive_a_scatter():
     """Each column of nonzero's result is read with its real strides, for any number of hits."""
+
     def f(tokens, vocab):
         hits = (tokens[:, None] == vocab).nonzero()
         ids = torch.full_like(tokens, -1)
@@ -265,6 +287,7 @@ def columns_of_nonzero_drive_a_scatter():
 @case()
 def custom_op_reads_a_copy_of_what_it_writes():
     """A copy handed to a mutating op stays separate from the buffer that the op writes."""
+
     @torch.library.custom_op("reports::overwrite_with_triple", mutates_args=("target",))
     def overwrite_with_triple(target: torch.Tensor, source: torch.Tensor) -> None:
         target.zero_()
@@ -280,6 +303,7 @@ def custom_op_reads_a_copy_of_what_it_writes():
 @case()
 def function_given_one_tensor_in_two_slots():
     """The gradients returned for both slots are summed into the shared input."""
+
     class Damped(torch.autograd.Function):
         @staticmethod
         def forward(ctx, amplitude, rate):
@@ -301,6 +325,7 @@ def function_given_one_tensor_in_two_slots():
 @case()
 def function_forward_finishes_its_result_in_place():
     """In-place steps on forward's own temporary do not cut the result off from backward."""
+
     class Affine(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, shift):
@@ -321,6 +346,7 @@ def function_forward_finishes_its_result_in_place():
 @case()
 def per_sample_hessians():
     """vmap over forward-over-reverse differentiation compiles and matches."""
+
     def energy(p):
         return p.logsumexp(0) + p[0] * p[-1] ** 2
 
@@ -332,7 +358,8 @@ def per_sample_hessians():
 
 @case()
 def recomputed_dropout_replays_its_mask():
-    """Backward's recomputation draws the mask forward drew: x.grad is zero exactly where the output is."""
+    """Backward draws the mask that forward drew: x.grad is zero exactly where the output is."""
+
     def block(x):
         return F.dropout(x.exp(), 0.4, training=True).square()
 
@@ -345,6 +372,7 @@ def recomputed_dropout_replays_its_mask():
 @case()
 def unused_draw_still_advances_the_generator():
     """Discarding a random tensor does not change the values of the next draw."""
+
     def f(x):
         torch.rand_like(x)
         return x + torch.rand_like(x)
@@ -355,6 +383,7 @@ def unused_draw_still_advances_the_generator():
 @case()
 def complex_constant_broadcast_is_real_only():
     """Adding a broadcast complex constant with no imaginary part leaves imaginary parts alone."""
+
     def f(z):
         return z + torch.full((z.shape[0], 1), 2.5, dtype=z.dtype)
 
@@ -364,6 +393,7 @@ def complex_constant_broadcast_is_real_only():
 @case()
 def full_precision_island_inside_autocast():
     """A matmul with autocast switched off stays float32 in backward too."""
+
     def f(x, body, router):
         with torch.autocast("cpu", dtype=torch.bfloat16):
             hidden = x @ body

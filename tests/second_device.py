@@ -42,7 +42,9 @@ def to_toy(host):
     pointer_of = ctypes.pythonapi.PyCapsule_GetPointer
     pointer_of.restype, pointer_of.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
     # The device's type follows the data pointer.
-    ctypes.c_int32.from_address(pointer_of(capsule, b"dltensor") + 8).value = DLPACK_EXTENSION_DEVICE
+    ctypes.c_int32.from_address(
+        pointer_of(capsule, b"dltensor") + 8
+    ).value = DLPACK_EXTENSION_DEVICE
     return torch._C._from_dlpack(capsule)
 
 
@@ -53,7 +55,9 @@ def to_host(value):
         return value
     if not value.numel():
         return torch.empty(value.shape, dtype=value.dtype)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    span = 1 + sum(
+        (size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True)
+    )
     memory = (ctypes.c_char * (span * value.element_size())).from_address(value.data_ptr())
     return torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride())
 
@@ -82,7 +86,9 @@ def register_everywhere():
         if name.startswith("aten::") and (has("CPU") or name == "aten::_copy_from"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            library.impl(op, lambda *args, op=op, **kwargs: run_on_host(op, *args, **kwargs), "PrivateUse1")
+            library.impl(
+                op, lambda *args, op=op, **kwargs: run_on_host(op, *args, **kwargs), "PrivateUse1"
+            )
     return library
 
 

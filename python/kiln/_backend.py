@@ -66,8 +66,14 @@ class Backend:
         def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
             _strides.correct_strides(graph)
             placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
-            stable.update(placeholders[k].name for k in _private.stable_inputs() if k < len(placeholders))
-            saved = [k for k, node in enumerate(results) if isinstance(node, Node) and _SAVED in node.meta]
+            stable.update(
+                placeholders[k].name for k in _private.stable_inputs() if k < len(placeholders)
+            )
+            saved = [
+                k
+                for k, node in enumerate(results)
+                if isinstance(node, Node) and _SAVED in node.meta
+            ]
             compiled = compile_graph(graph, Boundary(stable=stable, any_layout=saved))
             for k in saved:
                 if results[k].op != "placeholder":

@@ -52,7 +52,8 @@ def _replace(old: Node, new: Node) -> None:
 
 
 def _unwrap_forward(wrapper: Node) -> None:
-    saved, result = sorted(wrapper.users, key=lambda user: user.args[1] != 0)
+    users: dict[Any, Node] = {user.args[1]: user for user in wrapper.users}
+    saved, result = users[0], users[1]
     draw, device = _unwrap(wrapper, *wrapper.args)
     example = saved.meta["val"]
     if device:

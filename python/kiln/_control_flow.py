@@ -6,11 +6,15 @@ from typing import Any
 Subprogram = Callable[[list[Any]], list[Any]]
 
 
-def _cond(condition: Any, if_true: Subprogram, if_false: Subprogram, operands: Sequence[Any]) -> list[Any]:
+def _cond(
+    condition: Any, if_true: Subprogram, if_false: Subprogram, operands: Sequence[Any]
+) -> list[Any]:
     return (if_true if condition else if_false)([*operands])
 
 
-def _while_loop(condition: Subprogram, body: Subprogram, carried: Sequence[Any], fixed: Sequence[Any]) -> list[Any]:
+def _while_loop(
+    condition: Subprogram, body: Subprogram, carried: Sequence[Any], fixed: Sequence[Any]
+) -> list[Any]:
     if not condition([*carried, *fixed])[0]:
         return [value.clone() if hasattr(value, "clone") else value for value in carried]
     values = body([*carried, *fixed])

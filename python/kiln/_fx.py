@@ -47,7 +47,9 @@ class GraphCompiler:
         """The graph must be functional, and have example values."""
         number = next(_program_numbers)
         start = time.perf_counter()
-        graph = GraphImporter(module, boundary or Boundary(), self.native.emulates_gpu, self.makes_draws)
+        graph = GraphImporter(
+            module, boundary or Boundary(), self.native.emulates_gpu, self.makes_draws
+        )
         seconds = time.perf_counter() - start
         graph.compile_subgraphs(self)
         program = self.native.compile(
@@ -68,10 +70,14 @@ class GraphCompiler:
         return compiled
 
 
-def _report(number: int, program: _native.Program, graph: GraphImporter, seconds: list[tuple[str, float]]) -> None:
+def _report(
+    number: int, program: _native.Program, graph: GraphImporter, seconds: list[tuple[str, float]]
+) -> None:
     steps = program.steps()
     kernels = sum(is_kernel for _, is_kernel in steps)
-    fallbacks = [name for name, is_kernel in steps if not is_kernel and not name.startswith("kiln.")]
+    fallbacks = [
+        name for name, is_kernel in steps if not is_kernel and not name.startswith("kiln.")
+    ]
     _stats.count("programs")
     _stats.count("kernels_compiled", program.kernels_compiled)
     _stats.count("cache_hits", program.kernels_reused)
@@ -81,11 +87,21 @@ def _report(number: int, program: _native.Program, graph: GraphImporter, seconds
     if program.cache_warning:
         _environment.warn_once(program.cache_warning)
     for device in graph.foreign_devices:
-        _environment.warn_once(f"Kiln has no code generator for {device} devices, so their ops run in PyTorch's own kernels.")
+        _environment.warn_once(
+            f"Kiln has no code generator for {device} devices, so their ops run in PyTorch."
+        )
     total = sum(part for _, part in seconds)
-    log.info("program %d: %d kernel steps and %d calls to PyTorch, in %.2f s", number, kernels, len(fallbacks), total)
+    log.info(
+        "program %d: %d kernel steps and %d calls to PyTorch, in %.2f s",
+        number,
+        kernels,
+        len(fallbacks),
+        total,
+    )
     refusals = dict.fromkeys(graph.native.refusals)
-    unlowered = set(fallbacks).difference(_native.lowered_ops()) if log.isEnabledFor(logging.INFO) else ()
+    unlowered = (
+        set(fallbacks).difference(_native.lowered_ops()) if log.isEnabledFor(logging.INFO) else ()
+    )
     for op, reason in [*refusals, *((op, "it has no lowering") for op in sorted(unlowered))]:
         log.info("program %d: %s goes to PyTorch: %s", number, op, reason)
     log.debug("program %d:\n%s", number, program)

@@ -50,7 +50,10 @@ def resident_threads() -> dict[int, int]:
     if not torch.cuda.is_initialized() or torch.version.cuda is None:
         return {}
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return {k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor for k, gpu in enumerate(gpus)}
+    return {
+        k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor
+        for k, gpu in enumerate(gpus)
+    }
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ class Boundary:
 class GraphImporter:
     """Imports one graph."""
 
-    def __init__(self, module: GraphModule, boundary: Boundary, emulates_gpu: bool, makes_draws: bool) -> None:
+    def __init__(
+        self, module: GraphModule, boundary: Boundary, emulates_gpu: bool, makes_draws: bool
+    ) -> None:
         self.native = _native.Importer(
             default_float=_DTYPE_CODES[torch.get_default_dtype()],
             deterministic=torch.are_deterministic_algorithms_enabled(),
@@ -173,7 +178,11 @@ class GraphImporter:
         if is_number and not matters and self._symbols.are_known(example):
             self._values[node] = example
             return
-        if example is _UNKNOWN and node.users and all(u.target is operator.getitem for u in node.users):
+        if (
+            example is _UNKNOWN
+            and node.users
+            and all(u.target is operator.getitem for u in node.users)
+        ):
             example = _gathered_from_users(node)
         name, function, arguments, traits = self._op(node) if is_op else self._other(node)
         examples = list(_leaves(example))
@@ -192,6 +201,18 @@ class GraphImporter:
             for item, handle in zip(examples, handles, strict=True)
         )
         self._values[node] = _shaped_like(example, values)
+        if isinstance(example, torch.Tensor) and (offset := self._new_offset(node, example)):
+            self.native.add_call("aten.sym_storage_offset.default", -1, handles, [offset], True)
+
+    def _new_offset(self, node: Node, example: torch.Tensor) -> _native.Size | None:
+        """A view at a position from data has a size of its own for where it starts."""
+        offset: Any = example.storage_offset()
+        bound = node.meta.get("unbacked_bindings") or {}
+        if isinstance(offset, torch.SymInt) and any(
+            "storage_offset" in str(path) for path in bound.values()
+        ):
+            return self._symbols.bound_by(offset)
+        return None
 
     def _op(self, node: Node) -> tuple[str, int, list[Any], dict[str, bool]]:
         op = _private.signature(node.target)
@@ -209,7 +230,7 @@ class GraphImporter:
             or "unbacked_bindings" in node.meta,
             "mutates": op.mutates,
             "shares_memory": op.shares_memory,
-            "may_lower": not named.get("pin_memory"),
+            "may_lower": not named.get("pin_memory") and not node.meta.get("unbacked_bindings"),
         }
         return op.name, self._functions[node.target], self._argument(arguments), traits
 

@@ -18,7 +18,13 @@ class Size:
 
 class Importer:
     def __init__(
-        self, default_float: int, deterministic: bool, allows_tf32: bool, emulates_gpu: bool, resident_threads: dict[int, int]) -> None: ...
+        self,
+        default_float: int,
+        deterministic: bool,
+        allows_tf32: bool,
+        emulates_gpu: bool,
+        resident_threads: dict[int, int],
+    ) -> None: ...
     def constant_size(self, value: int, /) -> Size: ...
     def new_size(self, lo: int, hi: int, hint: int, /) -> Size: ...
     def add_input(self, type: Any, order: Sequence[int], stable: bool, /) -> Argument: ...
@@ -66,7 +72,10 @@ class Compiler:
         services: ModuleType,
         constants: list[Any],
         cpu_threads: int,
-        dump_prefix: str, cache_folder: str, cache_bytes: int, cuda_graphs: bool,
+        dump_prefix: str,
+        cache_folder: str,
+        cache_bytes: int,
+        cuda_graphs: bool,
     ) -> Program: ...
 
 def compile_cuda(source: str, architecture: int, /) -> bytes: ...

@@ -56,7 +56,9 @@ class Signature(NamedTuple):
     def has_effect(self, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
         if self.dropout is None:
             return self.may_have_effect
-        probability = given[self.dropout] if self.dropout < len(given) else named.get("dropout_p", 0)
+        probability = (
+            given[self.dropout] if self.dropout < len(given) else named.get("dropout_p", 0)
+        )
         return bool(probability != 0)
 
 
@@ -84,20 +86,24 @@ def signature(op: OpOverload) -> Signature:
 
 def example_result(op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
     """What the op gives for its operands' examples. Only while a graph is being traced."""
-    given, named = torch.fx.map_arg((given, named), lambda node: node.meta["val"])  # type: ignore[arg-type]
+    given, named = torch.fx.map_arg((given, named), lambda node: node.meta["val"])
     with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
         return op(*given, **named)
 
 
 def example_geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
-    """The sizes and strides on the example input, without adding a guard. Data gives a size of 2."""
+    """The sizes and strides on the example input, with no guard. Data gives a size of 2."""
 
     def value(number: int | torch.SymInt) -> int:
         if isinstance(number, int):
             return number
         expression, environment = symbolic(number)
         known = expression.xreplace(environment.backed_var_to_val)
-        return int(known if isinstance(known, int) else known.xreplace(dict.fromkeys(known.free_symbols, 2)))
+        return int(
+            known
+            if isinstance(known, int)
+            else known.xreplace(dict.fromkeys(known.free_symbols, 2))
+        )
 
     return [value(size) for size in tensor.shape], [value(stride) for stride in tensor.stride()]
 
@@ -134,7 +140,9 @@ def integer_facts(expression: Any, environment: Any) -> tuple[float, float, int 
 
 def without_floors_of_one(expression: Any) -> Any:
     def is_floor(part: Any) -> bool:
-        return INTEGER_FUNCTIONS.get(type(part)) == "max" and len(part.args) == 2 and part.args[0] == 1
+        return (
+            INTEGER_FUNCTIONS.get(type(part)) == "max" and len(part.args) == 2 and part.args[0] == 1
+        )
 
     return expression.replace(is_floor, lambda part: part.args[1])
 
@@ -146,8 +154,17 @@ def as_arithmetic(condition: Any) -> Any:
         return _functions.Min(_functions.Max(x, 0, evaluate=False), 1, evaluate=False)
 
     if isinstance(condition, sympy.Rel) and all(side.is_integer for side in condition.args):
-        above, below = clamped(condition.lhs - condition.rhs), clamped(condition.rhs - condition.lhs)
-        by_operator = {">": above, "<": below, ">=": 1 - below, "<=": 1 - above, "!=": above + below}
+        above, below = (
+            clamped(condition.lhs - condition.rhs),
+            clamped(condition.rhs - condition.lhs),
+        )
+        by_operator = {
+            ">": above,
+            "<": below,
+            ">=": 1 - below,
+            "<=": 1 - above,
+            "!=": above + below,
+        }
         return by_operator.get(condition.rel_op, 1 - above - below)
     if isinstance(condition, sympy.Piecewise) and condition.args[1:] == ((0, True),):
         value, flag = condition.args[0]
@@ -238,7 +255,9 @@ def _tracing_settings() -> Iterator[None]:
     try:
         # The first two would leave eager's stream of random numbers. The partitioner's CSE imports
         # most of Inductor, and Kiln has its own.
-        with config.patch(functionalize_rng_ops=False, graphsafe_rng_functionalization=False, cse=False):
+        with config.patch(
+            functionalize_rng_ops=False, graphsafe_rng_functionalization=False, cse=False
+        ):
             yield
     finally:
         if collects:

@@ -1,7 +1,7 @@
 """Gives a traced graph the strides that eager would have.
 
-Tracing predicts some pointwise ops' strides from a decomposition, which can favour another operand
-than the real kernel does. Where operands disagree, this asks the real kernel, on tiny tensors.
+Tracing predicts some ops' strides from a decomposition, which can follow another operand than the
+real kernel does. Where that could show, this asks the real kernel, on tiny tensors.
 """
 
 import operator
@@ -12,6 +12,25 @@ import torch
 from torch.fx import GraphModule, Node
 
 from kiln import _private
+
+_EDITING_A_COPY = frozenset(
+    (
+        "flip",
+        "index_add",
+        "index_copy",
+        "index_fill",
+        "index_put",
+        "index_reduce",
+        "masked_fill",
+        "masked_scatter",
+        "roll",
+        "scatter",
+        "scatter_add",
+        "scatter_reduce",
+        "tril",
+        "triu",
+    )
+)
 
 
 def _order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -24,8 +43,8 @@ def _order_of(tensor: torch.Tensor) -> list[int]:
     return _order(*_private.example_geometry(tensor))
 
 
-def _tiny(value: Any) -> Any:
-    value = value.meta["val"] if isinstance(value, Node) else value
+def _tiny(node: Node) -> Any:
+    value = node.meta["val"]
     if not isinstance(value, torch.Tensor):
         return 1 if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
     sizes = [min(size, 2) for size in _private.example_geometry(value)[0]]
@@ -35,28 +54,43 @@ def _tiny(value: Any) -> Any:
     return torch.ones(2 ** len(sizes), dtype=value.dtype, device="cpu").as_strided(sizes, strides)
 
 
-def _corrected(node: Node) -> torch.Tensor | None:
+def _is_doubtful(node: Node, predicted: list[int]) -> bool:
+    op: Any = node.target
+    examples = (other.meta.get("val") for other in node.all_input_nodes)
+    orders = (_order_of(x) for x in examples if isinstance(x, torch.Tensor) and x.dim() > 1)
+    if op.overloadpacket.__name__ in _EDITING_A_COPY:
+        order = next(orders, [])
+        return order != sorted(order)
+    return any(order != [dim for dim in predicted if dim in order] for order in orders)
+
+
+def _corrected(node: Node) -> Any:
     example = node.meta.get("val")
     op: Any = node.target
-    if not isinstance(op, _private.OpOverload) or not _private.signature(op).is_pointwise:
+    if not isinstance(op, _private.OpOverload) or not isinstance(example, torch.Tensor):
         return None
-    operands = [other.meta.get("val") for other in node.all_input_nodes]
-    operands = [x for x in operands if isinstance(x, torch.Tensor) and x.dim() > 1]
-    if len(operands) < 2 or not isinstance(example, torch.Tensor):
+    combines = _private.signature(op).is_pointwise and len(node.all_input_nodes) > 1
+    if example.dim() < 2 or not (combines or op.overloadpacket.__name__ in _EDITING_A_COPY):
         return None
     predicted = _order_of(example)
-    if all(order == [dim for dim in predicted if dim in order] for order in map(_order_of, operands)):
+    if not _is_doubtful(node, predicted):
         return None
     try:
         with _private.without_modes():
-            real = _order_of(op(*map(_tiny, node.args), **{k: _tiny(v) for k, v in node.kwargs.items()}))
-    except (RuntimeError, TypeError):  # no CPU kernel for these types
+            given, named = torch.fx.map_arg((node.args, node.kwargs), _tiny)
+            real = _order_of(op(*given, **named))
+    except (RuntimeError, TypeError, IndexError):  # the op does not take such tensors on a CPU
         return None
     if real == predicted or sorted(real) != sorted(predicted):
         return None
     rank = example.dim()
-    order = [dim + rank for dim in range(-rank, 0) if dim not in real] + [dim + rank for dim in real]
-    return _private.example_result(torch.ops.aten.empty_permuted.default, (list(example.shape), order), {"dtype": example.dtype, "device": example.device})  # type: ignore[no-any-return]
+    order = [dim + rank for dim in range(-rank, 0) if dim not in real] + [
+        dim + rank for dim in real
+    ]
+    where = {"dtype": example.dtype, "device": example.device}
+    return _private.example_result(
+        torch.ops.aten.empty_permuted.default, (list(example.shape), order), where
+    )
 
 
 def _retrace(node: Node, before: dict[Node, Any]) -> None:

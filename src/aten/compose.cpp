@@ -64,12 +64,14 @@ Term scatter_reduce(const Args& a, Reducer reducer, Term base, Term updates, Exp
                     const std::vector<ir::Indirect>& indirect) {
   DType wide = math_type(base->dtype);
   if (wide == DType::kBool || (a.targets_gpu() && bytes_of(wide) < 4)) wide = DType::kI32;
-  if (a.targets_gpu() && is_float(wide) && (reducer == Reducer::kSum || reducer == Reducer::kProd)) {
+  if (a.targets_gpu() && is_float(wide) &&
+      (reducer == Reducer::kSum || reducer == Reducer::kProd)) {
     if (a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
     // Atomic updates come in any order. In float64 the order no longer shows in the rounded result.
     wide = DType::kF64;
   }
-  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, reducer), base->dtype);
+  return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, reducer),
+              base->dtype);
 }
 
 Argument library_operand(Term x, Exprs strides) {

@@ -173,7 +173,10 @@ bool Importer::add_write(const Call& call) {
 }
 
 void Importer::read_number(int handle, Expr size) {
-  emit_call({.name = std::string(builtin::kRead), .arguments = {in_memory(handle, false)}, .has_effect = true, .borrows = true},
+  emit_call({.name = std::string(builtin::kRead),
+             .arguments = {in_memory(handle, false)},
+             .has_effect = true,
+             .borrows = true},
             {TensorType{.number = size}});
 }
 
@@ -181,10 +184,15 @@ void Importer::read_number(int handle, Expr size) {
 bool Importer::add_scalar_step(Call& call, const ResultTypes& results) {
   if (call.name == "aten._assert_tensor_metadata.default") return true;
   if (call.name == "aten._assert_scalar.default" && call.arguments[0].expr) {
-    emit_call({.name = std::string(builtin::kAssert), .arguments = std::move(call.arguments), .has_effect = true}, {});
+    emit_call({.name = std::string(builtin::kAssert),
+               .arguments = std::move(call.arguments),
+               .has_effect = true},
+              {});
     return true;
   }
-  if (call.name != "aten._local_scalar_dense.default" || value(call.arguments[0].number)->dtype == DType::kOpaque) return false;
+  if (call.name != "aten._local_scalar_dense.default" ||
+      value(call.arguments[0].number)->dtype == DType::kOpaque)
+    return false;
   // Without a type, the number is known already.
   const auto& type = results[0];
   if (type && type->number) read_number(call.arguments[0].number, type->number);

@@ -120,27 +120,27 @@ const Registry& registry();
 
 // X(family): src/aten/ops/<family>.cpp defines add_<family>.
 #define KILN_OP_FAMILIES(X) \
-  X(activations) \
- X(adaptive_pooling) \
-  X(arithmetic) \
- X(attention) \
+  X(activations)            \
+  X(adaptive_pooling)       \
+  X(arithmetic)             \
+  X(attention)              \
   X(convolution)            \
-  X(factories) \
- X(foreach) \
- X(grid_sampling) \
+  X(factories)              \
+  X(foreach)                \
+  X(grid_sampling)          \
   X(indexing)               \
   X(logic)                  \
   X(losses)                 \
   X(math)                   \
   X(movement)               \
-  X(normalization) \
- X(padding) \
- X(patches) \
+  X(normalization)          \
+  X(padding)                \
+  X(patches)                \
   X(pooling)                \
   X(products)               \
-  X(random) \
- X(reductions) \
- X(resampling) \
+  X(random)                 \
+  X(reductions)             \
+  X(resampling)             \
   X(views)
 
 #define KILN_DECLARE_FAMILY(family) void add_##family(Registry& ops);

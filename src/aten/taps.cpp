@@ -17,13 +17,16 @@ Taps::Taps(const Args& a, Shape result, const Shape& window, const Locate& locat
   const Exprs all = a.indices(shape_);
   const Exprs index(all.begin(), all.begin() + std::ssize(result_));
   if (!unrolls) reaches_.push_back(locate(index, {all.begin() + std::ssize(result_), all.end()}));
-  for (int64_t k = 0; unrolls && k < count; ++k) reaches_.push_back(locate(index, unflatten(a.number(k), window)));
+  for (int64_t k = 0; unrolls && k < count; ++k)
+    reaches_.push_back(locate(index, unflatten(a.number(k), window)));
 }
 
 Term Taps::fold(Reducer reducer, const std::function<Term(const Reach&)>& value) const {
   Term total = value(reaches_[0]);
-  for (size_t k = 1; k < reaches_.size(); ++k) total = ir::apply(traits(reducer).combine, {total, value(reaches_[k])});
-  return reshape(reduce(reducer, total, dim_range(static_cast<int>(result_.size()), total->rank())), result_);
+  for (size_t k = 1; k < reaches_.size(); ++k)
+    total = ir::apply(traits(reducer).combine, {total, value(reaches_[k])});
+  return reshape(reduce(reducer, total, dim_range(static_cast<int>(result_.size()), total->rank())),
+                 result_);
 }
 
 Term Taps::read(Term x, const Reach& reach, ir::Scalar outside) const {
@@ -32,7 +35,8 @@ Term Taps::read(Term x, const Reach& reach, ir::Scalar outside) const {
 
 Term Taps::plane_position(const Exprs& index, const Shape& shape, int rank) const {
   Expr flat = a_.number(0);
-  for (size_t dim = shape.size() - rank; dim < shape.size(); ++dim) flat = flat * shape[dim] + index[dim];
+  for (size_t dim = shape.size() - rank; dim < shape.size(); ++dim)
+    flat = flat * shape[dim] + index[dim];
   const Expr plane = element_count(a_.context(), std::span(shape).last(rank));
   return a_.index_value(plane->hi < INT32_MAX / 2 ? DType::kI32 : DType::kI64, flat, shape_);
 }
@@ -42,7 +46,9 @@ Term Taps::sum(Term x) const {
 }
 
 Results Taps::pick_maximum(Term x, int rank) const {
-  const auto element = [&](const Reach& reach) { return read(x, reach, identity(Reducer::kMax, x->dtype)); };
+  const auto element = [&](const Reach& reach) {
+    return read(x, reach, identity(Reducer::kMax, x->dtype));
+  };
   const Term top = fold(Reducer::kMax, element);
   Exprs own = a_.indices(shape_);
   own.resize(result_.size());
@@ -51,7 +57,8 @@ Results Taps::pick_maximum(Term x, int rank) const {
   const Term choice = fold(Reducer::kMin, [&](const Reach& reach) {
     const Term position = plane_position(reach.map, x->shape, rank);
     const Term inside = read(a_.constant(DType::kBool, 1, x->shape), reach);
-    const Term never = ir::constant(*x->graph, position->dtype, x->device, identity(Reducer::kMin, position->dtype));
+    const Term never = ir::constant(*x->graph, position->dtype, x->device,
+                                    identity(Reducer::kMin, position->dtype));
     const Term value = element(reach);
     return where(is_nan(value), ~position, where(inside & eq(value, top_at_taps), position, never));
   });
@@ -61,7 +68,9 @@ Results Taps::pick_maximum(Term x, int rank) const {
 Term Taps::sum_where_picked(Term x, Term picked, int rank) const {
   const Term own = plane_position(a_.indices(shape_), result_, rank);
   picked = cast(picked, own->dtype);
-  return fold(Reducer::kSum, [&](const Reach& reach) { return where(eq(read(picked, reach), own), read(x, reach), 0); });
+  return fold(Reducer::kSum, [&](const Reach& reach) {
+    return where(eq(read(picked, reach), own), read(x, reach), 0);
+  });
 }
 
 }  // namespace kiln::aten

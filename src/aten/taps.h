@@ -23,7 +23,8 @@ class Taps {
   Term sum(Term x) const;
   // The maximum, and its position in the plane of the last `rank` dimensions.
   Results pick_maximum(Term x, int rank) const;
-  // The sum of `x` over the taps at which `picked` holds the result element's position in its plane.
+  // The sum of `x` over the taps at which `picked` holds the result element's position in its
+  // plane.
   Term sum_where_picked(Term x, Term picked, int rank) const;
 
  private:

@@ -67,13 +67,15 @@ std::string translate(const std::string& source, std::string_view flags) {
   write_file(folder.file("kernels.c"), source);
   const std::string chosen = c_compiler_command();
   // CC may hold flags after the program, or be one path with spaces in it.
-  std::vector<std::string> command = access(chosen.c_str(), X_OK) == 0 ? std::vector{chosen} : words(chosen);
+  std::vector<std::string> command =
+      access(chosen.c_str(), X_OK) == 0 ? std::vector{chosen} : words(chosen);
   const std::string name = command[0];
   command.insert(command.end(), {folder.file("kernels.c"), "-o", folder.file("output")});
   for (std::string& flag : words(cat(kFlags, ' ', flags))) command.push_back(std::move(flag));
   const int status = run(std::move(command), folder.file("log"));
   if (status != 0 || access(folder.file("output").c_str(), R_OK) != 0) {
-    fail(Fault::kEnvironment, "the C compiler '", name, "' failed. ", kAdvice, " It said:\n", read_file(folder.file("log")).substr(0, 4000));
+    fail(Fault::kEnvironment, "the C compiler '", name, "' failed. ", kAdvice, " It said:\n",
+         read_file(folder.file("log")).substr(0, 4000));
   }
   return read_file(folder.file("output"));
 }

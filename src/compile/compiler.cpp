@@ -17,7 +17,8 @@ namespace {
 constexpr Target kEmulatedGpu{.is_gpu = true, .processors = 4, .architecture = 90};
 
 std::string build_natively(const Unit& unit) {
-  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture) : compile_c(unit.source);
+  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
+                            : compile_c(unit.source);
 }
 
 std::set<std::string> distinct_kernels(const Program& program) {
@@ -34,11 +35,15 @@ std::set<std::string> distinct_kernels(const Program& program) {
 class Compiler::Job {
  public:
   Job(Compiler& compiler, ir::Graph& graph, const CompileOptions& options)
-      : compiler_(compiler), graph_(graph), options_(options),
+      : compiler_(compiler),
+        graph_(graph),
+        options_(options),
         disk_(compiler.emulates_gpu_ ? "" : options.cache_folder, options.cache_bytes) {
     for (const auto& node : graph.nodes()) {
       if (!targets_.contains(node->device)) {
-        targets_[node->device] = compiler.emulates_gpu_ ? kEmulatedGpu : detect_target(node->device, options.cpu_threads);
+        targets_[node->device] = compiler.emulates_gpu_
+                                     ? kEmulatedGpu
+                                     : detect_target(node->device, options.cpu_threads);
       }
       // A program that leaves a device to PyTorch needs no compiler for it.
       const bool is_computed = !node->is_external() && !node->call;
@@ -100,8 +105,10 @@ class Compiler::Job {
     finished("toolchain");
 
     std::map<Device, Launch> copiers;
-    for (const plan::ReadyKernel& copier : std::span(kernels_).subspan(kernel_count)) copiers[copier.launch.device] = copier.launch;
-    Program& program = result_.program = plan::build_program(graph_, schedule, std::move(kernels_), targets_);
+    for (const plan::ReadyKernel& copier : std::span(kernels_).subspan(kernel_count))
+      copiers[copier.launch.device] = copier.launch;
+    Program& program = result_.program =
+        plan::build_program(graph_, schedule, std::move(kernels_), targets_);
     plan::cut_segments(program, copiers);
     plan::plan_memory(program, targets_);
     dump("plan.txt", [&] { return print(program); });
@@ -113,8 +120,12 @@ class Compiler::Job {
     const kernel::Source& source = sources_.emplace_back(std::move(made));
     const auto or_zero = [&](Expr e) { return e ? e : graph_.context().constant(0); };
     requests_.push_back({&source, targets_.at(device), toolchains_.at(device)});
-    kernels_.push_back({{.device = device, .threads = source.width, .work = or_zero(source.work), .cost = or_zero(source.cost),
-                         .sizes = source.sizes, .checks = source.checks},
+    kernels_.push_back({{.device = device,
+                         .threads = source.width,
+                         .work = or_zero(source.work),
+                         .cost = or_zero(source.cost),
+                         .sizes = source.sizes,
+                         .checks = source.checks},
                         source.buffers});
   }
 
@@ -126,7 +137,7 @@ class Compiler::Job {
       kernels_[k].launch.binary = built[k].binary;
       kernels_[k].launch.name = built[k].name;
       binaries_.insert(built[k].binary.get());
- if (!built[k].is_reused) fresh_.insert(built[k].name);
+      if (!built[k].is_reused) fresh_.insert(built[k].name);
     }
   }
 
@@ -135,7 +146,8 @@ class Compiler::Job {
     std::string key = cat(build_id(), print(graph_));
     for (const auto& [device, toolchain] : toolchains_) {
       const Target& target = targets_.at(device);
-      key += cat(device, ' ', toolchain, ' ', target.processors, ' ', target.vector_bytes, ' ', target.architecture, '\n');
+      key += cat(device, ' ', toolchain, ' ', target.processors, ' ', target.vector_bytes, ' ',
+                 target.architecture, '\n');
     }
     return entry_name(EntryKind::kProgram, digest(key));
   }
@@ -144,7 +156,8 @@ class Compiler::Job {
     const std::optional<std::string> text = disk_.get(entry);
     if (!text) return false;
     try {
-      result_.program = parse_program(*text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
+      result_.program = parse_program(
+          *text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
       plan::verify(result_.program);
     } catch (const Error&) {
       return false;
@@ -175,7 +188,8 @@ class Compiler::Job {
 
   template <typename Text>
   void dump(std::string_view name, const Text& text) {
-    if (!options_.dump_prefix.empty()) write_file(cat(options_.dump_prefix, dumped_++, '-', name), text());
+    if (!options_.dump_prefix.empty())
+      write_file(cat(options_.dump_prefix, dumped_++, '-', name), text());
   }
 
   Clock::time_point start_ = Clock::now();
@@ -196,7 +210,8 @@ class Compiler::Job {
 };
 
 Compiler::Compiler() : kernels_(build_natively) {}
-Compiler::Compiler(KernelStore::Toolchain emulator) : kernels_(std::move(emulator)), emulates_gpu_(true) {}
+Compiler::Compiler(KernelStore::Toolchain emulator)
+    : kernels_(std::move(emulator)), emulates_gpu_(true) {}
 
 std::string Compiler::identify_toolchain(const Target& target) {
   if (emulates_gpu_) return "emulator";
@@ -207,6 +222,8 @@ std::string Compiler::identify_toolchain(const Target& target) {
   return identity;
 }
 
-Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) { return Job(*this, graph, options).run(); }
+Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
+  return Job(*this, graph, options).run();
+}
 
 }  // namespace kiln

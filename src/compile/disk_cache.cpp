@@ -31,7 +31,8 @@ constexpr time_t kAbandonedSeconds = 3600;
 constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
 struct File {
-  File(int folder, const std::string& name, int flags) : descriptor(openat(folder, name.c_str(), flags | kFlags, 0600)) {}
+  File(int folder, const std::string& name, int flags)
+      : descriptor(openat(folder, name.c_str(), flags | kFlags, 0600)) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File() {
@@ -60,7 +61,8 @@ bool is_own_group(gid_t id) {
   passwd* found_user = nullptr;
   getgrgid_r(id, &group_entry, group_text.data(), group_text.size(), &found_group);
   getpwuid_r(geteuid(), &user_entry, user_text.data(), user_text.size(), &found_user);
-  return found_group != nullptr && found_user != nullptr && found_user->pw_gid == id && found_group->gr_mem[0] == nullptr &&
+  return found_group != nullptr && found_user != nullptr && found_user->pw_gid == id &&
+         found_group->gr_mem[0] == nullptr &&
          std::strcmp(found_group->gr_name, found_user->pw_name) == 0;
 }
 
@@ -71,22 +73,26 @@ bool is_private(const struct stat& status) {
 
 // An entry or its temporary file. Whatever else is in the folder is not Kiln's to remove.
 bool is_entry(std::string_view name) {
-  return name.size() >= kDigits + 2 && name[1] == '-' && name.substr(2, kDigits).find_first_not_of("0123456789abcdef") == std::string_view::npos;
+  return name.size() >= kDigits + 2 && name[1] == '-' &&
+         name.substr(2, kDigits).find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 int64_t blocks(int64_t bytes) { return (bytes + kBlock - 1) / kBlock; }
 
 }  // namespace
 
-std::string entry_name(EntryKind kind, std::string_view digest) { return cat(static_cast<char>(kind), '-', digest); }
+std::string entry_name(EntryKind kind, std::string_view digest) {
+  return cat(static_cast<char>(kind), '-', digest);
+}
 
-DiskCache::DiskCache(std::string path, int64_t capacity_bytes) : path_(std::move(path)), capacity_(capacity_bytes) {
+DiskCache::DiskCache(std::string path, int64_t capacity_bytes)
+    : path_(std::move(path)), capacity_(capacity_bytes) {
   if (path_.empty() || capacity_ <= 0) return;
   std::error_code ignored;
   std::filesystem::create_directories(std::filesystem::path(path_).parent_path(), ignored);
   const int cause = mkdir(path_.c_str(), 0700) == 0 || errno == EEXIST ? 0 : errno;
   folder_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  struct stat status {};
+  struct stat status{};
   if (folder_ < 0 || fstat(folder_, &status) != 0) {
     warn(cat("cannot be opened (", std::strerror(cause != 0 ? cause : errno), ")"));
   } else if (!is_private(status)) {
@@ -101,14 +107,15 @@ DiskCache::~DiskCache() {
 
 void DiskCache::warn(std::string_view problem) {
   if (!warning_.empty()) return;
-  warning_ = cat("Kiln's cache folder ", path_, ' ', problem,
-                 ". New kernels will not be kept. Set KILN_CACHE_DIR to a writable folder of your own.");
+  warning_ =
+      cat("Kiln's cache folder ", path_, ' ', problem,
+          ". New kernels will not be kept. Set KILN_CACHE_DIR to a writable folder of your own.");
 }
 
 std::optional<std::string> DiskCache::get(const std::string& name) const {
   if (!is_open()) return std::nullopt;
   const File file(folder_, name, O_RDONLY);
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.descriptor, &status) != 0 || !S_ISREG(status.st_mode) || !is_private(status) ||
       std::cmp_less(status.st_size, kDigits) || status.st_size > capacity_) {
     return std::nullopt;
@@ -128,7 +135,8 @@ void DiskCache::put(const std::string& name, std::string_view content) {
   {
     // No fsync: an entry that a power cut tears fails its checksum.
     const File file(folder_, temporary, O_WRONLY | O_CREAT | O_EXCL);
-    if (file.descriptor < 0 || !file.write_all(bytes)) warn(cat("cannot be written (", std::strerror(errno), ")"));
+    if (file.descriptor < 0 || !file.write_all(bytes))
+      warn(cat("cannot be written (", std::strerror(errno), ")"));
   }
   if (!warning_.empty() || renameat(folder_, temporary.c_str(), folder_, name.c_str()) != 0) {
     unlinkat(folder_, temporary.c_str(), 0);
@@ -140,7 +148,8 @@ void DiskCache::put(const std::string& name, std::string_view content) {
 void DiskCache::account(int64_t bytes) {
   const File usage(folder_, "usage", O_WRONLY | O_CREAT | O_APPEND);
   const bool is_new = lseek(usage.descriptor, 0, SEEK_END) <= 0;
-  const bool is_counted = usage.descriptor >= 0 && usage.write_all(std::string(blocks(bytes), '\0'));
+  const bool is_counted =
+      usage.descriptor >= 0 && usage.write_all(std::string(blocks(bytes), '\0'));
   if (!is_new && is_counted && lseek(usage.descriptor, 0, SEEK_END) * kBlock <= capacity_) return;
   std::ignore = ftruncate(usage.descriptor, evict());
 }
@@ -157,13 +166,17 @@ int64_t DiskCache::evict() const {
   DIR* listing = fdopendir(openat(folder_, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (listing == nullptr) return 0;
   while (const dirent* item = readdir(listing)) {
-    struct stat status {};
-    if (!is_entry(item->d_name) || fstatat(folder_, item->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0) continue;
-    if (std::strlen(item->d_name) > kDigits + 2 && time(nullptr) - status.st_mtime > kAbandonedSeconds) {
+    struct stat status{};
+    if (!is_entry(item->d_name) ||
+        fstatat(folder_, item->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0)
+      continue;
+    if (std::strlen(item->d_name) > kDigits + 2 &&
+        time(nullptr) - status.st_mtime > kAbandonedSeconds) {
       unlinkat(folder_, item->d_name, 0);
       continue;
     }
-    entries.push_back({{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, blocks(status.st_size), item->d_name});
+    entries.push_back(
+        {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, blocks(status.st_size), item->d_name});
     total += entries.back().blocks;
   }
   closedir(listing);

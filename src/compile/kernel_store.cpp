@@ -94,15 +94,17 @@ std::shared_ptr<Binary> KernelStore::find_kernel(const std::string& key, const D
   return home ? find_binary(*home, disk) : nullptr;
 }
 
-std::vector<KernelStore::Compiled> KernelStore::get(const std::vector<Request>& requests, DiskCache& disk,
-                                      const std::function<void(const Unit&)>& inspect) {
+std::vector<KernelStore::Compiled> KernelStore::get(
+    const std::vector<Request>& requests, DiskCache& disk,
+    const std::function<void(const Unit&)>& inspect) {
   std::unordered_map<std::string, Compiled> distinct;
   std::vector<const Compiled*> answers;
   std::map<std::string, std::vector<Pending>> families;
   for (const Request& request : requests) {
     const kernel::Source& source = *request.source;
     const std::string family = family_of(request);
-    const std::string key = digest(cat(request.toolchain, family, ' ', source.kind, source.width, source.definition));
+    const std::string key =
+        digest(cat(request.toolchain, family, ' ', source.kind, source.width, source.definition));
     const auto [entry, is_new] = distinct.try_emplace(key);
     Compiled& answer = entry->second;
     answers.push_back(&answer);

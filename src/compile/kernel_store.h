@@ -29,13 +29,13 @@ class KernelStore {
     bool is_reused = false;
   };
 
-
   // Makes a unit's machine code. It is called on several threads at once.
   using Toolchain = std::function<std::string(const Unit&)>;
 
   explicit KernelStore(Toolchain toolchain) : toolchain_(std::move(toolchain)) {}
 
-  std::vector<Compiled> get(const std::vector<Request>& requests, DiskCache& disk, const std::function<void(const Unit&)>& inspect);
+  std::vector<Compiled> get(const std::vector<Request>& requests, DiskCache& disk,
+                            const std::function<void(const Unit&)>& inspect);
 
   // Null if it is not to be had.
   std::shared_ptr<Binary> find_binary(const std::string& id, const DiskCache& disk);

@@ -388,7 +388,8 @@ class Generator {
     text += out_.body() + "  return 0;\n}\n";
     for (const Instruction& instruction : kernel_.body) {
       if (!instruction.is_check()) continue;
- source.checks.push_back({cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
+      source.checks.push_back(
+          {cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
     }
     return std::move(source);
   }

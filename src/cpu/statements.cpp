@@ -212,12 +212,16 @@ void Statements::store(int id, const Names& names) {
     const std::string where = address(id, names);
     const std::array both{cat("load_", store.dtype, '(', where, ')'), as_vector(value, names)};
     return out_.line("store_", store.dtype, '(', where, ", ",
-                     store.accumulates ? vector_op(fold, store.dtype, store.dtype, both) : both[1], ");");
+                     store.accumulates ? vector_op(fold, store.dtype, store.dtype, both) : both[1],
+                     ");");
   }
-  const std::array both{cat(out_.pointer(store.buffer), '[', index(store.expr, names, varies(id)), ']'),
-                        kernel::to_memory(store.dtype, in_lane(value, names))};
+  const std::array both{
+      cat(out_.pointer(store.buffer), '[', index(store.expr, names, varies(id)), ']'),
+      kernel::to_memory(store.dtype, in_lane(value, names))};
   out_.line(varies(id) ? kEachLane : "", both[0], " = ",
-            store.accumulates ? kernel::scalar_op(fold, store.dtype, store.dtype, both, math_name) : both[1], ';');
+            store.accumulates ? kernel::scalar_op(fold, store.dtype, store.dtype, both, math_name)
+                              : both[1],
+            ';');
 }
 
 void Statements::check(int id, const Names& names) {

@@ -185,9 +185,13 @@ class Generator {
     const std::string& value = names[check.arguments[0]];
     const std::string mask = check.mask == kNone ? "" : names[check.mask];
     const bool binds = check.code == Code::kBind;
-    const std::string fails = binds ? cat("(u64)", value, " >= (u64)(", index(check.expr), ')') : '!' + value;
-    out_.line(when(both(mask, fails)), "{ fail(", quoted(complaint(check)), ", ", quoted(check.origin), "); return; }");
-    if (binds) out_.line("const ", int_, " t", id, " = ", mask.empty() ? value : cat(mask, " ? ", value, " : 0"), ';');
+    const std::string fails =
+        binds ? cat("(u64)", value, " >= (u64)(", index(check.expr), ')') : '!' + value;
+    out_.line(when(both(mask, fails)), "{ fail(", quoted(complaint(check)), ", ",
+              quoted(check.origin), "); return; }");
+    if (binds)
+      out_.line("const ", int_, " t", id, " = ",
+                mask.empty() ? value : cat(mask, " ? ", value, " : 0"), ';');
   }
 
   // Where a load is kept for later sweeps, or an empty string.

@@ -108,7 +108,8 @@ struct Indirect {
 // The variable that stands for indirect[number] in a map.
 Expr indirect_variable(const std::vector<Indirect>& indirect, int number);
 Term gather(Term x, Shape shape, Exprs map, const std::vector<Indirect>& indirect);
-Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& indirect, std::optional<Reducer> combine = {});
+Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& indirect,
+             std::optional<Reducer> combine = {});
 
 Term reduce(Reducer reducer, Term x, std::vector<int> dims);
 inline Term sum(Term x, std::vector<int> dims) { return reduce(Reducer::kSum, x, std::move(dims)); }

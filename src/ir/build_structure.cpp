@@ -158,7 +158,7 @@ Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& in
   add_indices(node, updates->shape, indirect);
   node.map = std::move(map);
   node.accumulates = combine.has_value();
- node.reducer = combine.value_or(Reducer::kSum);
+  node.reducer = combine.value_or(Reducer::kSum);
   return base->graph->add(std::move(node));
 }
 

@@ -88,7 +88,7 @@ struct Node {
   bool accumulates = false;
   bool fresh = false;
   bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
-  bool stable = false;  // an input, such as a parameter, whose address seldom changes
+  bool stable = false;     // an input, such as a parameter, whose address seldom changes
   std::unique_ptr<Call> call;
 
   // A value with strides is computed once, and lives in memory unless fusion finds no need.

@@ -45,8 +45,8 @@ enum class Domain : uint8_t { kFloat, kNumber, kInteger, kBits, kComparable, kAn
   X(kErfc, erfc, 1, kFloat, false, 40)               \
   X(kLgamma, lgamma, 1, kFloat, false, 80)           \
   X(kSignbit, signbit, 1, kFloat, true, 1)           \
-  X(kRequire, require, 1, kBits, false, 1) \
- X(kCast, cast, 1, kAny, false, 1)                  \
+  X(kRequire, require, 1, kBits, false, 1)           \
+  X(kCast, cast, 1, kAny, false, 1)                  \
   X(kFromBits, from_bits, 1, kInteger, false, 0)     \
   X(kAdd, add, 2, kNumber, false, 1)                 \
   X(kSub, sub, 2, kNumber, false, 1)                 \
@@ -70,9 +70,9 @@ enum class Domain : uint8_t { kFloat, kNumber, kInteger, kBits, kComparable, kAn
   X(kLt, lt, 2, kComparable, true, 1)                \
   X(kLe, le, 2, kComparable, true, 1)                \
   X(kWhere, where, 3, kAny, false, 1)                \
-  X(kFma, fma, 3, kFloat, false, 1) \
- X(kPhiloxLow, philox_low, 3, kInteger, false, 16) \
- X(kPhiloxHigh, philox_high, 3, kInteger, false, 16)
+  X(kFma, fma, 3, kFloat, false, 1)                  \
+  X(kPhiloxLow, philox_low, 3, kInteger, false, 16)  \
+  X(kPhiloxHigh, philox_high, 3, kInteger, false, 16)
 
 // On integers, kDiv truncates and kFmod takes the dividend's sign. kMax and kMin pass NaN on.
 // kFromBits reads an int64 as a float64. kRequire is true, or else an error.

@@ -22,7 +22,10 @@ struct FlagAttribute {
   bool Node::* member;
 };
 
-constexpr std::array<FlagAttribute, 4> kFlags{{{"fresh", &Node::fresh}, {"unaligned", &Node::unaligned}, {"stable", &Node::stable}, {"accumulates", &Node::accumulates}}};
+constexpr std::array<FlagAttribute, 4> kFlags{{{"fresh", &Node::fresh},
+                                               {"unaligned", &Node::unaligned},
+                                               {"stable", &Node::stable},
+                                               {"accumulates", &Node::accumulates}}};
 
 bool has_reducer(const Node& node) {
   return node.prim == Prim::kReduce || node.prim == Prim::kScan;

@@ -35,7 +35,7 @@ class Expansion {
       });
       store.arguments[0] = value(updates, index, kNone);
       store.accumulates = root_.accumulates;
- store.reducer = root_.reducer;
+      store.reducer = root_.reducer;
       index = apply_map(root_, index, kNone, 2);
     } else if (root_.prim == Prim::kReduce || root_.prim == Prim::kScan) {
       const Node& source = *root_.operands[0];
@@ -128,7 +128,8 @@ class Expansion {
       return out_.constant(node.dtype, {1});
     }
     // Eager raises for an integer division by zero, but only on the CPU.
-    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) && !target_.is_gpu) {
+    if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) &&
+        !target_.is_gpu) {
       require_nonzero(node, arguments[1], mask);
     }
     return out_.apply(node.op, node.dtype, arguments[0], arguments[1], arguments[2]);
@@ -137,7 +138,11 @@ class Expansion {
   void require_nonzero(const Node& user, int value, int mask) {
     const Instruction& operand = kernel_.body[value];
     if (operand.code == Code::kConstant && operand.scalar.bits != 0) return;
-    out_.add({.code = Code::kNonzero, .arguments = {value, kNone, kNone}, .mask = mask, .op = user.op, .origin = user.origin});
+    out_.add({.code = Code::kNonzero,
+              .arguments = {value, kNone, kNone},
+              .mask = mask,
+              .op = user.op,
+              .origin = user.origin});
   }
 
   int condition(Expr nonnegative) {

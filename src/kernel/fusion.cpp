@@ -126,7 +126,8 @@ class Fusion {
     }
     if (node.call->mutates) wait_for_all(predecessors);
     const auto is_on_gpu = [](const Node* operand) { return operand->device.is_cuda(); };
-    const bool is_host_chore = builtin::serves(*node.call) && std::ranges::none_of(node.operands, is_on_gpu);
+    const bool is_host_chore =
+        builtin::serves(*node.call) && std::ranges::none_of(node.operands, is_on_gpu);
     producer_[node.id] = order_.add(predecessors, is_host_chore ? kAtOnce : node.id);
     tasks_.push_back({&node});
   }

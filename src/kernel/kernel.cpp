@@ -36,8 +36,9 @@ std::string describe(const Instruction& instruction) {
     case Code::kNonzero:
       return "check_nonzero";
     case Code::kStore:
-      return cat(instruction.accumulates ? traits(instruction.reducer).name : "store", " %", instruction.buffer->id, '[',
-                 instruction.expr, instruction.per_row ? "] per_row" : "]");
+      return cat(instruction.accumulates ? traits(instruction.reducer).name : "store", " %",
+                 instruction.buffer->id, '[', instruction.expr,
+                 instruction.per_row ? "] per_row" : "]");
   }
   return "";
 }

@@ -6,7 +6,8 @@ namespace kiln::kernel {
 
 std::string_view complaint(const Instruction& check) {
   if (check.code == Code::kBind) return "index out of range";
-  return check.op == ir::Op::kRequire ? "an element is outside the range that the op accepts" : "ZeroDivisionError";
+  return check.op == ir::Op::kRequire ? "an element is outside the range that the op accepts"
+                                      : "ZeroDivisionError";
 }
 
 SourceWriter::SourceWriter(const Kernel& kernel) {

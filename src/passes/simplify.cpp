@@ -32,7 +32,8 @@ struct SameValue {
 };
 
 bool has_identity(const Node& node) {
-  return node.is_external() || node.call || node.fresh || node.prim == Prim::kWrite || node.prim == Prim::kEmpty;
+  return node.is_external() || node.call || node.fresh || node.prim == Prim::kWrite ||
+         node.prim == Prim::kEmpty;
 }
 
 bool is_constant(const Node* value, int64_t number) {
@@ -111,7 +112,8 @@ void simplify(ir::Graph& graph) {
     Value value = node.get();
     if (node->prim == Prim::kView) value = simplify_view(*node);
     if (node->prim == Prim::kPointwise) value = simplify_pointwise(*node);
-    if (node->prim == Prim::kScatter && element_count(node->operands[1]).is(0)) value = node->operands[0];
+    if (node->prim == Prim::kScatter && element_count(node->operands[1]).is(0))
+      value = node->operands[0];
     replacement[node->id] = has_identity(*value) ? value : *seen.insert(value).first;
   }
 }

@@ -84,7 +84,9 @@ class SlotAllocator {
 void group_slots(Program& program) {
   std::vector<int> order(program.slots.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int slot) { return std::pair(program.slots[slot].segment, program.slots[slot].device); });
+  std::ranges::stable_sort(order, {}, [&](int slot) {
+    return std::pair(program.slots[slot].segment, program.slots[slot].device);
+  });
   std::vector<Slot> slots;
   std::vector<int> renumbered(order.size());
   for (const int slot : order) {
@@ -107,7 +109,8 @@ std::vector<int> confine_to_segments(Program& program, const Targets& targets) {
         if (targets.at(program.buffers[id].device).is_gpu) homes[id] = segment;
       }
       for (const int id : program.steps[k].releases) {
-        if (homes[id] != Slot::kWholeCall && homes[id] != segment) program.buffers[id].storage = Storage::kTensor;
+        if (homes[id] != Slot::kWholeCall && homes[id] != segment)
+          program.buffers[id].storage = Storage::kTensor;
       }
     }
   }
@@ -122,7 +125,8 @@ void plan_memory(Program& program, const Targets& targets) {
   SlotAllocator slots(program);
   for (const Step& step : program.steps) {
     for (const int id : step.creates) {
-      if (program.buffers[id].storage == Storage::kScratch) slots.take(program.buffers[id], homes[id]);
+      if (program.buffers[id].storage == Storage::kScratch)
+        slots.take(program.buffers[id], homes[id]);
     }
     for (const int id : step.releases) {
       if (program.buffers[id].storage == Storage::kScratch) slots.give_back(program.buffers[id]);

@@ -21,7 +21,8 @@ std::optional<Device> capturable_on(const Program& program, const Step& step) {
   if (!call.borrows || call.has_effect || step.operands.empty()) return std::nullopt;
   const Device device = program.buffers[step.operands[0]].device;
   const auto is_plain = [&](int id) {
-    return id == kNoBuffer || (program.buffers[id].device == device && program.buffers[id].dtype != DType::kOpaque);
+    return id == kNoBuffer ||
+           (program.buffers[id].device == device && program.buffers[id].dtype != DType::kOpaque);
   };
   std::span results(step.results);
   if (call.live_results == Call::kAllResults) {
@@ -32,7 +33,8 @@ std::optional<Device> capturable_on(const Program& program, const Step& step) {
   return std::ranges::all_of(results, is_plain) ? std::optional(device) : std::nullopt;
 }
 
-// For each step, the bytes of the results that it starts and of the arguments that it finishes with.
+// For each step, the bytes of the results that it starts and of the arguments that it finishes
+// with.
 std::vector<int64_t> turnover(const Program& program) {
   std::vector<int> step_of(program.buffers.size(), kNoBuffer);
   std::vector<bool> is_returned(program.buffers.size());
@@ -43,14 +45,17 @@ std::vector<int64_t> turnover(const Program& program) {
         if (id == kNoBuffer) continue;
         const Buffer& buffer = program.buffers[id];
         const bool is_argument = buffer.storage == Buffer::Storage::kArgument;
-        if (is_argument ? !buffer.is_stable : is_returned[id] && step_of[id] == kNoBuffer) step_of[id] = k;
+        if (is_argument ? !buffer.is_stable : is_returned[id] && step_of[id] == kNoBuffer)
+          step_of[id] = k;
       }
     }
   }
   std::vector<int64_t> bytes(program.steps.size());
   for (size_t id = 0; id < step_of.size(); ++id) {
     const Buffer& buffer = program.buffers[id];
-    if (step_of[id] != kNoBuffer) bytes[step_of[id]] += element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
+    if (step_of[id] != kNoBuffer)
+      bytes[step_of[id]] +=
+          element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
   }
   return bytes;
 }
@@ -62,7 +67,8 @@ void add_parts(Program& program, const Segment& run, const std::vector<int64_t>&
   int64_t so_far = 0;
   for (int k = run.begin; k + kFewestStepsInPart < run.end; ++k) {
     Segment& part = program.segments.back();
-    if (so_far >= std::max(total / kMostParts, kFewestBytesInPart) && k - part.begin >= kFewestStepsInPart) {
+    if (so_far >= std::max(total / kMostParts, kFewestBytesInPart) &&
+        k - part.begin >= kFewestStepsInPart) {
       part.end = k;
       program.segments.push_back({k, run.end, run.copier});
       so_far = 0;

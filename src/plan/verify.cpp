@@ -21,8 +21,9 @@ class Verifier {
     for (const int id : program_.arguments) check_received(id);
     for (const Slot& slot : program_.slots) require_bound(slot.bytes);
     for (const Segment& segment : program_.segments) {
-      KILN_CHECK(segment.begin == step_ && segment.end > step_ && segment.end < std::ssize(program_.steps),
-                 "the segments do not cover step ", step_);
+      KILN_CHECK(
+          segment.begin == step_ && segment.end > step_ && segment.end < std::ssize(program_.steps),
+          "the segments do not cover step ", step_);
       for (; step_ < segment.end; ++step_) check(program_.steps[step_]);
       ++segment_;
     }
@@ -82,7 +83,8 @@ class Verifier {
   void check(const Step& step) {
     for (const int id : step.creates) create(id);
     for (const int id : step.operands) {
-      KILN_CHECK(is_alive_[id] && has_memory(id), "step ", step_, " uses b", id, ", which is not alive");
+      KILN_CHECK(is_alive_[id] && has_memory(id), "step ", step_, " uses b", id,
+                 ", which is not alive");
     }
     if (const auto* launch = std::get_if<Launch>(&step.action)) {
       require_bound(launch->sizes);

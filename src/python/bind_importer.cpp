@@ -110,10 +110,11 @@ void bind_importer(nb::module_& module) {
           "__init__",
           [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
              bool emulates_gpu, std::map<int, int64_t> resident_threads) {
-            new (self) Importer(
-                {static_cast<DType>(default_float), deterministic, allows_tf32, emulates_gpu, std::move(resident_threads)});
+            new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32,
+                                 emulates_gpu, std::move(resident_threads)});
           },
-          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a, "resident_threads"_a)
+          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a,
+          "resident_threads"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};
@@ -125,7 +126,8 @@ void bind_importer(nb::module_& module) {
            })
       .def("add_input",
            [](Importer& self, nb::handle type, const std::vector<int>& order, bool stable) {
-             return tensor_argument(self.add_input(to_type(self.graph().context(), type), order, stable));
+             return tensor_argument(
+                 self.add_input(to_type(self.graph().context(), type), order, stable));
            })
       .def("add_call", add_call, "name"_a, "function"_a, "arguments"_a, "results"_a,
            "has_effect"_a = false, "mutates"_a = false, "shares_memory"_a = false,

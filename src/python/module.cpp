@@ -32,18 +32,21 @@ struct Compiled {
 };
 
 Compiled compile(Session& session, aten::Importer& importer, const nb::object& services,
-                 const nb::list& constants, int cpu_threads, std::string dump_prefix, std::string cache_folder, int64_t cache_bytes, bool cuda_graphs) {
+                 const nb::list& constants, int cpu_threads, std::string dump_prefix,
+                 std::string cache_folder, int64_t cache_bytes, bool cuda_graphs) {
   Compiled compiled;
   {
     const nb::gil_scoped_release unlocked;
-    compiled.facts =
-        session.compiler.compile(importer.graph(), {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes});
+    compiled.facts = session.compiler.compile(
+        importer.graph(),
+        {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes});
   }
   std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
   auto host = make_host(compiled.facts.program, services, constants);
-  compiled.executor =
-      std::make_unique<Executor>(LoadedProgram(std::move(compiled.facts.program), std::move(host), scratch), cuda_graphs ? session.graph_counts : nullptr);
+  compiled.executor = std::make_unique<Executor>(
+      LoadedProgram(std::move(compiled.facts.program), std::move(host), scratch),
+      cuda_graphs ? session.graph_counts : nullptr);
   return compiled;
 }
 
@@ -73,7 +76,8 @@ nb::list segments(const Compiled& compiled) {
   nb::list all;
   for (const auto& [begin, end, copier] : compiled.program().segments) {
     const SegmentGraphs* graphs = compiled.executor->graphs(all.size());
-    all.append(nb::make_tuple(begin, end, copier.has_value(), graphs != nullptr ? graphs->failure() : ""));
+    all.append(
+        nb::make_tuple(begin, end, copier.has_value(), graphs != nullptr ? graphs->failure() : ""));
   }
   return all;
 }
@@ -124,23 +128,28 @@ NB_MODULE(_native, module) {
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a)
       .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
-      .def_prop_ro("graph_counts", [](const Session& self) {
-        const GraphCounts& counts = *self.graph_counts;
-        return nb::make_tuple(counts.segments.load(), counts.captures.load(), counts.replays.load());
-      })
-      .def("compile", compile, "importer"_a, "services"_a, "constants"_a, "cpu_threads"_a, "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
+      .def_prop_ro("graph_counts",
+                   [](const Session& self) {
+                     const GraphCounts& counts = *self.graph_counts;
+                     return nb::make_tuple(counts.segments.load(), counts.captures.load(),
+                                           counts.replays.load());
+                   })
+      .def("compile", compile, "importer"_a, "services"_a, "constants"_a, "cpu_threads"_a,
+           "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
   nb::class_<Compiled>(module, "Program")
       .def("run", run)
       .def("steps", steps)
-.def("segments", segments)
-.def_prop_ro("cache_warning", [](const Compiled& self) { return self.facts.cache_warning; })
+      .def("segments", segments)
+      .def_prop_ro("cache_warning", [](const Compiled& self) { return self.facts.cache_warning; })
       .def("result_order", result_order)
       .def("__str__", [](const Compiled& self) { return print(self.program()); })
       .def_prop_ro("kernels_compiled",
                    [](const Compiled& self) { return self.facts.kernels_compiled; })
       .def_prop_ro("kernels_reused", [](const Compiled& self) { return self.facts.kernels_reused; })
       .def_prop_ro("seconds", [](const Compiled& self) { return self.facts.seconds; });
-  module.def("new_stream", [](int index) { return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream()); });
+  module.def("new_stream", [](int index) {
+    return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream());
+  });
   module.def("compile_cuda", [](const std::string& source, int architecture) {
     std::string cubin;
     {

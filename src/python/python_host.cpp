@@ -190,10 +190,13 @@ class PythonHost final : public Host {
 
   int64_t library_settings() override { return nb::cast<int64_t>(library_settings_()); }
 
-  HostValue capture(Device device, void* stream, const std::function<void(void*)>& body, std::string& failure) override {
+  HostValue capture(Device device, void* stream, const std::function<void(void*)>& body,
+                    std::string& failure) override {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream by its address
-    const nb::object record = nb::cpp_function([&](uintptr_t side_stream) { body(reinterpret_cast<void*>(side_stream)); });
-    nb::object outcome = services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream), record);
+    const nb::object record = nb::cpp_function(
+        [&](uintptr_t side_stream) { body(reinterpret_cast<void*>(side_stream)); });
+    nb::object outcome =
+        services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream), record);
     if (nb::isinstance<nb::str>(outcome)) failure = nb::cast<std::string>(outcome);
     return outcome.is_none() || !failure.empty() ? HostValue() : own(std::move(outcome));
   }

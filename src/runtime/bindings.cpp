@@ -71,7 +71,8 @@ void Bindings::begin_beside(const Bindings& other) {
 
 void Bindings::share(int id, const Bindings& other) {
   const Bound& from = other.bound_[id];
-  bound_[id] = {host_.share(from.original.handle()), from.stand_in ? host_.share(from.stand_in.handle()) : HostValue(), from.data};
+  bound_[id] = {host_.share(from.original.handle()),
+                from.stand_in ? host_.share(from.stand_in.handle()) : HostValue(), from.data};
 }
 
 void Bindings::assign(int id, HostValue tensor) {
@@ -178,7 +179,8 @@ void Bindings::conform(int id, const TensorInfo& actual, std::string_view from) 
   Bound& bound = bound_[id];
   const TensorInfo wanted = evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_);
   // Tracing is sometimes wrong about the precision of a result.
-  const bool converts = actual.dtype != wanted.dtype && is_float(actual.dtype) && is_float(wanted.dtype) && !buffer.is_written;
+  const bool converts = actual.dtype != wanted.dtype && is_float(actual.dtype) &&
+                        is_float(wanted.dtype) && !buffer.is_written;
   if ((actual.dtype != wanted.dtype && !converts) || actual.device != wanted.device ||
       !std::ranges::equal(actual.sizes, wanted.sizes)) {
     fail(Fault::kInput, from, " gave a tensor ", type_text(actual), " where the program expects ",

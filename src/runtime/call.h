@@ -56,7 +56,9 @@ inline constexpr std::string_view kAssert = "kiln.assert";
 // (CUDA index, count) -> the seed and offset of that many numbers, taken from the GPU's generator.
 inline constexpr std::string_view kDraw = "kiln.draw";
 
-inline bool serves(const Call& call) { return call.name == kRead || call.name == kAssert || call.name == kDraw; }
+inline bool serves(const Call& call) {
+  return call.name == kRead || call.name == kAssert || call.name == kDraw;
+}
 }  // namespace builtin
 
 // Calls `visitor` on each argument that is not a list.

@@ -18,26 +18,27 @@
   X(cuCtxSetCurrent, void*)                                                                      \
   X(cuModuleLoadData, void**, const void*)                                                       \
   X(cuModuleGetFunction, void**, void*, const char*)                                             \
-  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*) \
-  X(cuStreamSynchronize, void*) \
-  X(cuStreamCreate, void**, unsigned) \
+  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)                              \
+  X(cuStreamSynchronize, void*)                                                                  \
+  X(cuStreamCreate, void**, unsigned)                                                            \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     void*, void**, void**)
 
 // These need a driver for CUDA 12.3 or later.
-#define KILN_CUDA_GRAPHS(X) \
-  X(cuStreamIsCapturing, void*, int*) \
-  X(cuStreamBeginCapture_v2, void*, int) \
-  X(cuStreamGetCaptureInfo_v3, void*, int*, uint64_t*, void**, void* const**, const void**, size_t*) \
-  X(cuStreamEndCapture, void*, void**) \
-  X(cuGraphInstantiateWithFlags, void**, void*, unsigned long long) \
-  X(cuGraphExecKernelNodeSetParams_v2, void*, void*, const kiln::CudaKernelNode*) \
-  X(cuGraphLaunch, void*, void*) \
-  X(cuGraphExecDestroy, void*) \
+#define KILN_CUDA_GRAPHS(X)                                                                 \
+  X(cuStreamIsCapturing, void*, int*)                                                       \
+  X(cuStreamBeginCapture_v2, void*, int)                                                    \
+  X(cuStreamGetCaptureInfo_v3, void*, int*, uint64_t*, void**, void* const**, const void**, \
+    size_t*)                                                                                \
+  X(cuStreamEndCapture, void*, void**)                                                      \
+  X(cuGraphInstantiateWithFlags, void**, void*, unsigned long long)                         \
+  X(cuGraphExecKernelNodeSetParams_v2, void*, void*, const kiln::CudaKernelNode*)           \
+  X(cuGraphLaunch, void*, void*)                                                            \
+  X(cuGraphExecDestroy, void*)                                                              \
   X(cuGraphDestroy, void*)
 
-#define KILN_NVRTC(X) \
-  X(nvrtcVersion, int*, int*) \
+#define KILN_NVRTC(X)                                                              \
+  X(nvrtcVersion, int*, int*)                                                      \
   X(nvrtcCreateProgram, void**, const char*, const char*, int, const char* const*, \
     const char* const*)                                                            \
   X(nvrtcCompileProgram, void*, int, const char* const*)                           \

@@ -10,7 +10,8 @@ const CudaDriver& driver() { return CudaDriver::get(); }
 }  // namespace
 
 CudaDriver::CudaDriver() : library(SharedLibrary::open("libcuda.so.1")) {
-  if (!library) fail(Fault::kEnvironment, "cannot open the CUDA driver: ", SharedLibrary::last_error());
+  if (!library)
+    fail(Fault::kEnvironment, "cannot open the CUDA driver: ", SharedLibrary::last_error());
   KILN_CUDA_DRIVER(KILN_BIND_FUNCTION)
   try {
     KILN_CUDA_GRAPHS(KILN_BIND_FUNCTION)
@@ -35,7 +36,8 @@ void CudaDriver::check(int status, std::string_view doing) const {
   if (status == 0) return;
   const char* message = nullptr;
   cuGetErrorString(status, &message);
-  fail(Fault::kEnvironment, "CUDA error: ", message != nullptr ? message : "unknown", " (while ", doing, ')');
+  fail(Fault::kEnvironment, "CUDA error: ", message != nullptr ? message : "unknown", " (while ",
+       doing, ')');
 }
 
 CudaDevice::Current::Current(const CudaDevice& device) {
@@ -101,16 +103,18 @@ void* CudaDevice::find_kernel(void* module, const std::string& name) const {
 
 void CudaDevice::launch(const GpuLaunch& launch, void* stream) const {
   if (launch.blocks <= 0) return;
-  if (launch.blocks > INT32_MAX) fail(Fault::kInput, "a kernel needs too many blocks: ", launch.blocks);
+  if (launch.blocks > INT32_MAX)
+    fail(Fault::kInput, "a kernel needs too many blocks: ", launch.blocks);
   const Current current(*this);
-  driver().check(driver().cuLaunchKernel(launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1, 0, stream,
-                                         launch.parameter_addresses().data(), nullptr),
+  driver().check(driver().cuLaunchKernel(launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1,
+                                         0, stream, launch.parameter_addresses().data(), nullptr),
                  "launching a kernel");
 }
 
 void CudaDevice::read(void* to, const void* from, size_t bytes, void* stream) const {
   const Current current(*this);
-  driver().check(driver().cuMemcpyDtoHAsync_v2(to, as_parameter(from), bytes, stream), "reading a value");
+  driver().check(driver().cuMemcpyDtoHAsync_v2(to, as_parameter(from), bytes, stream),
+                 "reading a value");
   driver().check(driver().cuStreamSynchronize(stream), "reading a value");
 }
 

@@ -12,11 +12,13 @@ bool CudaGraph::is_capturing(const CudaDevice& device, void* stream) {
   return CudaDriver::get().cuStreamIsCapturing(stream, &status) != 0 || status != 0;
 }
 
-CudaGraph::CudaGraph(const CudaDevice& device, void* stream, const std::function<void(CudaGraph&)>& enqueue)
+CudaGraph::CudaGraph(const CudaDevice& device, void* stream,
+                     const std::function<void(CudaGraph&)>& enqueue)
     : device_(device), capture_stream_(stream) {
   const CudaDriver& driver = CudaDriver::get();
   const CudaDevice::Current current(device_);
-  driver.check(driver.cuStreamBeginCapture_v2(stream, kCudaCaptureThreadLocal), "starting a capture");
+  driver.check(driver.cuStreamBeginCapture_v2(stream, kCudaCaptureThreadLocal),
+               "starting a capture");
   bool is_open = true;
   try {
     enqueue(*this);
@@ -43,7 +45,8 @@ void CudaGraph::add(const GpuLaunch& launch, std::vector<int> sources) {
   int status = 0;
   void* const* last_nodes = nullptr;
   size_t count = 0;
-  driver.check(driver.cuStreamGetCaptureInfo_v3(capture_stream_, &status, nullptr, nullptr, &last_nodes, nullptr, &count),
+  driver.check(driver.cuStreamGetCaptureInfo_v3(capture_stream_, &status, nullptr, nullptr,
+                                                &last_nodes, nullptr, &count),
                "finding a captured kernel");
   KILN_CHECK(count == 1, "a captured launch left ", count, " nodes open");
   kernels_.push_back({last_nodes[0], launch, std::move(sources)});
@@ -64,7 +67,8 @@ void CudaGraph::patch(Patchable& kernel, const std::vector<int64_t>& variables) 
                             .block = {static_cast<unsigned>(launch.threads), 1, 1},
                             .parameters = addresses.data()};
   const CudaDriver& driver = CudaDriver::get();
-  driver.check(driver.cuGraphExecKernelNodeSetParams_v2(executable_, kernel.node, &node), "updating a graph");
+  driver.check(driver.cuGraphExecKernelNodeSetParams_v2(executable_, kernel.node, &node),
+               "updating a graph");
 }
 
 void CudaGraph::replay(const std::vector<int64_t>& variables, void* stream) {
@@ -73,7 +77,8 @@ void CudaGraph::replay(const std::vector<int64_t>& variables, void* stream) {
     for (Patchable& kernel : kernels_) patch(kernel, variables);
     last_variables_ = variables;
   }
-  CudaDriver::get().check(CudaDriver::get().cuGraphLaunch(executable_, stream), "launching a graph");
+  CudaDriver::get().check(CudaDriver::get().cuGraphLaunch(executable_, stream),
+                          "launching a graph");
 }
 
 }  // namespace kiln

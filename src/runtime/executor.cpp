@@ -2,10 +2,13 @@
 
 namespace kiln {
 
-Executor::Executor(LoadedProgram loaded, const std::shared_ptr<GraphCounts>& graph_counts) : loaded_(std::move(loaded)) {
+Executor::Executor(LoadedProgram loaded, const std::shared_ptr<GraphCounts>& graph_counts)
+    : loaded_(std::move(loaded)) {
   for (const Segment& segment : program().segments) {
-    const bool captures = graph_counts && segment.copier && segment.copier->device.is_cuda() && CudaGraph::is_available();
-    graphs_.push_back(captures ? std::make_unique<SegmentGraphs>(loaded_, segment, graph_counts) : nullptr);
+    const bool captures = graph_counts && segment.copier && segment.copier->device.is_cuda() &&
+                          CudaGraph::is_available();
+    graphs_.push_back(captures ? std::make_unique<SegmentGraphs>(loaded_, segment, graph_counts)
+                               : nullptr);
   }
 }
 

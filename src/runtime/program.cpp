@@ -15,20 +15,24 @@ struct Flag {
   bool Buffer::* member;
 };
 
-constexpr std::array<Flag, 4> kFlags{{{"addressed", &Buffer::is_addressed}, {"aligned", &Buffer::is_aligned},
-                                      {"written", &Buffer::is_written}, {"stable", &Buffer::is_stable}}};
+constexpr std::array<Flag, 4> kFlags{{{"addressed", &Buffer::is_addressed},
+                                      {"aligned", &Buffer::is_aligned},
+                                      {"written", &Buffer::is_written},
+                                      {"stable", &Buffer::is_stable}}};
 
 struct BufferList {
   std::string_view name;
   std::vector<int> Step::* member;
 };
 
-constexpr std::array<BufferList, 4> kLists{{{"on", &Step::operands}, {"gives", &Step::results},
-                                            {"creates", &Step::creates}, {"releases", &Step::releases}}};
+constexpr std::array<BufferList, 4> kLists{{{"on", &Step::operands},
+                                            {"gives", &Step::results},
+                                            {"creates", &Step::creates},
+                                            {"releases", &Step::releases}}};
 
 std::string print(const Buffer& buffer) {
-  std::string text = cat(kStorages[static_cast<int>(buffer.storage)].name, ' ', buffer.dtype, '[', join(buffer.sizes),
-                         "][", join(buffer.strides), "] ", buffer.device);
+  std::string text = cat(kStorages[static_cast<int>(buffer.storage)].name, ' ', buffer.dtype, '[',
+                         join(buffer.sizes), "][", join(buffer.strides), "] ", buffer.device);
   if (buffer.storage == Buffer::Storage::kScratch) text += cat(" in ", buffer.slot);
   if (buffer.number) text += cat(" binds ", buffer.number);
   for (const auto& [name, member] : kFlags) {
@@ -38,15 +42,19 @@ std::string print(const Buffer& buffer) {
 }
 
 std::string print(const Launch& launch) {
-  const auto check = [](const KernelCheck& c) { return quoted(c.message) + (c.bound ? cat(" below ", c.bound) : ""); };
-  return cat("launch ", quoted(launch.name), ' ', launch.device, " threads ", launch.threads, " work ", launch.work,
-             " cost ", launch.cost, " sizes [", join(launch.sizes), "] checks [", join(launch.checks, ", ", check),
-             "] from ", quoted(launch.binary->id()));
+  const auto check = [](const KernelCheck& c) {
+    return quoted(c.message) + (c.bound ? cat(" below ", c.bound) : "");
+  };
+  return cat("launch ", quoted(launch.name), ' ', launch.device, " threads ", launch.threads,
+             " work ", launch.work, " cost ", launch.cost, " sizes [", join(launch.sizes),
+             "] checks [", join(launch.checks, ", ", check), "] from ",
+             quoted(launch.binary->id()));
 }
 
 class Parser {
  public:
-  Parser(std::string_view text, const BinaryLookup& find_binary) : in_(text), find_binary_(find_binary) {
+  Parser(std::string_view text, const BinaryLookup& find_binary)
+      : in_(text), find_binary_(find_binary) {
     program_.context = std::make_shared<sym::Context>();
   }
 
@@ -55,9 +63,11 @@ class Parser {
     while (in_.accept("buffer")) program_.buffers.push_back(buffer());
     in_.expect("arguments");
     program_.arguments = integers();
-    while (in_.accept("slot")) program_.slots.push_back({device(), integer_after("during"), exprs()});
+    while (in_.accept("slot"))
+      program_.slots.push_back({device(), integer_after("during"), exprs()});
     while (in_.accept("segment")) {
-      Segment& segment = program_.segments.emplace_back(integer_after("from"), integer_after("to"));
+      Segment& segment =
+          program_.segments.emplace_back(Segment{integer_after("from"), integer_after("to")});
       if (in_.accept("copier")) segment.copier = launch();
     }
     while (in_.peek() != '\0') program_.steps.push_back(step());
@@ -77,7 +87,9 @@ class Parser {
     return static_cast<int>(in_.integer());
   }
 
-  Expr expr_after(std::string_view keyword) { return in_.accept(keyword) ? sym::parse(in_, *program_.context) : Expr(); }
+  Expr expr_after(std::string_view keyword) {
+    return in_.accept(keyword) ? sym::parse(in_, *program_.context) : Expr();
+  }
 
   std::vector<int> integers() {
     std::vector<int> list;
@@ -94,7 +106,8 @@ class Parser {
   Device device() { return {in_.accept("cpu") ? -1 : integer_after("cuda:")}; }
 
   Buffer buffer() {
-    if (in_.integer() != std::ssize(program_.buffers)) in_.reject("buffers must be numbered in order");
+    if (in_.integer() != std::ssize(program_.buffers))
+      in_.reject("buffers must be numbered in order");
     Buffer buffer{.storage = named<Buffer::Storage>(kStorages), .dtype = named<DType>(kDTypes)};
     buffer.sizes = exprs();
     buffer.strides = exprs();
@@ -107,12 +120,16 @@ class Parser {
 
   Launch launch() {
     in_.expect("launch");
-    Launch launch{.name = in_.string_literal(), .device = device(), .threads = integer_after("threads"),
-                  .work = expr_after("work"), .cost = expr_after("cost")};
+    Launch launch{.name = in_.string_literal(),
+                  .device = device(),
+                  .threads = integer_after("threads"),
+                  .work = expr_after("work"),
+                  .cost = expr_after("cost")};
     in_.expect("sizes");
     launch.sizes = exprs();
     in_.expect("checks");
-    in_.list("[", "]", [&] { launch.checks.push_back({in_.string_literal(), expr_after("below")}); });
+    in_.list("[", "]",
+             [&] { launch.checks.push_back({in_.string_literal(), expr_after("below")}); });
     in_.expect("from");
     launch.binary = find_binary_(in_.string_literal());
     if (!launch.binary) in_.reject("its machine code is missing");
@@ -136,11 +153,14 @@ class Parser {
 
 std::string print(const Program& program) {
   std::string text = sym::print_sizes(*program.context);
-  for (size_t k = 0; k < program.buffers.size(); ++k) text += cat("buffer ", k, ' ', print(program.buffers[k]), '\n');
+  for (size_t k = 0; k < program.buffers.size(); ++k)
+    text += cat("buffer ", k, ' ', print(program.buffers[k]), '\n');
   text += cat("arguments [", join(program.arguments), "]\n");
-  for (const Slot& slot : program.slots) text += cat("slot ", slot.device, " during ", slot.segment, " [", join(slot.bytes), "]\n");
+  for (const Slot& slot : program.slots)
+    text += cat("slot ", slot.device, " during ", slot.segment, " [", join(slot.bytes), "]\n");
   for (const auto& [begin, end, copier] : program.segments) {
-    text += cat("segment from ", begin, " to ", end, copier ? " copier " + print(*copier) : "", '\n');
+    text +=
+        cat("segment from ", begin, " to ", end, copier ? " copier " + print(*copier) : "", '\n');
   }
   for (const Step& step : program.steps) {
     const auto* launch = std::get_if<Launch>(&step.action);
@@ -153,6 +173,8 @@ std::string print(const Program& program) {
   return text;
 }
 
-Program parse_program(std::string_view text, const BinaryLookup& find_binary) { return Parser(text, find_binary).run(); }
+Program parse_program(std::string_view text, const BinaryLookup& find_binary) {
+  return Parser(text, find_binary).run();
+}
 
 }  // namespace kiln

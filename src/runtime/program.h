@@ -80,7 +80,7 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<int> arguments;
   std::vector<Slot> slots;
-  std::vector<Step> steps;  // the last is a call whose arguments are the program's results
+  std::vector<Step> steps;        // the last is a call whose arguments are the program's results
   std::vector<Segment> segments;  // cover all steps but the last
 };
 

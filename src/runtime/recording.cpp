@@ -16,10 +16,18 @@ int64_t span_bytes(const TensorInfo& tensor) {
 // Runs the steps under capture, on bindings of its own, so that a failure leaves the call's alone.
 class Recording::Capture {
  public:
-  Capture(Recording& made, const LoadedProgram& loaded, const Launch& copier, const std::vector<bool>& staged,
-          const Bindings& values, CudaGraph& graph)
-      : made_(made), program_(loaded.program), host_(*loaded.host), uses_(made.uses_), copier_(copier), staged_(staged),
-        outer_(values), graph_(graph), runner_(loaded), values_(runner_.values()) {
+  Capture(Recording& made, const LoadedProgram& loaded, const Launch& copier,
+          const std::vector<bool>& staged, const Bindings& values, CudaGraph& graph)
+      : made_(made),
+        program_(loaded.program),
+        host_(*loaded.host),
+        uses_(made.uses_),
+        copier_(copier),
+        staged_(staged),
+        outer_(values),
+        graph_(graph),
+        runner_(loaded),
+        values_(runner_.values()) {
     values_.begin_beside(values);
   }
 
@@ -36,7 +44,8 @@ class Recording::Capture {
     if (const auto* launch = std::get_if<Launch>(&step.action)) {
       std::vector<int> sources;
       sources.reserve(step.operands.size() + launch->sizes.size());
-      for (const int id : step.operands) sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
+      for (const int id : step.operands)
+        sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
       for (const Expr size : launch->sizes) sources.push_back(static_cast<int>(size->value));
       graph_.add(runner_.prepare_launch(k), std::move(sources));
     } else {
@@ -52,7 +61,8 @@ class Recording::Capture {
   int position_of(int id) const { return uses_.lifetimes.at(id).outside; }
   bool is_staged(int id) const { return position_of(id) >= 0 && staged_[position_of(id)]; }
   int variable_of(int id) const {
-    return position_of(id) < 0 ? CudaGraph::kFixed : static_cast<int>(outer_.sizes().size()) + position_of(id);
+    return position_of(id) < 0 ? CudaGraph::kFixed
+                               : static_cast<int>(outer_.sizes().size()) + position_of(id);
   }
 
   // Between a tensor in the graph's memory and the one whose address is `variable`.
@@ -60,8 +70,10 @@ class Recording::Capture {
     const TensorInfo tensor = host_.describe(inside);
     const int64_t bytes = span_bytes(tensor);
     const int64_t block_bytes = int64_t{16} * copier_.threads;
-    GpuLaunch launch{copier_.binary->cuda_kernel(copier_.device, copier_.name), (bytes + block_bytes - 1) / block_bytes,
-                     copier_.threads, {as_parameter(tensor.data), as_parameter(tensor.data), bytes}};
+    GpuLaunch launch{copier_.binary->cuda_kernel(copier_.device, copier_.name),
+                     (bytes + block_bytes - 1) / block_bytes,
+                     copier_.threads,
+                     {as_parameter(tensor.data), as_parameter(tensor.data), bytes}};
     std::vector<int> sources(launch.parameters.size(), CudaGraph::kFixed);
     sources[outwards ? 0 : 1] = variable;
     graph_.add(launch, std::move(sources));
@@ -71,7 +83,8 @@ class Recording::Capture {
     if (is_staged(id)) {
       values_.assign(id, host_.allocate(host_.describe(outer_.original(id))));
       made_.staged_.push_back(id);
-      if (!uses_.outside[position_of(id)].is_created) copy(values_.original(id), variable_of(id), false);
+      if (!uses_.outside[position_of(id)].is_created)
+        copy(values_.original(id), variable_of(id), false);
     } else if (position_of(id) >= 0) {
       values_.share(id, outer_);
     } else if (program_.buffers[id].storage == Buffer::Storage::kScratch) {
@@ -80,7 +93,8 @@ class Recording::Capture {
   }
 
   void close(int id) {
-    if (is_staged(id) && uses_.outside[position_of(id)].is_created) copy(values_.original(id), variable_of(id), true);
+    if (is_staged(id) && uses_.outside[position_of(id)].is_created)
+      copy(values_.original(id), variable_of(id), true);
     values_.drop(id);
   }
 
@@ -89,13 +103,19 @@ class Recording::Capture {
       const int id = step.results[k];
       if (id == kNoBuffer || !uses_.lifetimes.at(id).escapes) continue;
       if (call.live_results != Call::kAllResults && k >= call.live_results) {
-        made_.escapes_.push_back({.id = id, .from = call.name, .inert = host_.share(values_.original(id))});
+        made_.escapes_.push_back(
+            {.id = id, .from = call.name, .inert = host_.share(values_.original(id))});
         continue;
       }
       const size_t variable = outer_.sizes().size() + uses_.outside.size() + made_.escapes_.size();
       copy(values_.original(id), static_cast<int>(variable), true);
       const TensorInfo real = host_.describe(values_.original(id));
-      made_.escapes_.push_back({id, call.name, real.dtype, real.device, {real.sizes.begin(), real.sizes.end()}, {real.strides.begin(), real.strides.end()}});
+      made_.escapes_.push_back({id,
+                                call.name,
+                                real.dtype,
+                                real.device,
+                                {real.sizes.begin(), real.sizes.end()},
+                                {real.strides.begin(), real.strides.end()}});
     }
   }
 
@@ -111,8 +131,9 @@ class Recording::Capture {
   Bindings& values_;
 };
 
-std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Segment& segment, const SegmentUses& uses,
-                                           const std::vector<bool>& staged, const Bindings& values, void* stream,
+std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Segment& segment,
+                                           const SegmentUses& uses, const std::vector<bool>& staged,
+                                           const Bindings& values, void* stream,
                                            std::string& failure) {
   std::unique_ptr<Recording> made(new Recording(*loaded.host, uses));
   const Launch& copier = segment.copier.value();
@@ -121,7 +142,8 @@ std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Se
     for (int step = segment.begin; step < segment.end; ++step) capture.add_step(step);
   };
   const auto record = [&](void* side_stream) {
-    made->graph_ = std::make_unique<CudaGraph>(CudaDevice::get(copier.device), side_stream, enqueue);
+    made->graph_ =
+        std::make_unique<CudaGraph>(CudaDevice::get(copier.device), side_stream, enqueue);
   };
   made->memory_ = loaded.host->capture(copier.device, stream, record, failure);
   return made->memory_ ? std::move(made) : nullptr;
@@ -129,20 +151,25 @@ std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Se
 
 void Recording::replay(Bindings& values, void* stream) {
   variables_.assign(values.sizes().begin(), values.sizes().end());
-  for (const SegmentUses::Outside& tensor : uses_.outside) variables_.push_back(as_parameter(values.data(tensor.id)));
+  for (const SegmentUses::Outside& tensor : uses_.outside)
+    variables_.push_back(as_parameter(values.data(tensor.id)));
   // A tensor that only libraries use has not been asked for its address yet.
   for (const int id : staged_) {
-    variables_[values.sizes().size() + uses_.lifetimes.at(id).outside] = as_parameter(host_.describe(values.original(id)).data);
+    variables_[values.sizes().size() + uses_.lifetimes.at(id).outside] =
+        as_parameter(host_.describe(values.original(id)).data);
   }
   std::vector<HostValue> results;
   results.reserve(escapes_.size());
   for (const Escape& escape : escapes_) {
     results.push_back(escape.inert ? host_.share(escape.inert.handle())
-                                   : host_.allocate({nullptr, escape.dtype, escape.device, escape.sizes, escape.strides}));
-    variables_.push_back(escape.inert ? 0 : as_parameter(host_.describe(results.back().handle()).data));
+                                   : host_.allocate({nullptr, escape.dtype, escape.device,
+                                                     escape.sizes, escape.strides}));
+    variables_.push_back(escape.inert ? 0
+                                      : as_parameter(host_.describe(results.back().handle()).data));
   }
   graph_->replay(variables_, stream);
-  for (size_t k = 0; k < escapes_.size(); ++k) values.adopt(escapes_[k].id, std::move(results[k]), escapes_[k].from);
+  for (size_t k = 0; k < escapes_.size(); ++k)
+    values.adopt(escapes_[k].id, std::move(results[k]), escapes_[k].from);
 }
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 // One CUDA graph of a segment. It keeps nothing between launches: what is made and used within the
-// segment lives in memory that all of a stream's graphs share, and the rest in the call's own tensors.
+// segment lives in memory that all of a stream's graphs share, and the rest in the call's own
+// tensors.
 #pragma once
 
 #include "runtime/cuda_graph.h"
@@ -15,8 +16,9 @@ class Recording {
  public:
   // `staged` marks the outside tensors that libraries reach through a copy, so that they may move.
   // Returns null if the capture fails, which sets `failure`, or cannot be made just now.
-  static std::unique_ptr<Recording> make(const LoadedProgram& loaded, const Segment& segment, const SegmentUses& uses,
-                                         const std::vector<bool>& staged, const Bindings& values, void* stream,
+  static std::unique_ptr<Recording> make(const LoadedProgram& loaded, const Segment& segment,
+                                         const SegmentUses& uses, const std::vector<bool>& staged,
+                                         const Bindings& values, void* stream,
                                          std::string& failure);
 
   // The outside tensors must exist, and baked ones must be where they were. Binds escaping results.

@@ -33,9 +33,15 @@ bool SegmentGraphs::Recent::note(int64_t value) {
   return false;
 }
 
-SegmentGraphs::SegmentGraphs(const LoadedProgram& loaded, const Segment& segment, std::shared_ptr<GraphCounts> counts)
-    : loaded_(loaded), segment_(segment), device_(segment.copier.value().device), uses_(loaded.program, segment),
-      counts_(std::move(counts)), staged_(uses_.outside.size()), histories_(uses_.outside.size()) {}
+SegmentGraphs::SegmentGraphs(const LoadedProgram& loaded, const Segment& segment,
+                             std::shared_ptr<GraphCounts> counts)
+    : loaded_(loaded),
+      segment_(segment),
+      device_(segment.copier.value().device),
+      uses_(loaded.program, segment),
+      counts_(std::move(counts)),
+      staged_(uses_.outside.size()),
+      histories_(uses_.outside.size()) {}
 
 std::string SegmentGraphs::failure() const {
   const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -90,7 +96,8 @@ bool SegmentGraphs::find_addresses(const Bindings& values) {
     if (staged_[k] && (has_stand_in || as_parameter(tensor.data) % 16 != 0)) return false;
     key_.push_back(staged_[k] ? 0 : as_parameter(tensor.data));
     if (has_stand_in) key_.push_back(as_parameter(values.data(id)));
-    if (has_stand_in || !loaded_.program.buffers[id].is_addressed) key_.insert(key_.end(), tensor.strides.begin(), tensor.strides.end());
+    if (has_stand_in || !loaded_.program.buffers[id].is_addressed)
+      key_.insert(key_.end(), tensor.strides.begin(), tensor.strides.end());
   }
   return true;
 }
@@ -100,11 +107,16 @@ void SegmentGraphs::stage_wanderers(const Bindings& values) {
     const int id = uses_.outside[k].id;
     const Buffer& buffer = loaded_.program.buffers[id];
     // A scatter may write to a tensor that an earlier segment made.
-    const bool may_be_written = buffer.is_written || (buffer.storage == Buffer::Storage::kTensor && !uses_.outside[k].is_created && uses_.outside[k].reaches_kernel);
-    if (!uses_.outside[k].is_baked || staged_[k] || buffer.is_stable || may_be_written || buffer.dtype == DType::kOpaque) continue;
+    const bool may_be_written =
+        buffer.is_written || (buffer.storage == Buffer::Storage::kTensor &&
+                              !uses_.outside[k].is_created && uses_.outside[k].reaches_kernel);
+    if (!uses_.outside[k].is_baked || staged_[k] || buffer.is_stable || may_be_written ||
+        buffer.dtype == DType::kOpaque)
+      continue;
     const TensorInfo tensor = loaded_.host->describe(values.original(id));
     History& history = histories_[k];
-    history.novel_streak = history.addresses.note(as_parameter(tensor.data)) ? 0 : history.novel_streak + 1;
+    history.novel_streak =
+        history.addresses.note(as_parameter(tensor.data)) ? 0 : history.novel_streak + 1;
     const int64_t bytes = span_bytes(tensor);
     staged_[k] = history.novel_streak > (bytes <= kSmallBytes ? kSmallStreak : kLargeStreak) &&
                  bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
@@ -117,16 +129,20 @@ void SegmentGraphs::stage_wanderers(const Bindings& values) {
 bool SegmentGraphs::make_room(Variant& variant) {
   size_t graphs = 0;
   for (auto& [key, other] : variants_) {
-    std::erase_if(other.graphs, [&](const Graph& graph) { return calls_ - graph.last_call > kIdleCalls; });
+    std::erase_if(other.graphs,
+                  [&](const Graph& graph) { return calls_ - graph.last_call > kIdleCalls; });
     graphs += other.graphs.size();
   }
   const auto is_captured = [](const auto& entry) { return !entry.second.graphs.empty(); };
-  return graphs < kMostGraphs && (!variant.graphs.empty() || std::ranges::count_if(variants_, is_captured) < kMostVariantsCaptured);
+  return graphs < kMostGraphs &&
+         (!variant.graphs.empty() ||
+          std::ranges::count_if(variants_, is_captured) < kMostVariantsCaptured);
 }
 
 Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& values, void* stream) {
   if (!find_addresses(values)) return nullptr;
-  if (const auto found = std::ranges::find(variant.graphs, key_, &Graph::addresses); found != variant.graphs.end()) {
+  if (const auto found = std::ranges::find(variant.graphs, key_, &Graph::addresses);
+      found != variant.graphs.end()) {
     found->last_call = calls_;
     return found->recording.get();
   }
@@ -135,7 +151,9 @@ Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& valu
   uint64_t hash = as_parameter(&variant);
   for (const int64_t part : key_) hash = mix(hash, part);
   const bool recurs = misses_.note(static_cast<int64_t>(hash));
-  if (failures_ >= kMostFailures || (!recurs && variant.captures >= kCapturesOnTrust) || !make_room(variant)) return nullptr;
+  if (failures_ >= kMostFailures || (!recurs && variant.captures >= kCapturesOnTrust) ||
+      !make_room(variant))
+    return nullptr;
 
   failure_.clear();
   auto recording = Recording::make(loaded_, segment_, uses_, staged_, values, stream, failure_);

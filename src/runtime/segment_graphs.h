@@ -19,7 +19,8 @@ struct GraphCounts {
 
 class SegmentGraphs {
  public:
-  SegmentGraphs(const LoadedProgram& loaded, const Segment& segment, std::shared_ptr<GraphCounts> counts);
+  SegmentGraphs(const LoadedProgram& loaded, const Segment& segment,
+                std::shared_ptr<GraphCounts> counts);
 
   // Runs the segment as a graph, or returns false and leaves its steps to the caller.
   bool try_replay(Bindings& values);

@@ -15,7 +15,8 @@ void note_sizes(const Exprs& exprs, Exprs& sizes) {
 }
 
 void note_sizes(const Step& step, Exprs& sizes) {
-  if (const auto* launch = std::get_if<Launch>(&step.action)) return note_sizes({launch->work}, sizes);
+  if (const auto* launch = std::get_if<Launch>(&step.action))
+    return note_sizes({launch->work}, sizes);
   for_each_leaf(std::get<Call>(step.action).arguments, [&](const Argument& argument) {
     note_sizes({argument.expr}, sizes);
     if (!argument.layout) return;
@@ -55,7 +56,8 @@ SegmentUses::SegmentUses(const Program& program, const Segment& segment) {
       }
     }
     for (const int id : step.releases) {
-      if (const auto found = lifetimes.find(id); found != lifetimes.end()) found->second.escapes = false;
+      if (const auto found = lifetimes.find(id); found != lifetimes.end())
+        found->second.escapes = false;
     }
   }
 }

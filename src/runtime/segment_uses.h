@@ -21,7 +21,7 @@ struct SegmentUses {
   struct Lifetime {
     int first;  // steps
     int last;
-    int outside = -1;          // its position there, if it has one
+    int outside = -1;      // its position there, if it has one
     bool escapes = false;  // a library's result that is used after the segment
   };
 

@@ -14,7 +14,8 @@ namespace {
 constexpr int64_t kCostPerThread = 100'000;
 
 [[noreturn]] void report(const Launch& kernel, int status, Extents sizes) {
-  if (status < 0 || status > std::ssize(kernel.checks)) fail(Fault::kInput, kernel.name, " stopped with status ", status);
+  if (status < 0 || status > std::ssize(kernel.checks))
+    fail(Fault::kInput, kernel.name, " stopped with status ", status);
   const KernelCheck& check = kernel.checks[status - 1];
   if (!check.bound) fail(Fault::kInput, check.message);
   fail(Fault::kIndex, check.message, " for a dimension of size ", evaluate(check.bound, sizes));
@@ -42,13 +43,18 @@ int64_t number_bits(uint64_t raw, DType dtype) {
 
 }  // namespace
 
-LoadedProgram::LoadedProgram(Program loaded, std::unique_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool)
-    : program(std::move(loaded)), host(std::move(own_host)), scratch(std::move(pool)), code(program.steps.size()) {
+LoadedProgram::LoadedProgram(Program loaded, std::unique_ptr<Host> own_host,
+                             std::shared_ptr<ScratchPool> pool)
+    : program(std::move(loaded)),
+      host(std::move(own_host)),
+      scratch(std::move(pool)),
+      code(program.steps.size()) {
   for (size_t k = 0; k < code.size(); ++k) {
     const auto* launch = std::get_if<Launch>(&program.steps[k].action);
     if (launch == nullptr) continue;
-    code[k] = launch->device.is_cuda() ? launch->binary->cuda_kernel(launch->device, launch->name)
-                                       : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
+    code[k] = launch->device.is_cuda()
+                  ? launch->binary->cuda_kernel(launch->device, launch->name)
+                  : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
   }
 }
 
@@ -61,8 +67,10 @@ void StepRunner::run(int step) {
 void StepRunner::perform(int step) {
   const Step& own = loaded_.program.steps[step];
   if (const auto* kernel = std::get_if<Launch>(&own.action)) {
-    if (!kernel->device.is_cuda()) return launch_on_cpu(own, *kernel, reinterpret_cast<CpuKernel>(loaded_.code[step]));
-    return CudaDevice::get(kernel->device).launch(prepare_launch(step), host_.current_stream(kernel->device));
+    if (!kernel->device.is_cuda())
+      return launch_on_cpu(own, *kernel, reinterpret_cast<CpuKernel>(loaded_.code[step]));
+    return CudaDevice::get(kernel->device)
+        .launch(prepare_launch(step), host_.current_stream(kernel->device));
   }
   const Call& action = std::get<Call>(own.action);
   return builtin::serves(action) ? serve(own, action) : call(step);
@@ -84,8 +92,10 @@ const GpuLaunch& StepRunner::prepare_launch(int step) {
   launch_.blocks = evaluate(kernel.work, values_.sizes());
   launch_.threads = kernel.threads;
   launch_.parameters.clear();
-  for (const int buffer : own.operands) launch_.parameters.push_back(as_parameter(values_.data(buffer)));
-  for (const Expr size : kernel.sizes) launch_.parameters.push_back(evaluate(size, values_.sizes()));
+  for (const int buffer : own.operands)
+    launch_.parameters.push_back(as_parameter(values_.data(buffer)));
+  for (const Expr size : kernel.sizes)
+    launch_.parameters.push_back(evaluate(size, values_.sizes()));
   return launch_;
 }
 
@@ -101,7 +111,8 @@ void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel
   const auto do_share = [&](int thread, int threads) {
     const int64_t shares = std::clamp<int64_t>(useful, 1, threads);
     if (thread >= shares) return;
-    const int status = code(pointers_.data(), numbers_.data(), work * thread / shares, work * (thread + 1) / shares);
+    const int status = code(pointers_.data(), numbers_.data(), work * thread / shares,
+                            work * (thread + 1) / shares);
     if (status != 0) failed = status;
   };
   if (useful <= 1) {
@@ -132,7 +143,8 @@ int64_t StepRunner::read_number(const Step& step, const Argument& tensor) {
   const Buffer& buffer = loaded_.program.buffers[step.operands[0]];
   const size_t bytes = bytes_of(buffer.dtype);
   const int64_t offset = tensor.layout ? evaluate(tensor.layout->offset, values_.sizes()) : 0;
-  const char* element = static_cast<const char*>(values_.data(step.operands[0])) + offset * bytes_of(buffer.dtype);
+  const char* element =
+      static_cast<const char*>(values_.data(step.operands[0])) + offset * bytes_of(buffer.dtype);
   uint64_t raw = 0;
   if (buffer.device.is_cuda()) {
     void* stream = host_.current_stream(buffer.device);
@@ -152,10 +164,12 @@ void StepRunner::call(int step) {
   views_.clear();
   if (call.writes_out) return;
   if (results.size() < own.results.size()) {
-    fail(Fault::kInput, call.name, " returned ", results.size(), " results, fewer than it declares");
+    fail(Fault::kInput, call.name, " returned ", results.size(),
+         " results, fewer than it declares");
   }
   for (size_t k = 0; k < own.results.size(); ++k) {
-    if (own.results[k] != kNoBuffer) values_.adopt(own.results[k], std::move(results[k]), call.name);
+    if (own.results[k] != kNoBuffer)
+      values_.adopt(own.results[k], std::move(results[k]), call.name);
   }
 }
 
@@ -177,9 +191,12 @@ void* StepRunner::window(int step, int id, const std::optional<Layout>& layout, 
   const Shape& sizes = layout ? layout->sizes : buffer.sizes;
   const Exprs& strides = layout ? layout->strides : buffer.strides;
   const int64_t offset = layout ? evaluate(layout->offset, values_.sizes()) : 0;
-  if (!is_scratch && offset == 0 && sizes == buffer.sizes && strides == buffer.strides) return values_.tensor(id);
+  if (!is_scratch && offset == 0 && sizes == buffer.sizes && strides == buffer.strides)
+    return values_.tensor(id);
   TensorInfo info = values_.evaluate_type(buffer, sizes, strides, numbers_);
-  if (!may_borrow) return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset)).handle();
+  if (!may_borrow)
+    return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset))
+        .handle();
   info.data = static_cast<char*>(values_.data(id)) + offset * bytes_of(buffer.dtype);
   borrowed_.resize(loaded_.program.steps.size());
   if (borrowed_[step].size() <= tensors_.size()) borrowed_[step].resize(tensors_.size() + 1);

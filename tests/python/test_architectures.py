@@ -32,8 +32,14 @@ def test_inference_and_training_match_eager(real_machine, name):
     compiled = real_machine.compile(copy.deepcopy(model), fullgraph=False)
     for trains in (False, True):
         before = kiln.stats()
-        for ours, eagers in zip(*(observe(m, inputs, trains) for m in (compiled, model)), strict=True):
+        for ours, eagers in zip(
+            *(observe(m, inputs, trains) for m in (compiled, model)), strict=True
+        ):
             assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
         counts = Counts.since(before)
         assert counts.kernel_steps and counts.compiled_runs >= 1 + trains
-        assert not [op for op in counts.unexpected_fallbacks() if not any(word in op for word in MAY_FALL_BACK)]
+        assert not [
+            op
+            for op in counts.unexpected_fallbacks()
+            if not any(word in op for word in MAY_FALL_BACK)
+        ]

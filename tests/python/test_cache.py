@@ -36,7 +36,7 @@ def trace(function):
 
 
 def run(function=network, graph=None):
-    """Compiles with a compiler that remembers nothing, as in a new process, and checks the result."""
+    """Compiles as a new process would, remembering nothing, and checks the result."""
     before = kiln.stats()
     graph = graph or trace(function)
     [result] = GraphCompiler(Options(), _native.Compiler())(graph)([X])
@@ -64,7 +64,9 @@ def in_child(work):
 
 def test_second_compile_builds_nothing(folder):
     assert run() == (2, 0)
+    fusing = kiln.stats()["compile_seconds"]["fuse"]
     assert run() == (0, 2)
+    assert kiln.stats()["compile_seconds"]["fuse"] == fusing  # the whole program was found
     assert folder.stat().st_mode & 0o077 == 0
 
 
@@ -109,7 +111,9 @@ def test_default_folder(tmp_path, monkeypatch):
 
 
 def test_option_turns_it_off(folder):
-    torch.compile(network, backend=Backend(_native.Compiler()), options={"fx_graph_cache": False})(X)
+    torch.compile(network, backend=Backend(_native.Compiler()), options={"fx_graph_cache": False})(
+        X
+    )
     assert not folder.exists()
 
 
@@ -122,8 +126,16 @@ def test_every_run_is_right_after_200_corruptions(folder):
         victim, other = chance.sample(entries(folder), 2)
         content = bytearray(victim.read_bytes())
         at = chance.randrange(max(len(content), 1))
-        flipped = content[:at] + bytes(byte ^ 1 << chance.randrange(8) for byte in content[at : at + 1]) + content[at + 1 :]
-        victim.write_bytes(chance.choice([flipped, content[:at], content + b"\n", other.read_bytes(), chance.randbytes(at)]))
+        flipped = (
+            content[:at]
+            + bytes(byte ^ 1 << chance.randrange(8) for byte in content[at : at + 1])
+            + content[at + 1 :]
+        )
+        victim.write_bytes(
+            chance.choice(
+                [flipped, content[:at], content + b"\n", other.read_bytes(), chance.randbytes(at)]
+            )
+        )
         misses += run(graph=graph)[0] > 0
     assert misses > 0
 
@@ -131,8 +143,9 @@ def test_every_run_is_right_after_200_corruptions(folder):
 def test_every_run_is_right_after_50_kills(folder):
     chance, killed = random.Random(0), 0
     for attempt in range(50):
-
-        function = functools.partial(network, activation=functools.partial(torch.mul, other=attempt))
+        function = functools.partial(
+            network, activation=functools.partial(torch.mul, other=attempt)
+        )
         graph = trace(function)
         child = in_child(lambda f=function, g=graph: run(f, g))
         time.sleep(chance.uniform(0, 0.2))

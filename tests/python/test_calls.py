@@ -44,7 +44,13 @@ def test_later_calls_leave_results_alone(machine):
 def test_strides_follow_the_real_kernel_where_tracing_mispredicts(machine):
     def function(columns, rows):
         signed = columns.copysign(rows)
-        return signed + 1, signed[1:], signed.reshape(-1), (columns // rows).t().softmax(0)
+        return (
+            signed + 1,
+            signed[1:],
+            signed.reshape(-1),
+            (columns // rows).t().softmax(0),
+            columns[:, ::2].index_fill(0, rows[0, :1].long() * 0, 2),
+        )
 
     calls = [(randn(n, 3).t(), randn(3, n)) for n in (7, 9)]
     machine.check_calls(function, calls, dynamic=True)

@@ -56,8 +56,12 @@ class Batch:
             constants[f"constant{k}"] = leaf
             return Text(f"constant{k}")
 
-        spelled = tree_unflatten(list(itertools.starmap(spell, enumerate(self.leaves))), self.structure)
-        calls = ", ".join(f"op({x!r}, *{tuple(args)!r}, **{kwargs!r})" for x, args, kwargs in spelled)
+        spelled = tree_unflatten(
+            list(itertools.starmap(spell, enumerate(self.leaves))), self.structure
+        )
+        calls = ", ".join(
+            f"op({x!r}, *{tuple(args)!r}, **{kwargs!r})" for x, args, kwargs in spelled
+        )
         return eval(f"lambda *tensors: [{calls}]", constants)
 
     def observe(self, function, widened=False):
@@ -87,7 +91,9 @@ class Batch:
         expected = self.observe(function)
         torch.compiler.reset()
         try:
-            actual = self.observe(torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True))
+            actual = self.observe(
+                torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+            )
             assert len(actual) == len(expected)
             for k, (ours, eagers) in enumerate(zip(actual, expected, strict=True)):
                 compare(ours, eagers, lambda k=k: self.observe(function, widened=True)[k])
@@ -100,13 +106,19 @@ def compare(ours, eagers, referee):
     is_dense = isinstance(eagers, torch.Tensor) and eagers.layout == torch.strided
     if is_dense and eagers.numel() and ours.shape == eagers.shape:
         steps = zip(ours.stride(), eagers.stride(), eagers.shape, strict=True)
-        assert all(a == b or n == 1 for a, b, n in steps), f"strides {ours.stride()}, not {eagers.stride()}"
+        assert all(a == b or n == 1 for a, b, n in steps), (
+            f"strides {ours.stride()}, not {eagers.stride()}"
+        )
     try:
         torch.testing.assert_close(ours, eagers, equal_nan=True)
     except AssertionError:
-        if not (is_dense and eagers.is_floating_point() and (ours.dtype, ours.shape) == (eagers.dtype, eagers.shape)):
+        if not (
+            is_dense
+            and eagers.is_floating_point()
+            and (ours.dtype, ours.shape) == (eagers.dtype, eagers.shape)
+        ):
             raise
-        # Sums may be reordered and kept wider, so float64 decides: no further from it than eager is.
+        # Sums may be reordered and kept wider, so float64 is the referee.
         truth = referee().double()
         finite = truth.isfinite() & eagers.isfinite()
         agrees = [(ours == other) | (ours.isnan() & other.isnan()) for other in (eagers, truth)]
@@ -130,7 +142,9 @@ def runs_eagerly(op, sample):
 def choose_samples(op, device, dtype, seed, count):
     torch.manual_seed(0)
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
-    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable and dtype.is_floating_point))
+    samples = list(
+        op.sample_inputs(device, dtype, requires_grad=differentiable and dtype.is_floating_point)
+    )
     random.Random(seed).shuffle(samples)
     # What as_strided and its like read depends on the layout.
     keeps_layout = "strided" in op.name or "sparse" in op.name
@@ -143,7 +157,9 @@ def check_entry(op, machine, count):
     for dtype, dynamic in itertools.product(DTYPES, (False, True)):
         if dtype not in op.supported_dtypes(machine.device):
             continue
-        samples = choose_samples(op, machine.device, dtype, f"{dtype}{dynamic}", count // 2 if dynamic else count)
+        samples = choose_samples(
+            op, machine.device, dtype, f"{dtype}{dynamic}", count // 2 if dynamic else count
+        )
         if not samples or not Batch(op, samples).mismatch(machine.backend, dynamic):
             continue
         for sample in samples:
@@ -157,7 +173,9 @@ def check_entry(op, machine, count):
 def test_entry(real_machine, name, pytestconfig):
     before = kiln.stats()
     with warnings.catch_warnings(action="ignore"):
-        failures = list(check_entry(ENTRIES[name], real_machine, pytestconfig.getoption("--samples")))
+        failures = list(
+            check_entry(ENTRIES[name], real_machine, pytestconfig.getoption("--samples"))
+        )
     if failures and name in EXCEPTIONS:
         pytest.xfail(EXCEPTIONS[name])
     assert not failures, "\n".join(failures)

@@ -23,7 +23,9 @@ class Network(torch.nn.Module):
     def forward(self, x):
         image = self.convolution(self.first(x).relu().view(-1, 4, 4, 4)).tanh()
         heads = image.reshape(1, -1, 2, 32).transpose(1, 2)
-        return self.last(F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(-1, 64))
+        return self.last(
+            F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(-1, 64)
+        )
 
 
 def assert_close(actual, expected):
@@ -50,7 +52,11 @@ def test_kept_results_and_new_input_addresses(models):
     eager, compiled, counts = models
     inputs = [batch() for _ in range(30)]
     assert_close([compiled(x) for x in inputs], [eager(x) for x in inputs])
-    assert counts().graph_segments == 1 and counts().graph_replays >= 26 and counts().graph_captures <= 6
+    assert (
+        counts().graph_segments == 1
+        and counts().graph_replays >= 26
+        and counts().graph_captures <= 6
+    )
 
 
 @torch.no_grad()
@@ -84,7 +90,11 @@ def test_two_forwards_accumulation_and_retained_graphs(models):
 @torch.no_grad()
 def test_side_streams(models):
     eager, compiled, counts = models
-    inputs, streams, results = [batch() for _ in range(24)], [torch.cuda.Stream() for _ in range(2)], []
+    inputs, streams, results = (
+        [batch() for _ in range(24)],
+        [torch.cuda.Stream() for _ in range(2)],
+        [],
+    )
     torch.cuda.synchronize()
     for k, x in enumerate(inputs):
         with torch.cuda.stream(streams[k % 2]):
@@ -172,7 +182,10 @@ def test_precision_setting_is_seen_by_the_next_call(gpu):
     def function(x, weight):
         return F.conv2d(x + 1, weight).relu()
 
-    args = [torch.randn(shape, device="cuda").to(memory_format=torch.channels_last) for shape in [(8, 64, 32, 32), (64, 64, 3, 3)]]
+    args = [
+        torch.randn(shape, device="cuda").to(memory_format=torch.channels_last)
+        for shape in [(8, 64, 32, 32), (64, 64, 3, 3)]
+    ]
     compiled = gpu.compile(function)
     for allowed in (True, False):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
@@ -200,7 +213,9 @@ def test_programs_share_scratch_and_free_it(gpu):
     assert first - reserved() > 200 << 20
 
 
-@pytest.mark.parametrize("settings", [{"mode": "max-autotune-no-cudagraphs"}, {"options": {"triton.cudagraphs": False}}])
+@pytest.mark.parametrize(
+    "settings", [{"mode": "max-autotune-no-cudagraphs"}, {"options": {"triton.cudagraphs": False}}]
+)
 @torch.no_grad()
 def test_graphs_can_be_turned_off(gpu, settings):
     before, compiled = kiln.stats(), gpu.compile(Network().cuda(), **settings)

@@ -15,8 +15,16 @@ def philox(key, counter):
     a, b, c, d = (counter >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96))
     for step in range(10):
         first, second = 0xD2511F53 * a, 0xCD9E8D57 * c
-        keys = (key + step * 0x9E3779B9) & 0xFFFFFFFF, ((key >> 32) + step * 0xBB67AE85) & 0xFFFFFFFF
-        a, b, c, d = second >> 32 ^ b ^ keys[0], second & 0xFFFFFFFF, first >> 32 ^ d ^ keys[1], first & 0xFFFFFFFF
+        keys = (
+            (key + step * 0x9E3779B9) & 0xFFFFFFFF,
+            ((key >> 32) + step * 0xBB67AE85) & 0xFFFFFFFF,
+        )
+        a, b, c, d = (
+            second >> 32 ^ b ^ keys[0],
+            second & 0xFFFFFFFF,
+            first >> 32 ^ d ^ keys[1],
+            first & 0xFFFFFFFF,
+        )
     return a, b, c, d
 
 
@@ -24,16 +32,23 @@ def test_reference_generator_gives_the_published_words():
     assert philox(0, 0) == (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
 
 
-@pytest.mark.parametrize(("count", "dtype", "width"), [(5000, torch.float32, 4), (9000, torch.bfloat16, 8), (2501, torch.float32, 1)])
+@pytest.mark.parametrize(
+    ("count", "dtype", "width"),
+    [(5000, torch.float32, 4), (9000, torch.bfloat16, 8), (2501, torch.float32, 1)],
+)
 def test_emulated_dropout_follows_the_documented_layout(monkeypatch, count, dtype, width):
     seed, offset, threads, reserved = 2**63 + 12345, 2**34 + 8, 512, []
     monkeypatch.setattr(_importer, "resident_threads", lambda: {-1: threads})
     monkeypatch.setattr(_host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
-    _, mask = Machine("emulator").compile(lambda x: torch.native_dropout(x, 0.25, True))(randn(count, dtype=dtype))
+    _, mask = Machine("emulator").compile(lambda x: torch.native_dropout(x, 0.25, True))(
+        randn(count, dtype=dtype)
+    )
 
     def is_kept(i):
         position = i // (width * threads) * width + i % width
-        word = philox(seed, (i // width % threads) << 64 | offset // 4 + position // 4)[position % 4]
+        word = philox(seed, (i // width % threads) << 64 | offset // 4 + position // 4)[
+            position % 4
+        ]
         return (word + 0.5) / 2**32 < 0.75
 
     assert mask.tolist() == [is_kept(i) for i in range(count)]
@@ -46,7 +61,16 @@ def dropped(x):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_dropout_is_fused_and_eagers(gpu, dtype):
-    for shape in [(7,), (6,), (12,), (64, 48), (1500, 2048), (1501, 1023), (1502, 1023), (1500, 1023)]:
+    for shape in [
+        (7,),
+        (6,),
+        (12,),
+        (64, 48),
+        (1500, 2048),
+        (1501, 1023),
+        (1502, 1023),
+        (1500, 1023),
+    ]:
         torch.compiler.reset()
         gpu.check(dropped, randn(*shape, dtype=dtype), kernels=1, tolerance=0)
     gpu.check(dropped, randn(40, 24, dtype=dtype).t().requires_grad_())

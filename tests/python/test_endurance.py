@@ -76,7 +76,9 @@ def test_out_of_memory_leaves_the_program_usable(real_machine):
 
 def test_ctrl_c_during_a_compile(tmp_path):
     interrupting = tmp_path / "cc"
-    interrupting.write_text('#!/bin/sh\ncase "$*" in *-shared*) kill -INT 0 ;; esac\nexec cc "$@"\n')
+    interrupting.write_text(
+        '#!/bin/sh\ncase "$*" in *-shared*) kill -INT 0 ;; esac\nexec cc "$@"\n'
+    )
     interrupting.chmod(0o700)
     source = """
         import os, signal, torch

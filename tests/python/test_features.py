@@ -11,7 +11,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from_data = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+from_data = torch._dynamo.config.patch(
+    capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+)
 LOG = []
 
 
@@ -44,7 +46,9 @@ def test_sizes_from_data(machine):
 
 
 @from_data
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.bool], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.bool], ids=str
+)
 def test_scalars_from_data(machine, dtype):
     calls = [(randn(20), torch.tensor([1, value]).to(dtype)) for value in (-3, 0, 2**-20, 5.5)]
     assert machine.check_calls(lambda x, s: x * s[1].item(), calls).programs == 1
@@ -61,6 +65,18 @@ def test_run_time_assertion(machine):
     machine.check_calls(first, [(randn(6), torch.tensor(n)) for n in (0, 1, 6)])
     with pytest.raises(RuntimeError, match="6"):
         machine.compile(first)(*machine.place((randn(6), torch.tensor(7))))
+
+
+@from_data
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it cannot be traced")
+def test_slice_at_a_position_from_data(machine):
+    def window(x, start):
+        return x.narrow(1, start, 2) * 2
+
+    calls = [(randn(3, 6, grad=True), torch.tensor(start)) for start in (1, -3, 4)]
+    compiled = machine.compile(window)
+    for args in calls:
+        torch.testing.assert_close(*(observe(f, machine.place(args)) for f in (compiled, window)))
 
 
 def test_custom_op_with_two_results_and_unexpected_strides(machine):
@@ -93,7 +109,9 @@ def test_cond_compiles_its_branches(machine):
 
 def test_while_loop(machine):
     def halve(x, count):
-        return torch.while_loop(lambda n, y: y.abs().max() > 1, lambda n, y: (n + 1, y / 2), (count, x))
+        return torch.while_loop(
+            lambda n, y: y.abs().max() > 1, lambda n, y: (n + 1, y / 2), (count, x)
+        )
 
     calls = [(randn(9) * scale, torch.tensor(0)) for scale in (100, 5)]
     assert machine.check_calls(halve, calls, fallbacks=["higher_order.while_loop"]).programs == 3
@@ -133,7 +151,9 @@ def test_tensor_subclass(machine):
     before = kiln.stats()
     pair = TwoTensor(*machine.place((randn(4, 9), randn(4, 9))))
     result = machine.compile(lambda x: (x * 2).softmax(1))(pair)
-    torch.testing.assert_close((result.a, result.b), ((pair.a * 2).softmax(1), (pair.b * 2).softmax(1)))
+    torch.testing.assert_close(
+        (result.a, result.b), ((pair.a * 2).softmax(1), (pair.b * 2).softmax(1))
+    )
     assert Counts.since(before).kernel_steps == 2
 
 
@@ -160,7 +180,11 @@ def test_checkpointed_attention_draws_nothing(machine):
     def block(x):
         return F.scaled_dot_product_attention(x, x, x).tanh()
 
-    machine.check(lambda x: checkpoint(block, x, use_reentrant=False), randn(1, 2, 8, 16, grad=True), tolerance=1e-4)
+    machine.check(
+        lambda x: checkpoint(block, x, use_reentrant=False),
+        randn(1, 2, 8, 16, grad=True),
+        tolerance=1e-4,
+    )
 
 
 def test_draws_come_in_eagers_order(machine):
@@ -171,7 +195,9 @@ def test_draws_come_in_eagers_order(machine):
 
     args = (randn(5, 12, grad=True),)
     compiled = machine.compile(noisy)
-    torch.testing.assert_close(observe(compiled, machine.place(args)), observe(noisy, machine.place(args)))
+    torch.testing.assert_close(
+        observe(compiled, machine.place(args)), observe(noisy, machine.place(args))
+    )
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -9,7 +9,8 @@ from harness import Counts, observe, randn, run_python
 SCALAR_WAVE = """
     import json, os, torch, founding, kiln
     angle = torch.tensor(0.5, device=os.environ["DEVICE"], requires_grad=True)
-    wave = torch.compile(founding.scalar_wave, backend="kiln", options=json.loads(os.environ["OPTIONS"]))
+    options = json.loads(os.environ["OPTIONS"])
+    wave = torch.compile(founding.scalar_wave, backend="kiln", options=options)
     result = wave(angle)
     result.backward()
     torch.testing.assert_close((result, angle.grad), (angle.sin(), angle.cos()))
@@ -19,7 +20,9 @@ SCALAR_WAVE = """
 
 def test_scalar_wave_from_a_warm_cache(real_machine, tmp_path):
     def run(options):
-        done = run_python(SCALAR_WAVE, KILN_CACHE_DIR=str(tmp_path), DEVICE=real_machine.device, OPTIONS=options)
+        done = run_python(
+            SCALAR_WAVE, KILN_CACHE_DIR=str(tmp_path), DEVICE=real_machine.device, OPTIONS=options
+        )
         assert done.returncode == 0, done.stderr
         stats = json.loads(done.stdout)
         return stats["compiled_runs"], stats["kernels_compiled"], stats["cache_hits"]
@@ -31,7 +34,9 @@ def test_scalar_wave_from_a_warm_cache(real_machine, tmp_path):
 def test_spectral(machine):
     model = founding.Spectral().to(machine.device)
     calls = [(randn(batch, 6),) for batch in (7, 40)]
-    machine.check_calls(model, calls, dynamic=True, fallbacks=["aten._linalg_eigh.default"], tolerance=1e-4)
+    machine.check_calls(
+        model, calls, dynamic=True, fallbacks=["aten._linalg_eigh.default"], tolerance=1e-4
+    )
 
 
 def test_slope_of_nested_staircase(machine):
@@ -54,7 +59,10 @@ def train_routed(function, device):
     torch.manual_seed(0)
     founding.NOTES.clear()
     x, weight = randn(32, 8).to(device), randn(8, 4).to(device).requires_grad_()
-    budget, counts = torch.tensor(0.5, device=device), torch.zeros(4, dtype=torch.int64, device=device)
+    budget, counts = (
+        torch.tensor(0.5, device=device),
+        torch.zeros(4, dtype=torch.int64, device=device),
+    )
     losses = []
     for _ in range(10):
         loss = function(x, weight, budget, counts)

@@ -54,7 +54,9 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
         return F.linear(x, weight).float()
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
-    [(shapes, _)] = shapes_given_to("aten::mm", machine.compile(logits, options=UNCAPTURED), *machine.place(args))
+    [(shapes, _)] = shapes_given_to(
+        "aten::mm", machine.compile(logits, options=UNCAPTURED), *machine.place(args)
+    )
     assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
 
@@ -64,7 +66,9 @@ def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
         return F.conv2d(F.max_pool2d(F.conv2d(x, first).relu(), 2), second).tanh()
 
     args = randn(2, 3, 14, 14), randn(8, 3, 3, 3) / 4, randn(4, 8, 3, 3) / 8
-    calls = shapes_given_to("aten::convolution", machine.compile(network, options=UNCAPTURED), *machine.place(args))
+    calls = shapes_given_to(
+        "aten::convolution", machine.compile(network, options=UNCAPTURED), *machine.place(args)
+    )
     assert [strides[0][1] for _, strides in calls] == [1, 1]
     machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
 

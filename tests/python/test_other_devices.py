@@ -12,12 +12,14 @@ def test_runs_through_pytorch_with_one_warning():
             x, weight = (torch.randn(6, 6).to("toy").requires_grad_() for _ in range(2))
             result = function(x, weight)
             result.backward(result.detach())
-            return [t.cpu() for t in (result, x.grad, weight.grad, torch.rand(2, device="toy"), torch.rand(2))]
+            next_draws = torch.rand(2, device="toy"), torch.rand(2)
+            return [t.cpu() for t in (result, x.grad, weight.grad, *next_draws)]
 
         def mixed(x, weight):
             return (x.cpu().exp() + 1).to("toy") * weight
 
-        for function, functionalizes in [(founding.checkpointed_dropout, False), (founding.checkpointed_dropout, True), (mixed, False)]:
+        dropout = founding.checkpointed_dropout
+        for function, functionalizes in [(dropout, False), (dropout, True), (mixed, False)]:
             torch.compiler.reset()
             with torch._functorch.config.patch(functionalize_rng_ops=functionalizes):
                 compiled = torch.compile(function, backend="kiln", fullgraph=True)

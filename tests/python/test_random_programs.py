@@ -8,7 +8,9 @@ from random_programs.check import report, shrink, through_dynamo, through_tracin
 from random_programs.generate import generate
 
 
-@pytest.mark.parametrize(("route", "seeds"), [(through_dynamo, range(15)), (through_tracing, range(15, 50))])
+@pytest.mark.parametrize(
+    ("route", "seeds"), [(through_dynamo, range(15)), (through_tracing, range(15, 50))]
+)
 def test_random_programs_match_eager(machine, route, seeds):
     before = kiln.stats()
     for seed in seeds:

@@ -1,6 +1,6 @@
 """Where the planner cuts a GPU program into CUDA graphs. No GPU is needed."""
 
-import contextlib
+import functools
 
 import torch
 from harness import Machine, randn
@@ -41,15 +41,18 @@ def test_draws_reads_and_sizes_from_data_cut_it():
 
 
 def test_random_programs_are_cut_only_where_they_must_be():
+    def twice(function, *args):
+        first = function(*args)
+        return first, function(
+            *(x + (torch.rand(()) * first[0].sum() > 9).to(x.dtype) for x in args)
+        )
+
     seen = set()
     for program in map(generate, range(10)):
-
-        def with_cut(*args, function=program.function()):
-            first = function(*args)
-            return first, function(*(x + (torch.rand(()) * first[0].sum() > 9).to(x.dtype) for x in args))
-
-        with contextlib.suppress(NotImplementedError):
-            found = segments(with_cut, *(x.clone() for x in program.arguments()))
+        function = functools.partial(twice, program.function())
+        found = segments(
+            lambda *args, f=function: f(*args), *(x.clone() for x in program.arguments())
+        )
         for capturable, steps in found:
             seen.add(capturable)
             if capturable:

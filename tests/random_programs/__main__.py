@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from harness import MACHINES, Machine
-
 from random_programs.check import report, through_dynamo, through_tracing
 from random_programs.generate import generate
 

@@ -8,9 +8,10 @@ import torch
 from harness import duplicate
 from kiln._fx import GraphCompiler
 from kiln._options import Options
-from torch.fx.experimental.proxy_tensor import make_fx
-
+from kiln._strides import correct_strides
 from random_programs.generate import SIZES, names_in
+from torch._guards import TracingContext, tracing
+from torch.fx.experimental.proxy_tensor import make_fx
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 OTHER_SIZES = {size: size * 2 + 6 for size in SIZES if size > 1}
@@ -23,45 +24,63 @@ def compare(program, function, reference, arguments, device):
         tolerance = TOLERANCES[wanted.dtype] if name in program.inexact else 0
         torch.testing.assert_close(result, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
     torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True)
-    return [[(s, t.untyped_storage().data_ptr() in {x.untyped_storage().data_ptr() for x in given})
-             for t in tensors if t.numel() for s, n in zip(t.stride(), t.shape, strict=True) if n > 1]
-            for tensors, given in ((results, ours), (expected, eagers))]
+    return [
+        [
+            (s, t.untyped_storage().data_ptr() in {x.untyped_storage().data_ptr() for x in given})
+            for t in tensors
+            if t.numel()
+            for s, n in zip(t.stride(), t.shape, strict=True)
+            if n > 1
+        ]
+        for tensors, given in ((results, ours), (expected, eagers))
+    ]
 
 
 def through_dynamo(program, machine):
     """Kiln's version, PyTorch's own, and a test of whether they serve some arguments."""
     torch.compiler.reset()
-    ours, theirs = (torch.compile(program.function(), backend=backend, dynamic=program.dynamic, fullgraph=True) for backend in (machine.backend, "aot_eager"))
+    ours, theirs = (
+        torch.compile(program.function(), backend=backend, dynamic=program.dynamic, fullgraph=True)
+        for backend in (machine.backend, "aot_eager")
+    )
     return ours, theirs, lambda arguments: True
 
 
 def through_tracing(program, machine):
-    """The same, from a graph traced without Dynamo and AOTAutograd, which is several times quicker."""
+    """The same, traced without Dynamo and AOTAutograd, which is several times quicker."""
     mode = "symbolic" if program.dynamic else "fake"
-    graph = make_fx(torch.func.functionalize(program.function()), tracing_mode=mode)(*machine.place(program.arguments()))
+    graph = make_fx(torch.func.functionalize(program.function()), tracing_mode=mode)(
+        *machine.place(program.arguments())
+    )
     examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     compiled = []
 
     def ours(*arguments):
         if not compiled:
+            with tracing(TracingContext(examples[0].fake_mode)):
+                correct_strides(graph)
             compiled.append(GraphCompiler(Options(cache=False), machine.compiler)(graph))
         return compiled[0](list(arguments))
 
     def serves(arguments):
-        return examples[0].fake_mode.shape_env.evaluate_guards_for_args(examples, arguments, ignore_static=False)
+        return examples[0].fake_mode.shape_env.evaluate_guards_for_args(
+            examples, arguments, ignore_static=False
+        )
 
     return ours, graph, serves
 
 
 def failure(program, machine, route):
-    """What Kiln does wrong, or None. Raises LookupError if PyTorch itself cannot trace it rightly."""
+    """What Kiln does wrong, or None. Raises LookupError if PyTorch cannot trace it rightly."""
     eager = program.function()
     try:
         ours, theirs, serves = route(program, machine)
     except Exception as error:
         raise LookupError from error
     for sizes in (None, OTHER_SIZES) if program.dynamic else (None,):
-        if sizes and any(torch.Size([sizes.get(n, n) for n in x.shape]).numel() > 50_000 for x in program.inputs):
+        if sizes and any(
+            torch.Size([sizes.get(n, n) for n in x.shape]).numel() > 50_000 for x in program.inputs
+        ):
             break
         arguments = program.arguments(sizes)
         try:

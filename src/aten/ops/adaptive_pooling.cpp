@@ -24,7 +24,8 @@ Taps covering(const Args& a, const Shape& result, const Shape& source, int rank)
   }
   const size_t first = result.size() - rank;
   Shape window;
-  for (size_t dim = first; dim < result.size(); ++dim) window.push_back(longest_span(result[dim], source[dim]));
+  for (size_t dim = first; dim < result.size(); ++dim)
+    window.push_back(longest_span(result[dim], source[dim]));
   return {a, result, window, [&](const Exprs& index, const Exprs& position) {
             Reach reach{index};
             for (size_t dim = first; dim < result.size(); ++dim) {
@@ -52,17 +53,20 @@ void add_adaptive_pooling(Registry& ops) {
   for (const int rank : {2, 3}) {
     ops.add(cat("_adaptive_avg_pool", rank, 'd'), [rank](const Args& a) {
       const Term x = a.operand(0);
-      return covering(a, a.shape(), x->shape, rank).sum(x) / window_sizes(a, a.shape(), x->shape, rank);
+      return covering(a, a.shape(), x->shape, rank).sum(x) /
+             window_sizes(a, a.shape(), x->shape, rank);
     });
     ops.add(cat("_adaptive_avg_pool", rank, "d_backward"), [rank](const Args& a) {
       const Term gradient = a.operand(0);
-      return covering(a, a.shape(), gradient->shape, rank).sum(gradient / window_sizes(a, gradient->shape, a.shape(), rank));
+      return covering(a, a.shape(), gradient->shape, rank)
+          .sum(gradient / window_sizes(a, gradient->shape, a.shape(), rank));
     });
     ops.add(cat("adaptive_max_pool", rank, 'd'), [rank](const Args& a) {
       return covering(a, a.shape(), a.tensor(0)->shape, rank).pick_maximum(a.operand(0), rank);
     });
     ops.add(cat("adaptive_max_pool", rank, "d_backward"), [rank](const Args& a) {
-      return covering(a, a.shape(), a.tensor(0)->shape, rank).sum_where_picked(a.operand(0), a.tensor(2), rank);
+      return covering(a, a.shape(), a.tensor(0)->shape, rank)
+          .sum_where_picked(a.operand(0), a.tensor(2), rank);
     });
   }
 }

@@ -101,7 +101,9 @@ void add_arithmetic(Registry& ops) {
   ops.add("fmod.Tensor fmod.Scalar",
           [](const Args& a) { return ir::apply(Op::kFmod, {a.operand(0), a.operand(1)}); });
   ops.add("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", power);
-  ops.add("prims.fma.default", [](const Args& a) { return ir::apply(Op::kFma, {a.parameter(0), a.parameter(1), a.parameter(2)}); });
+  ops.add("prims.fma.default", [](const Args& a) {
+    return ir::apply(Op::kFma, {a.parameter(0), a.parameter(1), a.parameter(2)});
+  });
   ops.add("neg", [](const Args& a) { return -a.operand(0); });
   ops.add("abs", [](const Args& a) { return abs(a.operand(0)); });
   ops.add("sign sgn", [](const Args& a) { return sign(a.operand(0)); });

@@ -16,7 +16,9 @@ struct Mode {
   bool aligns_corners = true;
 };
 
-Mode mode_at(const Args& a, size_t first) { return {a.integer(first), a.integer(first + 1), a.flag(first + 2)}; }
+Mode mode_at(const Args& a, size_t first) {
+  return {a.integer(first), a.integer(first + 1), a.flag(first + 2)};
+}
 
 // A position along one dimension, in elements, and its derivative by the grid's number.
 struct Coordinate {
@@ -27,15 +29,18 @@ struct Coordinate {
 Coordinate locate(const Args& a, Term number, Expr size, Mode mode) {
   const Term span = a.index_value(number->dtype, mode.aligns_corners ? size - 1 : size);
   const double start = mode.aligns_corners ? 0 : -0.5;
-  Coordinate at{mode.aligns_corners ? (number + 1) / 2 * span : ((number + 1) * span - 1) / 2, span / 2};
+  Coordinate at{mode.aligns_corners ? (number + 1) / 2 * span : ((number + 1) * span - 1) / 2,
+                span / 2};
   if (mode.padding == kZeros) return at;
   if (mode.padding == kReflection) {
     const Term distance = abs(at.value - start);
     const Term rest = ir::apply(Op::kFmod, {distance, span});
     const Term is_flipped = eq(ir::apply(Op::kFmod, {floor(distance / span), 2}), 1);
-    at = {where(is_flipped, span - rest, rest) + start, where(ne(is_flipped, lt(at.value, start)), -at.slope, at.slope)};
+    at = {where(is_flipped, span - rest, rest) + start,
+          where(ne(is_flipped, lt(at.value, start)), -at.slope, at.slope)};
   }
-  return {where(gt(at.value, 0), minimum(at.value, size - 1), 0), where(gt(at.value, 0) & lt(at.value, size - 1), at.slope, 0)};
+  return {where(gt(at.value, 0), minimum(at.value, size - 1), 0),
+          where(gt(at.value, 0) & lt(at.value, size - 1), at.slope, 0)};
 }
 
 class Sampling {
@@ -47,7 +52,8 @@ class Sampling {
     shape_.insert(shape_.begin() + 1, a.number(1));
     // The grid lists the last dimension first.
     for (int dim = 2; dim < input->rank(); ++dim) {
-      const Term number = slice(grid, grid->rank() - 1, a.number(input->rank() - 1 - dim), a.number(1));
+      const Term number =
+          slice(grid, grid->rank() - 1, a.number(input->rank() - 1 - dim), a.number(1));
       coordinates_.push_back(locate(a, reshape(number, shape_), input->shape[dim], mode));
     }
     shape_[1] = input->shape[1];
@@ -73,7 +79,8 @@ class Sampling {
     Shape one_number = a_.shape(1);
     one_number.back() = a_.number(1);
     std::vector<Term> parts;
-    for (size_t k = by_grid.size(); k-- > 0;) parts.push_back(reshape(sum(by_grid[k], {1}) * coordinates_[k].slope, one_number));
+    for (size_t k = by_grid.size(); k-- > 0;)
+      parts.push_back(reshape(sum(by_grid[k], {1}) * coordinates_[k].slope, one_number));
     return {by_input, concat(parts, static_cast<int>(one_number.size()) - 1)};
   }
 
@@ -95,7 +102,8 @@ class Sampling {
       for (int k = 0; k < std::ssize(coordinates_); ++k) {
         const Term at = coordinates_[k].value;
         const bool is_upper = (which >> k & 1) != 0;
-        const Term position = is_linear ? floor(at) + (is_upper ? 1 : 0) : ir::apply(Op::kRint, {at});
+        const Term position =
+            is_linear ? floor(at) + (is_upper ? 1 : 0) : ir::apply(Op::kRint, {at});
         const Expr size = input_->shape[k + 2];
         const Term is_inside = ge(position, 0) & lt(position, size);
         corner.indirect.push_back({where(is_inside, position, 0), size});
@@ -136,11 +144,14 @@ Term affine_grid(const Args& a) {
   Shape per_batch(rank, a.number(1));
   per_batch.front() = shape.front();
   per_batch.back() = shape.back();
-  const auto column = [&](int k) { return reshape(slice(theta, 2, a.number(k), a.number(1)), per_batch); };
+  const auto column = [&](int k) {
+    return reshape(slice(theta, 2, a.number(k), a.number(1)), per_batch);
+  };
   Term total = broadcast(column(rank - 2), shape);
   for (int dim = 1; dim + 1 < rank; ++dim) {
     const Term own = a.index_value(theta->dtype, a.indices(shape)[dim] * 2 + 1 - shape[dim], shape);
-    total = total + column(rank - 2 - dim) * (own / sym::max(shape[dim] - (a.flag(2) ? 1 : 0), a.number(1)));
+    total = total + column(rank - 2 - dim) *
+                        (own / sym::max(shape[dim] - (a.flag(2) ? 1 : 0), a.number(1)));
   }
   return total;
 }
@@ -148,12 +159,17 @@ Term affine_grid(const Args& a) {
 }  // namespace
 
 void add_grid_sampling(Registry& ops) {
-  ops.add("grid_sampler_2d grid_sampler_3d", [](const Args& a) { return Sampling(a, a.operand(0), a.operand(1), mode_at(a, 2)).forward(); });
+  ops.add("grid_sampler_2d grid_sampler_3d", [](const Args& a) {
+    return Sampling(a, a.operand(0), a.operand(1), mode_at(a, 2)).forward();
+  });
   ops.add("grid_sampler_2d_backward grid_sampler_3d_backward", [](const Args& a) {
     return Sampling(a, a.operand(1), a.operand(2), mode_at(a, 3)).backward(a.operand(0));
   });
-  ops.add("cudnn_grid_sampler", [](const Args& a) { return Sampling(a, a.operand(0), a.operand(1), {}).forward(); });
-  ops.add("cudnn_grid_sampler_backward", [](const Args& a) { return Sampling(a, a.operand(0), a.operand(1), {}).backward(a.operand(2)); });
+  ops.add("cudnn_grid_sampler",
+          [](const Args& a) { return Sampling(a, a.operand(0), a.operand(1), {}).forward(); });
+  ops.add("cudnn_grid_sampler_backward", [](const Args& a) {
+    return Sampling(a, a.operand(0), a.operand(1), {}).backward(a.operand(2));
+  });
   ops.add("affine_grid_generator", affine_grid);
 }
 

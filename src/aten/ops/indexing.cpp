@@ -30,7 +30,8 @@ struct Selection {
   Term write(const Args& a, Term base, Term updates, Combine combine) const {
     updates = broadcast(cast(updates, base->dtype), shape);
     if (combine) return scatter_reduce(a, *combine, base, updates, map, indirect);
-    if (a.targets_gpu() && a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
+    if (a.targets_gpu() && a.settings().deterministic)
+      throw Unsupported{"deterministic algorithms are on"};
     return scatter(base, updates, map, indirect);
   }
 
@@ -40,8 +41,10 @@ struct Selection {
     const Reducer reducer = reducer_named(name);
     const bool includes_base = !a.has(5) || a.flag(5);
     if (includes_base && name != "mean") return write(a, base, updates, reducer);
-    const Term hits = write(a, a.constant(DType::kI32, 0, base->shape), a.constant(DType::kI32, 1), Reducer::kSum);
-    const Term neutral = ir::constant(*base->graph, base->dtype, base->device, identity(reducer, base->dtype), base->shape);
+    const Term hits = write(a, a.constant(DType::kI32, 0, base->shape), a.constant(DType::kI32, 1),
+                            Reducer::kSum);
+    const Term neutral = ir::constant(*base->graph, base->dtype, base->device,
+                                      identity(reducer, base->dtype), base->shape);
     Term total = write(a, includes_base ? widen(base) : widen(neutral), updates, reducer);
     if (name == "mean") {
       const Term count = cast(includes_base ? hits + 1 : maximum(hits, 1), total->dtype);
@@ -144,18 +147,22 @@ Term scatter_elements(const Args& a, Combine combine) {
   // The source may be larger than the index.
   if (updates->rank() > 0) updates = view(updates, index->shape, a.indices(index->shape));
   const Selection selection = by_element(a, base, a.dim(1, base->rank()), index);
-  return a.text(4).empty() ? selection.write(a, base, updates, combine) : selection.write_reducing(a, base, updates);
+  return a.text(4).empty() ? selection.write(a, base, updates, combine)
+                           : selection.write_reducing(a, base, updates);
 }
 
-Term scatter_slices(const Args& a, Term index, Term updates, Combine combine) { const Term base = at_least_1d(a.tensor(0));
+Term scatter_slices(const Args& a, Term index, Term updates, Combine combine) {
+  const Term base = at_least_1d(a.tensor(0));
   const Selection selection = along_dim(a, base, a.dim(1, base->rank()), at_least_1d(index));
   if (updates->rank() > 0) updates = reshape(updates, selection.shape);
-  return a.text(4).empty() ? selection.write(a, base, updates, combine) : selection.write_reducing(a, base, updates);
+  return a.text(4).empty() ? selection.write(a, base, updates, combine)
+                           : selection.write_reducing(a, base, updates);
 }
 
 Term put(const Args& a) {
   const Term flat = flatten(a.tensor(0));
-  const Selection selection = along_dim(a, flat, 0, wrap_index(flatten(a.tensor(1)), flat->shape[0]));
+  const Selection selection =
+      along_dim(a, flat, 0, wrap_index(flatten(a.tensor(1)), flat->shape[0]));
   return reshape(selection.write(a, flat, flatten(a.tensor(2)), sum_if(a.flag(3))), a.shape());
 }
 
@@ -175,7 +182,8 @@ Term masked_scatter_backward(const Args& a) {
   // Elements that are not set go to one more place at the end.
   const Expr size = element_count(a.context(), a.shape());
   const Term spare = a.constant(a.dtype(), 0, {size + 1});
-  const Term filled = along_dim(a, spare, 0, where(mask, rank_among_set(mask), size)).write(a, spare, flatten(a.tensor(0)), {});
+  const Term filled = along_dim(a, spare, 0, where(mask, rank_among_set(mask), size))
+                          .write(a, spare, flatten(a.tensor(0)), {});
   return reshape(slice(filled, 0, a.number(0), size), a.shape());
 }
 
@@ -237,23 +245,28 @@ void add_indexing(Registry& ops) {
   });
 
   ops.add("index_put _unsafe_index_put", index_put);
-  ops.add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two", [](const Args& a) { return scatter_elements(a, {}); });
+  ops.add("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two",
+          [](const Args& a) { return scatter_elements(a, {}); });
   ops.add("scatter_add", [](const Args& a) { return scatter_elements(a, Reducer::kSum); });
-  ops.add("index_copy index_reduce", [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), {}); });
+  ops.add("index_copy index_reduce",
+          [](const Args& a) { return scatter_slices(a, a.tensor(2), a.tensor(3), {}); });
   ops.add("put", put);
   ops.add("masked_scatter", masked_scatter);
   ops.add("masked_scatter_backward", masked_scatter_backward);
   ops.add("max_unpool2d", [](const Args& a) { return max_unpool(a, 2); });
   ops.add("max_unpool3d", [](const Args& a) { return max_unpool(a, 3); });
   ops.add("_unsafe_masked_index", [](const Args& a) {
-    return where(a.tensor(1), by_masked_indices(a, a.tensor(0)).read(a.tensor(0)), a.value(3, a.dtype()));
+    return where(a.tensor(1), by_masked_indices(a, a.tensor(0)).read(a.tensor(0)),
+                 a.value(3, a.dtype()));
   });
   ops.add("_unsafe_masked_index_put_accumulate", [](const Args& a) {
-    return by_masked_indices(a, a.tensor(0)).write(a, a.tensor(0), where(a.tensor(1), a.tensor(3), 0), Reducer::kSum);
+    return by_masked_indices(a, a.tensor(0))
+        .write(a, a.tensor(0), where(a.tensor(1), a.tensor(3), 0), Reducer::kSum);
   });
   ops.add("index_add", [](const Args& a) {
     return scatter_slices(a, a.tensor(2),
-                          a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4), Reducer::kSum);
+                          a.equals(4, 1) ? a.tensor(3) : a.operand(3) * a.parameter(4),
+                          Reducer::kSum);
   });
   ops.add("index_fill.int_Scalar index_fill.int_Tensor", [](const Args& a) {
     const Term base = at_least_1d(a.tensor(0));

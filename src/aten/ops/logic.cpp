@@ -63,7 +63,8 @@ Term is_among(const Args& a) {
   constexpr int64_t kMostCandidates = 256;
   const DType common = a.common_type({0, 1});
   const Term candidates = flatten(widen(a.value(1, common)));
-  if (candidates->shape[0]->hint > kMostCandidates) throw Unsupported{"sorting so many candidates is quicker"};
+  if (candidates->shape[0]->hint > kMostCandidates)
+    throw Unsupported{"sorting so many candidates is quicker"};
   Shape column = a.shape();
   column.push_back(a.number(1));
   const Term matches = eq(reshape(widen(a.value(0, common)), std::move(column)), candidates);

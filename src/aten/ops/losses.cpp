@@ -81,18 +81,22 @@ Term optional(const Args& a, size_t i) { return a.has(i) ? a.operand(i) : Term()
 Term smooth_l1(const Args& a) {
   const Term distance = abs(error(a, 0));
   const Term beta = a.parameter(3);
-  return reduced(a, where(lt(distance, beta), 0.5 * distance * distance / beta, distance - 0.5 * beta), 2);
+  return reduced(
+      a, where(lt(distance, beta), 0.5 * distance * distance / beta, distance - 0.5 * beta), 2);
 }
 
 Term smooth_l1_backward(const Args& a) {
   const Term x = error(a, 1);
-  return chained(a, where(le(x, -a.parameter(4)), -1, where(ge(x, a.parameter(4)), 1, x / a.parameter(4))), 3);
+  return chained(
+      a, where(le(x, -a.parameter(4)), -1, where(ge(x, a.parameter(4)), 1, x / a.parameter(4))), 3);
 }
 
 Term huber(const Args& a) {
   const Term distance = abs(error(a, 0));
   const Term delta = a.parameter(3);
-  return reduced(a, where(lt(distance, delta), 0.5 * distance * distance, delta * (distance - 0.5 * delta)), 2);
+  return reduced(
+      a, where(lt(distance, delta), 0.5 * distance * distance, delta * (distance - 0.5 * delta)),
+      2);
 }
 
 Term binary_cross_entropy(const Args& a) {
@@ -130,11 +134,14 @@ void add_losses(Registry& ops) {
   ops.add("smooth_l1_loss", smooth_l1);
   ops.add("smooth_l1_loss_backward", smooth_l1_backward);
   ops.add("huber_loss", huber);
-  ops.add("huber_loss_backward", [](const Args& a) { return chained(a, clamp(error(a, 1), -a.parameter(4), a.parameter(4)), 3); });
+  ops.add("huber_loss_backward", [](const Args& a) {
+    return chained(a, clamp(error(a, 1), -a.parameter(4), a.parameter(4)), 3);
+  });
   ops.add("binary_cross_entropy", binary_cross_entropy);
   ops.add("binary_cross_entropy_backward", binary_cross_entropy_backward);
   ops.add("binary_cross_entropy_with_logits", binary_cross_entropy_with_logits);
-  ops.add("soft_margin_loss", [](const Args& a) { return reduced(a, log1p(exp(-a.operand(0) * a.operand(1))), 2); });
+  ops.add("soft_margin_loss",
+          [](const Args& a) { return reduced(a, log1p(exp(-a.operand(0) * a.operand(1))), 2); });
   ops.add("soft_margin_loss_backward", soft_margin_backward);
   ops.add("nll_loss_forward nll_loss2d_forward", nll_loss);
   ops.add("nll_loss_backward nll_loss2d_backward", nll_loss_backward);

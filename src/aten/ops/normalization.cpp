@@ -212,7 +212,8 @@ Results weight_norm_backward(const Args& a) {
   const Widened arg(a, 0);
   const Term projection = sum(arg(0) * arg(1), all_but(a, 4));
   const Term norm = reshape(arg(3), projection->shape);
-  return {reshape(arg(2), norm->shape) / norm * (arg(0) - arg(1) * (projection / square(norm))), projection / norm};
+  return {reshape(arg(2), norm->shape) / norm * (arg(0) - arg(1) * (projection / square(norm))),
+          projection / norm};
 }
 
 }  // namespace

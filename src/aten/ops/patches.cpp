@@ -9,11 +9,17 @@ namespace {
 struct Patches {
   // The window, dilation, padding and stride are the arguments from `first` on.
   Patches(const Args& a, const Shape& image, size_t first)
-      : window(a.sizes(first, 2)), dilation(a.integers(first + 1, 2)), padding(a.integers(first + 2, 2)),
-        stride(a.integers(first + 3, 2)), leading(image.size() - 2), shape(image.begin(), image.end() - 2) {
+      : window(a.sizes(first, 2)),
+        dilation(a.integers(first + 1, 2)),
+        padding(a.integers(first + 2, 2)),
+        stride(a.integers(first + 3, 2)),
+        leading(image.size() - 2),
+        shape(image.begin(), image.end() - 2) {
     shape.insert(shape.end(), window.begin(), window.end());
     for (size_t k = 0; k < 2; ++k) {
-      shape.push_back((image[leading + k] + 2 * padding[k] - (window[k] - 1) * dilation[k] - 1) / stride[k] + 1);
+      shape.push_back((image[leading + k] + 2 * padding[k] - (window[k] - 1) * dilation[k] - 1) /
+                          stride[k] +
+                      1);
     }
   }
 
@@ -48,7 +54,8 @@ Term columns_to_image(const Args& a) {
       const Expr start = index[p.leading + k] + p.padding[k] - position[k] * p.dilation[k];
       const Expr patch = start / p.stride[k];
       reach.map.push_back(patch);
-      reach.conditions.insert(reach.conditions.end(), {start, -(start % p.stride[k]), p.shape[p.leading + 2 + k] - 1 - patch});
+      reach.conditions.insert(reach.conditions.end(), {start, -(start % p.stride[k]),
+                                                       p.shape[p.leading + 2 + k] - 1 - patch});
     }
     return reach;
   });
@@ -61,14 +68,15 @@ Term unfold_backward(const Args& a) {
   const int dim = a.dim(2, gradient->rank() - 1);
   const Expr size = a.size(3);
   const int64_t step = a.integer(4);
-  const Taps taps(a, a.shape(), {sym::ceil_div(size, step)}, [&](const Exprs& index, const Exprs& back) {
-    const Expr patch = index[dim] / step - back[0];
-    const Expr within = index[dim] % step + back[0] * step;
-    Reach reach{index, {patch, gradient->shape[dim] - 1 - patch, size - 1 - within}};
-    reach.map[dim] = patch;
-    reach.map.push_back(within);
-    return reach;
-  });
+  const Taps taps(
+      a, a.shape(), {sym::ceil_div(size, step)}, [&](const Exprs& index, const Exprs& back) {
+        const Expr patch = index[dim] / step - back[0];
+        const Expr within = index[dim] % step + back[0] * step;
+        Reach reach{index, {patch, gradient->shape[dim] - 1 - patch, size - 1 - within}};
+        reach.map[dim] = patch;
+        reach.map.push_back(within);
+        return reach;
+      });
   return taps.sum(gradient);
 }
 

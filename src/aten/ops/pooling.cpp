@@ -22,7 +22,8 @@ class Pooling {
 
   // The inputs that each output reads.
   Taps forward() const {
-    return {a_, output_, a_.context().constants(window_), [&](const Exprs& index, const Exprs& position) {
+    return {a_, output_, a_.context().constants(window_),
+            [&](const Exprs& index, const Exprs& position) {
               Reach reach{index};
               for (int k = 0; k < rank_; ++k) {
                 Expr& at = reach.map[leading_ + k];
@@ -39,7 +40,8 @@ class Pooling {
     std::vector<int64_t> covering;
     covering.reserve(rank_);
     for (int k = 0; k < rank_; ++k) covering.push_back((span(k) + stride_[k] - 1) / stride_[k]);
-    return {a_, input_, a_.context().constants(covering), [&](const Exprs& index, const Exprs& position) {
+    return {a_, input_, a_.context().constants(covering),
+            [&](const Exprs& index, const Exprs& position) {
               Reach reach{index};
               for (int k = 0; k < rank_; ++k) {
                 const Expr padded = index[leading_ + k] + padding_[k];
@@ -89,14 +91,15 @@ Results max_pool(const Args& a, int rank) {
 
 Term max_pool_backward(const Args& a, int rank) {
   const Term gradient = a.operand(0);
-  return Pooling(a, rank, 2, true, a.shape(), gradient->shape).backward().sum_where_picked(gradient, a.tensor(7), rank);
+  return Pooling(a, rank, 2, true, a.shape(), gradient->shape)
+      .backward()
+      .sum_where_picked(gradient, a.tensor(7), rank);
 }
 
 Term average_pool(const Args& a, int rank) {
   const Term x = a.operand(0);
   const Pooling pooling(a, rank, 1, false, x->shape, a.shape());
-  return pooling.forward().sum(x) /
-         pooling.divisor(4, x->dtype);
+  return pooling.forward().sum(x) / pooling.divisor(4, x->dtype);
 }
 
 Term average_pool_backward(const Args& a, int rank) {

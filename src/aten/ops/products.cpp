@@ -134,7 +134,8 @@ void add_products(Registry& ops) {
   ops.add("addmm baddbmm", [](const Args& a) { return product(a, {1, 2, true}); });
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
   ops.add("addmv", [](const Args& a) { return add_term(a, vector_product(a, 1)); });
-  ops.add("addr", [](const Args& a) { return add_term(a, along(a.operand(1), 0, 2) * a.operand(2)); });
+  ops.add("addr",
+          [](const Args& a) { return add_term(a, along(a.operand(1), 0, 2) * a.operand(2)); });
   ops.add("linalg_cross", cross);
 }
 

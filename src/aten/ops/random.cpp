@@ -21,12 +21,15 @@ Expr eager_vector_width(Expr count, DType dtype) {
 // For each element of a dense tensor, a 32-bit word, as eager's kernel assigns them.
 Term draw_words(const Args& a, const Layout& layout, int64_t resident_threads) {
   const Expr count = element_count(a.context(), layout.sizes);
-  const Expr threads = sym::min(sym::ceil_div(count, kEagerBlock), a.number(resident_threads / kEagerBlock)) * kEagerBlock;
+  const Expr threads =
+      sym::min(sym::ceil_div(count, kEagerBlock), a.number(resident_threads / kEagerBlock)) *
+      kEagerBlock;
   const auto number = [](Expr e) { return Argument{.kind = Argument::Kind::kInt, .expr = e}; };
   const Expr seed = a.context().new_size(-sym::kInfinity, sym::kInfinity, 0);
   const Expr offset = a.context().new_size(0, sym::kInfinity, 0);
   a.importer().emit_call({.name = std::string(builtin::kDraw),
-                          .arguments = {number(a.number(a.device().cuda_index)), number(sym::ceil_div(count, threads * 4) * 4)},
+                          .arguments = {number(a.number(a.device().cuda_index)),
+                                        number(sym::ceil_div(count, threads * 4) * 4)},
                           .has_effect = true},
                          {TensorType{.number = seed}, TensorType{.number = offset}});
 
@@ -35,25 +38,31 @@ Term draw_words(const Args& a, const Layout& layout, int64_t resident_threads) {
   const Expr turn = i / (width * threads);
   // Without vectors, a thread spreads one call's four words over four turns.
   const Expr in_vectors = sym::min(width - 1, a.number(1));
-  const Expr position = in_vectors * (turn * sym::max(width, a.number(4)) + i % width) + (-in_vectors + 1) * turn;
+  const Expr position =
+      in_vectors * (turn * sym::max(width, a.number(4)) + i % width) + (-in_vectors + 1) * turn;
   const auto value = [&](Expr e) { return a.index_value(DType::kI64, e, layout.sizes); };
   const Term counter = value(offset / 4) + value(position / 4);
   const Term thread = value(i / width % threads);
-  const Term pair = where(eq(value(position % 4 / 2), 0), ir::apply(Op::kPhiloxLow, {value(seed), counter, thread}),
+  const Term pair = where(eq(value(position % 4 / 2), 0),
+                          ir::apply(Op::kPhiloxLow, {value(seed), counter, thread}),
                           ir::apply(Op::kPhiloxHigh, {value(seed), counter, thread}));
   return ir::apply(Op::kShiftRight, {pair, value(position % 2 * 32)}) & value(a.number(UINT32_MAX));
 }
 
 Results dropout(const Args& a) {
   const auto gpu = a.settings().resident_threads.find(a.device().cuda_index);
-  if (gpu == a.settings().resident_threads.end()) throw Unsupported{"only PyTorch has this device's generator"};
+  if (gpu == a.settings().resident_threads.end())
+    throw Unsupported{"only PyTorch has this device's generator"};
   const Layout& layout = a.importer().layout(a.at(0).number);
   const double keep = 1 - a.real(1);
-  if ((a.has(2) && !a.flag(2)) || keep == 0 || element_count(a.tensor(0))->lo == 0) throw Unsupported{"it may draw nothing"};
-  if (!is_dense(layout.sizes, layout.strides) || !sym::is_multiple(layout.offset * bytes_of(a.dtype(0)), 16) || a.dtype(0) == DType::kF64) {
+  if ((a.has(2) && !a.flag(2)) || keep == 0 || element_count(a.tensor(0))->lo == 0)
+    throw Unsupported{"it may draw nothing"};
+  if (!is_dense(layout.sizes, layout.strides) ||
+      !sym::is_multiple(layout.offset * bytes_of(a.dtype(0)), 16) || a.dtype(0) == DType::kF64) {
     throw Unsupported{"eager draws in another order for this layout or type"};
   }
-  const Term uniform = ir::apply(Op::kFma, {cast(draw_words(a, layout, gpu->second), DType::kF32), 0x1p-32, 0x1p-33});
+  const Term uniform = ir::apply(
+      Op::kFma, {cast(draw_words(a, layout, gpu->second), DType::kF32), 0x1p-32, 0x1p-33});
   const Term is_kept = lt(uniform, keep);
   return {a.operand(0) * cast(is_kept, DType::kF32) * (1.0 / static_cast<float>(keep)), is_kept};
 }

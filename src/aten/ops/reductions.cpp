@@ -81,7 +81,8 @@ Results running_extreme(const Args& a, Reducer reducer) {
   const Term x = at_least_1d(a.operand(0));
   const int dim = a.dim(1, x->rank());
   const Term extreme = scan(reducer, x, dim);
-  return {extreme, scan(Reducer::kMax, where(eq(x, extreme) | is_nan(x), positions(x, dim), 0), dim)};
+  return {extreme,
+          scan(Reducer::kMax, where(eq(x, extreme) | is_nan(x), positions(x, dim), 0), dim)};
 }
 
 Term trace(const Args& a) {

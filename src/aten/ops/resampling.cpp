@@ -17,7 +17,9 @@ struct Contribution {
 std::vector<Contribution> cubic(Term source, Expr last) {
   constexpr double kSharpness = -0.75;
   const auto near = [](Term x) { return ((kSharpness + 2) * x - (kSharpness + 3)) * x * x + 1; };
-  const auto far = [](Term x) { return ((kSharpness * x - 5 * kSharpness) * x + 8 * kSharpness) * x - 4 * kSharpness; };
+  const auto far = [](Term x) {
+    return ((kSharpness * x - 5 * kSharpness) * x + 8 * kSharpness) * x - 4 * kSharpness;
+  };
   const Term t = source - floor(source);
   std::vector<Contribution> parts;
   for (const Term weight : {far(t + 1), near(t), near(1 - t), far(2 - t)}) {
@@ -31,9 +33,12 @@ class Resampling {
  public:
   // `first` is the position of `align_corners` if the op has it, and otherwise of the first scale.
   Resampling(const Args& a, Filter filter, size_t first)
-      : a_(a), filter_(filter), aligns_(filter >= Filter::kLinear && a.flag(first)),
+      : a_(a),
+        filter_(filter),
+        aligns_(filter >= Filter::kLinear && a.flag(first)),
         first_scale_(filter >= Filter::kLinear ? first + 1 : first) {
-    if (filter >= Filter::kLinear && !is_float(a.dtype())) throw Unsupported{"eager uses fixed point for integers"};
+    if (filter >= Filter::kLinear && !is_float(a.dtype()))
+      throw Unsupported{"eager uses fixed point for integers"};
   }
 
   Term forward() const {
@@ -64,7 +69,8 @@ class Resampling {
         const std::vector<ir::Indirect> indirect{{position, shape[dim]}};
         Exprs map = a_.indices(gradient->shape);
         map[dim] = indirect_variable(indirect, 0);
-        total = scatter_reduce(a_, Reducer::kSum, total, scaled(gradient, weight), std::move(map), indirect);
+        total = scatter_reduce(a_, Reducer::kSum, total, scaled(gradient, weight), std::move(map),
+                               indirect);
       }
       gradient = total;
     }
@@ -74,7 +80,9 @@ class Resampling {
  private:
   // The distance between outputs, in inputs.
   Term step(int dim, Expr in, Expr out, DType dtype) const {
-    if (aligns_) return a_.index_value(dtype, (in - 1) * sym::min(out - 1, a_.number(1))) / sym::max(out - 1, a_.number(1));
+    if (aligns_)
+      return a_.index_value(dtype, (in - 1) * sym::min(out - 1, a_.number(1))) /
+             sym::max(out - 1, a_.number(1));
     const size_t given = first_scale_ + dim - 2;
     if (!a_.has(given) || a_.real(given) <= 0) return a_.index_value(dtype, in) / out;
     // Eager's kernels disagree among themselves about such sizes.
@@ -89,9 +97,12 @@ class Resampling {
   std::vector<Contribution> contributions(int dim, Expr in, Expr out) const {
     const bool is_nearest = filter_ < Filter::kLinear;
     const DType dtype = is_nearest ? DType::kF32 : math_type(a_.dtype());
-    const Term own = along(a_.index_value(dtype, a_.indices({out})[0], {out}), dim, static_cast<int>(a_.shape().size()));
+    const Term own = along(a_.index_value(dtype, a_.indices({out})[0], {out}), dim,
+                           static_cast<int>(a_.shape().size()));
     const Term distance = step(dim, in, out, dtype);
-    const auto position = [&](Term source) { return minimum(cast(floor(source), DType::kI64), in - 1); };
+    const auto position = [&](Term source) {
+      return minimum(cast(floor(source), DType::kI64), in - 1);
+    };
     if (is_nearest) return {{position((filter_ == Filter::kNearest ? own : own + 0.5) * distance)}};
     if (in == out) return {{position(own)}};
     const Term source = aligns_ ? own * distance : (own + 0.5) * distance - 0.5;
@@ -109,7 +120,8 @@ class Resampling {
 
 void add_filter(Registry& ops, const std::string& name, Filter filter) {
   ops.add(name, [filter](const Args& a) { return Resampling(a, filter, 2).forward(); });
-  ops.add(name + "_backward", [filter](const Args& a) { return Resampling(a, filter, 3).backward(); });
+  ops.add(name + "_backward",
+          [filter](const Args& a) { return Resampling(a, filter, 3).backward(); });
 }
 
 }  // namespace
@@ -119,7 +131,8 @@ void add_resampling(Registry& ops) {
     add_filter(ops, cat("upsample_nearest", rank, 'd'), Filter::kNearest);
     add_filter(ops, cat("_upsample_nearest_exact", rank, 'd'), Filter::kNearestExact);
   }
-  for (const char* name : {"linear1d", "bilinear2d", "trilinear3d"}) add_filter(ops, cat("upsample_", name), Filter::kLinear);
+  for (const char* name : {"linear1d", "bilinear2d", "trilinear3d"})
+    add_filter(ops, cat("upsample_", name), Filter::kLinear);
   add_filter(ops, "upsample_bicubic2d", Filter::kCubic);
 }
 

@@ -131,14 +131,17 @@ Term as_strided(const Args& a) {
 Term put_strided(const Args& a) {
   const Layout& own = a.importer().layout(a.at(0).number);
   const Term part = cast(a.tensor(1), a.dtype());
-  const Expr position = dot(a.context(), a.indices(part->shape), a.sizes(3)) + (a.has(4) ? a.size(4) : own.offset);
+  const Expr position =
+      dot(a.context(), a.indices(part->shape), a.sizes(3)) + (a.has(4) ? a.size(4) : own.offset);
   // This refuses a base whose storage is more than itself, or starts elsewhere.
   const Term storage = a.importer().storage(a.at(0).number, true);
-  if (storage->shape[0] != element_count(a.tensor(0)) || !is_dense(own.sizes, own.strides) || !is_non_overlapping(part->shape, a.sizes(3)) ||
-      !sym::is_nonnegative(position) || !sym::is_less(position, storage->shape[0])) {
+  if (storage->shape[0] != element_count(a.tensor(0)) || !is_dense(own.sizes, own.strides) ||
+      !is_non_overlapping(part->shape, a.sizes(3)) || !sym::is_nonnegative(position) ||
+      !sym::is_less(position, storage->shape[0])) {
     throw Unsupported{"it may overlap itself or reach past its operand"};
   }
-  return view(scatter(storage, part, {position}, {}), a.shape(), {dot(a.context(), a.indices(a.shape()), own.strides)});
+  return view(scatter(storage, part, {position}, {}), a.shape(),
+              {dot(a.context(), a.indices(a.shape()), own.strides)});
 }
 
 Term zeros(const Args& a) { return a.constant(a.dtype(), 0, a.shape()); }

@@ -1,0 +1,56 @@
+# Every target sets up what it needs. The virtual environment and the build stay outside the checkout.
+PYTHON ?= python3
+WORK ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kiln-dev/$(firstword $(shell echo "$(CURDIR)" | cksum))
+VENV ?= $(WORK)/venv
+JOBS ?= $(shell nproc)
+
+export PATH := $(VENV)/bin:$(PATH)
+# Without bytecode, each of the tests' processes would spend seconds importing PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+
+CXX_FILES = $(shell git ls-files '*.cpp' '*.h' '*.c' '*.cu')
+
+.PHONY: build demo test test-cpp test-python sanitize lint format benchmark
+
+$(VENV)/.ready: pyproject.toml
+	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(VENV)/bin/pip" install --quiet --upgrade "pip>=25.1"
+	"$(VENV)/bin/pip" install --quiet --no-compile --group dev
+	touch $@
+
+build: $(VENV)/.ready
+	"$(VENV)/bin/pip" install --quiet --no-build-isolation --no-deps -Cbuild-dir="$(WORK)/build" -Cinstall.strip=false --editable .
+
+demo: build
+	"$(VENV)/bin/python" examples/demo.py
+
+benchmark: build
+	"$(VENV)/bin/python" benchmarks/run.py $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp: build
+	@test -e /usr/include/gtest || test "$$(id -u)" != 0 || { apt-get update -qq && apt-get install -qq libgtest-dev; }
+	cmake "$(WORK)/build" -DKILN_TESTS=ON >/dev/null
+	cmake --build "$(WORK)/build" --target kiln_tests
+	"$(WORK)/build/tests/cpp/kiln_tests" --gtest_brief=1
+
+test-python: build
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$(VENV)/bin/pytest" --quiet --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+sanitize: $(VENV)/.ready
+	cmake -S . -B "$(WORK)/sanitized" -G Ninja -DKILN_SANITIZE=ON -DKILN_TESTS=ON -DKILN_PYTHON=OFF >/dev/null
+	cmake --build "$(WORK)/sanitized" --target kiln_tests
+	"$(WORK)/sanitized/tests/cpp/kiln_tests" --gtest_brief=1
+
+lint: test-cpp
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check --quiet
+	ruff check --quiet
+	mypy --cache-dir "$(WORK)/mypy" python
+	git ls-files '*.cpp' | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p "$(WORK)/build"
+
+format: $(VENV)/.ready
+	clang-format -i $(CXX_FILES)
+	ruff format --quiet
+	ruff check --quiet --fix

@@ -1,0 +1,30 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest. On Debian and Ubuntu: apt install libgtest-dev")
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+set(KILN_CUDA_INCLUDE "" CACHE STRING "Folders with cuda.h and nvrtc.h")
+find_path(cuda_header cuda.h HINTS ${KILN_CUDA_INCLUDE} /usr/local/cuda/include)
+find_path(nvrtc_header nvrtc.h HINTS ${KILN_CUDA_INCLUDE} /usr/local/cuda/include)
+if(NOT cuda_header OR NOT nvrtc_header)
+  message(WARNING "No CUDA headers were found, so Kiln's declarations are not checked against them")
+  list(FILTER test_sources EXCLUDE REGEX "cuda_api_test")
+endif()
+# The emulator switches stacks by hand, which the sanitizers cannot follow, and the math prelude is
+# built as kernels are.
+if(KILN_SANITIZE)
+  list(FILTER test_sources EXCLUDE REGEX "(emulator|vector_math)_test")
+else()
+  list(APPEND test_sources vector_math_shim.c)
+  set_source_files_properties(vector_math_shim.c PROPERTIES COMPILE_OPTIONS
+      "-O2;-march=native;-ffp-contract=off;-fwrapv;-fno-strict-aliasing;-fno-math-errno;-w;-Wno-psabi")
+endif()
+
+add_executable(kiln_tests ${test_sources})
+target_include_directories(kiln_tests PRIVATE ..)
+if(cuda_header AND nvrtc_header)
+  target_include_directories(kiln_tests SYSTEM PRIVATE "${cuda_header}" "${nvrtc_header}")
+endif()
+target_link_libraries(kiln_tests PRIVATE kiln_compiler GTest::gtest_main)
+add_test(NAME kiln_tests COMMAND kiln_tests --gtest_brief=1)

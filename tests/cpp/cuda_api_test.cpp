@@ -1,0 +1,55 @@
+// Holds Kiln's declarations of the CUDA driver and NVRTC against the real headers.
+#include "runtime/cuda_api.h"
+
+#include <cuda.h>
+#include <gtest/gtest.h>
+#include <nvrtc.h>
+
+#include <string>
+#include <type_traits>
+
+namespace kiln {
+namespace {
+
+// How a value is passed: a star for each pointer but to an opaque type, and a number's size.
+template <typename T>
+std::string passing() {
+  using Pointee = std::remove_cv_t<std::remove_pointer_t<T>>;
+  if constexpr (!std::is_pointer_v<T>) {
+    return std::to_string(sizeof(T));
+  } else if constexpr (std::is_void_v<Pointee> || std::is_class_v<Pointee>) {
+    return "handle";
+  } else {
+    return passing<Pointee>() + '*';
+  }
+}
+
+template <typename Result, typename... Parameters>
+std::string passing(std::type_identity<Result (*)(Parameters...)> /*function*/) {
+  return (passing<Result>() + ... + (' ' + passing<Parameters>()));
+}
+
+TEST(CudaApi, FunctionsTakeWhatTheHeadersSay) {
+#define KILN_COMPARE(symbol, ...)                                \
+  EXPECT_EQ(passing(std::type_identity<int (*)(__VA_ARGS__)>()), \
+            passing(std::type_identity<decltype(&(symbol))>()))  \
+      << #symbol;
+  KILN_CUDA_DRIVER(KILN_COMPARE)
+  KILN_CUDA_GRAPHS(KILN_COMPARE)
+  KILN_NVRTC(KILN_COMPARE)
+}
+
+TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
+  EXPECT_EQ(kCudaMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  EXPECT_EQ(kCudaComputeCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  EXPECT_EQ(kCudaComputeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  EXPECT_EQ(kCudaStreamNonBlocking, CU_STREAM_NON_BLOCKING);
+  EXPECT_EQ(kCudaCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  EXPECT_EQ(sizeof(CudaKernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
+  EXPECT_EQ(offsetof(CudaKernelNode, block), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, blockDimX));
+  EXPECT_EQ(offsetof(CudaKernelNode, parameters),
+            offsetof(CUDA_KERNEL_NODE_PARAMS_v2, kernelParams));
+}
+
+}  // namespace
+}  // namespace kiln

@@ -1,0 +1,119 @@
+// On random programs and at any size, buffers that are alive together never share memory, and a
+// segment that can be captured holds only steps that can.
+#include "plan/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "base/error.h"
+#include "runtime/host.h"
+
+namespace kiln {
+namespace {
+
+using Storage = Buffer::Storage;
+
+constexpr Device kGpu{0};
+
+Program random_program(unsigned seed) {
+  std::mt19937 random(seed);
+  const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
+  Program program{.context = std::make_shared<sym::Context>()};
+  sym::Context& context = *program.context;
+  const Shape free{context.new_size(1, sym::kInfinity, 100),
+                   context.new_size(1, sym::kInfinity, 3000)};
+  const auto add_buffer = [&](Storage storage, Device device, const Shape& sizes) {
+    program.buffers.push_back({storage, below(2) == 0 ? DType::kF32 : DType::kU8, device, sizes,
+                               contiguous_strides(sizes)});
+    return static_cast<int>(program.buffers.size()) - 1;
+  };
+  program.arguments = {add_buffer(Storage::kArgument, kGpu, free)};
+  for (int k = below(120); k >= 0; --k) {
+    const Device device = below(12) == 0 ? Device() : kGpu;
+    Step step{Launch{.device = device}};
+    if (below(15) == 0) step.action = Call{.name = "effect", .has_effect = true, .borrows = true};
+    for (int operand = below(3); operand >= 0; --operand)
+      step.operands.push_back(below(program.buffers.size()));
+    const Shape sizes{free[below(2)],
+                      below(2) == 0 ? free[below(2)] : context.constant(1 + below(500))};
+    step.operands.push_back(
+        add_buffer(below(5) == 0 ? Storage::kTensor : Storage::kScratch, device, sizes));
+    program.steps.push_back(std::move(step));
+  }
+  Step last{Call{}};
+  for (int id = 0; id < std::ssize(program.buffers); ++id) {
+    if (program.buffers[id].storage == Storage::kTensor) last.operands.push_back(id);
+  }
+  program.steps.push_back(std::move(last));
+  plan::cut_segments(program, {{kGpu, Launch{.device = kGpu}}});
+  plan::plan_memory(program, {{Device(), Target()}, {kGpu, Target{.is_gpu = true}}});
+  return program;
+}
+
+std::pair<int, int> lifetime(const Program& program, int id) {
+  std::pair<int, int> steps{-1, -1};
+  for (int k = 0; k < std::ssize(program.steps); ++k) {
+    if (std::ranges::count(program.steps[k].operands, id) != 0)
+      steps = {steps.first < 0 ? k : steps.first, k};
+  }
+  return steps;
+}
+
+void expect_room(const Program& program, const Buffer& buffer) {
+  for (const std::array<int64_t, 2> sizes : {std::array<int64_t, 2>{1, 1}, {9000, 2}, {3, 70000}}) {
+    int64_t room = 0;
+    for (const Expr bytes : program.slots[buffer.slot].bytes)
+      room = std::max(room, evaluate(bytes, sizes));
+    EXPECT_GE(room, evaluate(element_count(*program.context, buffer.sizes), sizes) *
+                        bytes_of(buffer.dtype));
+  }
+}
+
+TEST(Plan, LiveBuffersNeverShareMemory) {
+  size_t reuses = 0;
+  for (unsigned seed = 0; seed < 400; ++seed) {
+    SCOPED_TRACE(seed);
+    const Program program = random_program(seed);
+    plan::verify(program);
+    std::vector<int> busy_until(program.slots.size(), -1);
+    for (int id = 0; id < std::ssize(program.buffers); ++id) {
+      const Buffer& buffer = program.buffers[id];
+      if (buffer.storage != Storage::kScratch) continue;
+      const auto [first, last] = lifetime(program, id);
+      reuses += busy_until[buffer.slot] >= 0 ? 1 : 0;
+      ASSERT_LT(std::exchange(busy_until[buffer.slot], last), first);
+      expect_room(program, buffer);
+      if (!buffer.device.is_cuda()) continue;
+      const Segment& home = program.segments.at(program.slots[buffer.slot].segment);
+      ASSERT_TRUE(home.begin <= first && last < home.end);
+    }
+  }
+  EXPECT_GT(reuses, 1000);
+}
+
+TEST(Plan, SegmentsHoldOnlyWhatCanBeCaptured) {
+  for (unsigned seed = 0; seed < 400; ++seed) {
+    const Program program = random_program(seed);
+    const auto can_capture = [&](int step) {
+      const auto* launch = std::get_if<Launch>(&program.steps[step].action);
+      return launch != nullptr && launch->device == kGpu;
+    };
+    for (const auto& [begin, end, copier] : program.segments) {
+      for (int step = begin; step < end; ++step) {
+        ASSERT_TRUE(copier ? can_capture(step) : !(can_capture(step) && can_capture(step + 1)))
+            << seed;
+      }
+    }
+  }
+}
+
+TEST(Plan, VerifierRejectsAnEarlyRelease) {
+  Program program = random_program(1);
+  program.steps[0].releases.push_back(program.steps.back().operands.at(0));
+  EXPECT_THROW(plan::verify(program), Error);
+}
+
+}  // namespace
+}  // namespace kiln

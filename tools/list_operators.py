@@ -1,0 +1,34 @@
+"""Writes docs/operators.md from the lowerings that the extension has."""
+
+import itertools
+from pathlib import Path
+
+from kiln import _native
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
+
+INTRODUCTION = """# Operators
+
+`python tools/list_operators.py` writes this page.
+
+These {count} overloads have lowerings. Any other op is handed to PyTorch, and counted in
+`kiln.stats()["fallbacks"]`. So are matrix products (unless one operand is a vector), convolutions,
+ops on complex, sparse, quantized or 8-bit float tensors, and the few uses that a lowering declines,
+such as indexing by a boolean mask or dropout on a CPU. `KILN_LOG=info` gives the reason for each.
+
+| Op | Overloads |
+|---|---|
+"""
+
+
+def render() -> str:
+    names = sorted(name.removeprefix("aten.").rsplit(".", 1) for name in _native.lowered_ops())
+    rows = (
+        f"| `{op}` | {', '.join(overload for _, overload in group)} |\n"
+        for op, group in itertools.groupby(names, key=lambda name: name[0])
+    )
+    return INTRODUCTION.format(count=len(names)) + "".join(rows)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
