@@ -131,6 +131,8 @@ ARCHITECTURES = {
             "num_conv_pos_embedding_groups": 2,
             "mask_time_prob": 0,
             "layerdrop": 0,
+            # Compiled, transformers passes a mask, and so picks a kernel with other random numbers.
+            "attention_dropout": 0.0,
         },
         lambda: {"input_values": torch.randn(2, 200)},
     ),

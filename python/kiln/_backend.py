@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _checkpointing, _native, _options, _private, _stats, _strides
+from kiln import _checkpointing, _native, _options, _private, _stats
 from kiln._fx import GraphCompiler
 from kiln._importer import Boundary
 
@@ -64,7 +64,6 @@ class Backend:
         stable: set[str] = set()
 
         def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
-            _strides.correct_strides(graph)
             placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
             stable.update(
                 placeholders[k].name for k in _private.stable_inputs() if k < len(placeholders)

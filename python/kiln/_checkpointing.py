@@ -37,9 +37,11 @@ def _before(node: Node, function: Callable[..., Any], *arguments: Any, example: 
     return made
 
 
-def _unwrap(wrapper: Node, op: Any, *arguments: Any) -> tuple[Node, torch.device | None]:
+def _unwrap(
+    wrapper: Node, state: Node, op: Any, *arguments: Any
+) -> tuple[Node, torch.device | None]:
     """The op as a node before the wrapper, and the device that it draws on, if it does."""
-    example = _private.example_result(op, arguments, wrapper.kwargs)
+    example = _private.example_result(state.meta["val"], op, arguments, wrapper.kwargs)
     node = _before(wrapper, op, *arguments, example=example)
     node.kwargs = wrapper.kwargs
     draws = _private.signature(op).has_effect(arguments, wrapper.kwargs)
@@ -54,7 +56,7 @@ def _replace(old: Node, new: Node) -> None:
 def _unwrap_forward(wrapper: Node) -> None:
     users: dict[Any, Node] = {user.args[1]: user for user in wrapper.users}
     saved, result = users[0], users[1]
-    draw, device = _unwrap(wrapper, *wrapper.args)
+    draw, device = _unwrap(wrapper, saved, *wrapper.args)
     example = saved.meta["val"]
     if device:
         state = _before(draw, generator_state, device, example=example)
@@ -67,7 +69,7 @@ def _unwrap_forward(wrapper: Node) -> None:
 
 def _unwrap_backward(wrapper: Node) -> None:
     state: Any = wrapper.args[0]
-    draw, device = _unwrap(wrapper, *wrapper.args[1:])
+    draw, device = _unwrap(wrapper, *wrapper.args)
     if device:
         current = _before(draw, swap_generator_state, device, state, example=state.meta["val"])
         _before(wrapper, swap_generator_state, device, current, example=state.meta["val"])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from kiln import _environment, _host, _native, _private, _stats
+from kiln import _environment, _host, _native, _private, _stats, _strides
 from kiln._environment import log
 from kiln._importer import Boundary, GraphImporter
 from kiln._options import Options
@@ -47,6 +47,7 @@ class GraphCompiler:
         """The graph must be functional, and have example values."""
         number = next(_program_numbers)
         start = time.perf_counter()
+        _strides.correct_strides(module)
         graph = GraphImporter(
             module, boundary or Boundary(), self.native.emulates_gpu, self.makes_draws
         )

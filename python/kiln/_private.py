@@ -84,10 +84,12 @@ def signature(op: OpOverload) -> Signature:
     )
 
 
-def example_result(op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any]) -> Any:
-    """What the op gives for its operands' examples. Only while a graph is being traced."""
+def example_result(
+    beside: Any, op: Callable[..., Any], given: Sequence[Any], named: Mapping[str, Any]
+) -> Any:
+    """What the op gives for its operands' examples. `beside` is any example of the same graph."""
     given, named = torch.fx.map_arg((given, named), lambda node: node.meta["val"])
-    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+    with beside.fake_mode:
         return op(*given, **named)
 
 

@@ -47,10 +47,11 @@ def _tiny(node: Node) -> Any:
     value = node.meta["val"]
     if not isinstance(value, torch.Tensor):
         return 1 if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
-    sizes = [min(size, 2) for size in _private.example_geometry(value)[0]]
-    strides = [0] * len(sizes)
-    for rank, dim in enumerate(reversed(_order_of(value))):
-        strides[dim] = 2**rank
+    sizes, strides = _private.example_geometry(value)
+    sizes, step = [min(size, 2) for size in sizes], 1
+    for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], sizes[dim])):
+        if strides[dim]:
+            strides[dim], step = step, step * max(sizes[dim], 1)
     return torch.ones(2 ** len(sizes), dtype=value.dtype, device="cpu").as_strided(sizes, strides)
 
 
@@ -64,11 +65,30 @@ def _is_doubtful(node: Node, predicted: list[int]) -> bool:
     return any(order != [dim for dim in predicted if dim in order] for order in orders)
 
 
+def _is_wrongly_broadcast(op: Any, example: torch.Tensor) -> bool:
+    """Writing into a copy of an expanded tensor gives a dense one, whatever tracing says."""
+    if not op.overloadpacket.__name__.endswith("_scatter") or not _private.is_plain_tensor(example):
+        return False
+    return any(
+        size > 1 and not stride
+        for size, stride in zip(*_private.example_geometry(example), strict=True)
+    )
+
+
+def _dense(like: torch.Tensor, order: list[int]) -> Any:
+    where = {"dtype": like.dtype, "device": like.device}
+    return _private.example_result(
+        like, torch.ops.aten.empty_permuted.default, (list(like.shape), order), where
+    )
+
+
 def _corrected(node: Node) -> Any:
     example = node.meta.get("val")
     op: Any = node.target
     if not isinstance(op, _private.OpOverload) or not isinstance(example, torch.Tensor):
         return None
+    if _is_wrongly_broadcast(op, example):
+        return _dense(example, list(range(example.dim())))
     combines = _private.signature(op).is_pointwise and len(node.all_input_nodes) > 1
     if example.dim() < 2 or not (combines or op.overloadpacket.__name__ in _EDITING_A_COPY):
         return None
@@ -87,19 +107,16 @@ def _corrected(node: Node) -> Any:
     order = [dim + rank for dim in range(-rank, 0) if dim not in real] + [
         dim + rank for dim in real
     ]
-    where = {"dtype": example.dtype, "device": example.device}
-    return _private.example_result(
-        torch.ops.aten.empty_permuted.default, (list(example.shape), order), where
-    )
+    return _dense(example, order)
 
 
-def _retrace(node: Node, before: dict[Node, Any]) -> None:
+def _retrace(node: Node, changed: torch.Tensor, before: dict[Node, Any]) -> None:
     """Brings the example of a node up to date with its operands'."""
     op: Any = node.target
     is_pure = isinstance(op, _private.OpOverload) and not _private.signature(op).mutates
     if (is_pure or op is operator.getitem) and "unbacked_bindings" not in node.meta:
         try:
-            example = _private.example_result(op, node.args, node.kwargs)
+            example = _private.example_result(changed, op, node.args, node.kwargs)
             before[node], node.meta["val"] = node.meta.get("val"), example
         except (RuntimeError, ValueError):
             # A view that only the predicted strides allow. Eager's reshape would have copied.
@@ -112,11 +129,12 @@ def _retrace(node: Node, before: dict[Node, Any]) -> None:
 
 def correct_strides(module: GraphModule) -> None:
     before: dict[Node, Any] = {}
+    changed = None
     for node in list(module.graph.nodes):
         if node.op != "call_function":
             continue
-        if before and any(operand in before for operand in node.all_input_nodes):
-            _retrace(node, before)
+        if changed is not None and any(operand in before for operand in node.all_input_nodes):
+            _retrace(node, changed, before)
         if (example := _corrected(node)) is not None:
             before.setdefault(node, node.meta["val"])
-            node.meta["val"] = example
+            changed = node.meta["val"] = example

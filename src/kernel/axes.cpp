@@ -84,6 +84,7 @@ std::vector<int64_t> distances(const Kernel& kernel, Expr address) {
     });
   };
   std::vector<int64_t> result;
+  result.reserve(kernel.axes.size());
   const int64_t origin = at(kNone);
   for (int k = 0; k < std::ssize(kernel.axes); ++k) result.push_back(std::abs(at(k) - origin));
   return result;

@@ -192,9 +192,8 @@ class PythonHost final : public Host {
 
   HostValue capture(Device device, void* stream, const std::function<void(void*)>& body,
                     std::string& failure) override {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream by its address
-    const nb::object record = nb::cpp_function(
-        [&](uintptr_t side_stream) { body(reinterpret_cast<void*>(side_stream)); });
+    const nb::object record =
+        nb::cpp_function([&](uintptr_t side_stream) { body(std::bit_cast<void*>(side_stream)); });
     nb::object outcome =
         services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream), record);
     if (nb::isinstance<nb::str>(outcome)) failure = nb::cast<std::string>(outcome);

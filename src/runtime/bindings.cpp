@@ -193,7 +193,12 @@ void Bindings::conform(int id, const TensorInfo& actual, std::string_view from) 
   // A broadcast dimension is copied once.
   std::vector<int64_t> distinct(wanted.sizes.begin(), wanted.sizes.end());
   for (size_t dim = 0; dim < distinct.size(); ++dim) {
-    if (wanted.strides[dim] == 0) distinct[dim] = 1;
+    if (wanted.strides[dim] != 0 || distinct[dim] <= 1) continue;
+    if (actual.strides[dim] != 0) {
+      fail(Fault::kInput, from, " gave a tensor ", type_text(actual),
+           " that was traced as expanded along dimension ", dim, ", but is not");
+    }
+    distinct[dim] = 1;
   }
   host_.copy(host_.view(bound.stand_in.handle(), distinct, wanted.strides, 0).handle(),
              host_.view(bound.original.handle(), distinct, actual.strides, 0).handle());

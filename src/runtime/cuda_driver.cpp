@@ -40,7 +40,7 @@ void CudaDriver::check(int status, std::string_view doing) const {
        doing, ')');
 }
 
-CudaDevice::Current::Current(const CudaDevice& device) {
+CudaDevice::Current::Current(const CudaDevice& device) : driver_(driver()) {
   driver().check(driver().cuCtxGetCurrent(&previous_), "asking for the context");
   if (previous_ == device.context()) {
     previous_ = nullptr;
@@ -50,7 +50,7 @@ CudaDevice::Current::Current(const CudaDevice& device) {
 }
 
 CudaDevice::Current::~Current() {
-  if (previous_ != nullptr) driver().cuCtxSetCurrent(previous_);
+  if (previous_ != nullptr) driver_.cuCtxSetCurrent(previous_);
 }
 
 std::vector<void*> GpuLaunch::parameter_addresses() const {

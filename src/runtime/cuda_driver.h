@@ -23,6 +23,8 @@ struct GpuLaunch {
 
 inline int64_t as_parameter(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
+struct CudaDriver;
+
 // A GPU, used through the primary context that PyTorch uses. Any thread may call, whichever
 // context it has.
 class CudaDevice {
@@ -51,6 +53,7 @@ class CudaDevice {
     ~Current();
 
    private:
+    const CudaDriver& driver_;
     void* previous_ = nullptr;
   };
 

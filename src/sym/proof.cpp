@@ -4,12 +4,15 @@
 namespace kiln::sym {
 namespace {
 
+// Constants wrap, so sums and multiples of a larger bound could prove what is false.
+constexpr int64_t kLargestBound = int64_t{1} << 40;
+
 Expr bound_over_indices(Expr e, bool upper);
 
 // Null stands for "no bound known" here and below.
 Expr bound_of_atom(Expr atom, bool upper) {
   if (!atom.uses_indices()) return atom;
-  if (upper && atom->kind == Kind::kVar && atom->extent) {
+  if (upper && atom->kind == Kind::kVar && atom->extent && atom->extent->lo < kLargestBound) {
     return bound_over_indices(atom->extent - 1, true);
   }
   if (atom->terms.size() == 2 && atom->operand(1)->lo >= 0 && !atom->operand(1).uses_indices()) {
@@ -20,7 +23,8 @@ Expr bound_of_atom(Expr atom, bool upper) {
     }
   }
   const int64_t limit = upper ? atom->hi : atom->lo;
-  return limit == kInfinity || limit <= -kInfinity ? Expr() : atom.context().constant(limit);
+  return limit >= kLargestBound - 1 || limit <= -kLargestBound ? Expr()
+                                                               : atom.context().constant(limit);
 }
 
 // The greatest or least value of `e` as its indices range, in terms of sizes.

@@ -28,8 +28,8 @@ Expr parse_variable(Scanner& in, Context& context, const VariableLookup& variabl
   const size_t letter = kRoleLetters.find(name[0]);
   int64_t number = -1;
   const char* end = name.data() + name.size();
-  if (letter != std::string_view::npos && std::from_chars(&name[0] + 1, end, number).ptr == end &&
-      number >= 0) {
+  if (letter != std::string_view::npos &&
+      std::from_chars(name.data() + 1, end, number).ptr == end && number >= 0) {
     const auto role = static_cast<Role>(letter);
     if (role == Role::kSize && number < std::ssize(context.sizes())) return context.sizes()[number];
     if (const Expr found = variable ? variable(role, number) : Expr()) return found;

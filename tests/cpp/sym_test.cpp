@@ -112,6 +112,16 @@ TEST(Sym, RandomExpressionsKeepTheirValues) {
   }
 }
 
+TEST(Sym, HugeBoundsDoNotWrapIntoProofs) {
+  Context context;
+  const Expr size = context.new_size(8, kInfinity, 8);
+  for (const int64_t extent : {kInfinity, kInfinity - 2, kInfinity / 2}) {
+    const Expr position = context.index(Role::kLane, 0, context.constant(extent));
+    for (const Expr e : {position, position * 4, position / 3 * 9})
+      EXPECT_FALSE(is_less(e, size - 5)) << cat(e);
+  }
+}
+
 TEST(Sym, EqualPolynomialsAreOneObject) {
   Context context;
   const Expr a = context.new_size(2, kInfinity, 8);

@@ -108,9 +108,9 @@ std::vector<float> math_inputs(uint32_t stride) {
 double ulp_error(float actual, double exact) {
   const float rounded = static_cast<float>(exact);
   if (!std::isfinite(rounded) || !std::isfinite(actual) || exact == 0) {
-    return same_value(actual, rounded) ? 0 : kInfinity;
+    return same_value(actual, rounded) ? 0 : HUGE_VAL;
   }
-  if (std::signbit(actual) != std::signbit(exact)) return kInfinity;
+  if (std::signbit(actual) != std::signbit(exact)) return HUGE_VAL;
   return std::ldexp(std::abs(actual - exact), 23 - std::max(std::ilogb(exact), -126));
 }
 
@@ -139,6 +139,7 @@ TEST_P(VectorMathTest, IgnoresNeighbouringLanes) {
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), std::mt19937(1));
   std::vector<float> shuffled;
+  shuffled.reserve(order.size());
   for (size_t source : order) shuffled.push_back(inputs[source]);
 
   const std::vector<float> expected = map_floats(GetParam().vectorised, inputs);

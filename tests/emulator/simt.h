@@ -14,7 +14,7 @@
 #pragma once
 
 // libstdc++ would turn <math.h> into <cmath>, which takes longer to compile than most kernels.
-#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // NOLINT(bugprone-reserved-identifier)
 #include <math.h>
 #undef _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <stddef.h>
@@ -51,7 +51,7 @@ kiln_simt_switch:
 namespace simt {
 namespace {
 
-enum Status { kOk = 0, kAssertionFailed = 1, kDiverged = -1 };
+enum Status : signed char { kOk = 0, kAssertionFailed = 1, kDiverged = -1 };
 
 constexpr unsigned kWarpSize = 32;
 constexpr unsigned kMaxThreads = 1024;
@@ -79,14 +79,14 @@ inline void Prepare(Context& context, char* stack, void (*entry)()) {
   void** top = reinterpret_cast<void**>(stack + kStackBytes);
   *--top = nullptr;  // Stands for entry's return address, which aligns the stack as the ABI asks.
   *--top = reinterpret_cast<void*>(entry);
-  context = top - kSavedRegisters;
+  context = static_cast<void*>(top - kSavedRegisters);
 }
 
 inline void Switch(Context& from, Context& to) { kiln_simt_switch(&from, to); }
 #endif
 
 // Why a thread, or a whole warp, stopped running.
-enum class Stop {
+enum class Stop : unsigned char {
   kExit,
   kWarpExit,
   kBarrier,

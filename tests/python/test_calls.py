@@ -62,3 +62,10 @@ def test_scatter_of_nothing_keeps_its_base(machine):
 
     args = randn(4, 3, dtype=torch.bfloat16), torch.zeros(0, dtype=torch.int64)
     machine.check(function, *args, randn(0, 3, dtype=torch.bfloat16))
+
+
+def test_write_into_a_copy_of_an_expanded_tensor(machine):
+    def function(x, row):
+        return x.expand(3, 5).select_scatter(row, 0, 1).sum(0)
+
+    machine.check(function, randn(5), randn(5), kernels=1)

@@ -41,7 +41,7 @@ class Batch:
         self.leaves, self.structure = tree_flatten([(s.input, s.args, s.kwargs) for s in samples])
         self.places = [k for k, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)]
 
-    def function(self):
+    def function(self, widened=False):
         # As source, so that what is not a tensor is a literal, as it would be in a model.
         constants = {"op": self.op.op, "torch": torch, "inf": float("inf"), "nan": float("nan")}
 
@@ -53,7 +53,8 @@ class Batch:
                 return Text(f"tensors[{self.places.index(k)}]")
             if type(leaf) in (int, float, bool, str, type(None)):
                 return leaf
-            constants[f"constant{k}"] = leaf
+            is_narrow = widened and isinstance(leaf, torch.dtype) and leaf.is_floating_point
+            constants[f"constant{k}"] = torch.float64 if is_narrow else leaf
             return Text(f"constant{k}")
 
         spelled = tree_unflatten(
@@ -96,7 +97,9 @@ class Batch:
             )
             assert len(actual) == len(expected)
             for k, (ours, eagers) in enumerate(zip(actual, expected, strict=True)):
-                compare(ours, eagers, lambda k=k: self.observe(function, widened=True)[k])
+                compare(
+                    ours, eagers, lambda k=k: self.observe(self.function(True), widened=True)[k]
+                )
         except Exception as error:
             return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
         return None

@@ -18,6 +18,7 @@ CASES = {
     "sizes_as_numbers": lambda x: x / x.shape[1] + x.shape[0] ** 0.5,
     "causal_mask": lambda x: (x @ x.mT).tril().sum(-1) / 24,
     "pool": lambda x: F.max_pool2d(x, 3, 1, 1),
+    "shortened": lambda x: x.diff(3, 1) * 2,
     "cumsum": lambda x: x.cumsum(1),
 }
 

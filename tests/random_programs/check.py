@@ -8,9 +8,8 @@ import torch
 from harness import duplicate
 from kiln._fx import GraphCompiler
 from kiln._options import Options
-from kiln._strides import correct_strides
 from random_programs.generate import SIZES, names_in
-from torch._guards import TracingContext, tracing
+from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -46,6 +45,7 @@ def through_dynamo(program, machine):
     return ours, theirs, lambda arguments: True
 
 
+@shapes_config.patch(use_duck_shape=False)
 def through_tracing(program, machine):
     """The same, traced without Dynamo and AOTAutograd, which is several times quicker."""
     mode = "symbolic" if program.dynamic else "fake"
@@ -57,8 +57,6 @@ def through_tracing(program, machine):
 
     def ours(*arguments):
         if not compiled:
-            with tracing(TracingContext(examples[0].fake_mode)):
-                correct_strides(graph)
             compiled.append(GraphCompiler(Options(cache=False), machine.compiler)(graph))
         return compiled[0](list(arguments))
 
