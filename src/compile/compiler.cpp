@@ -86,6 +86,7 @@ class Compiler::Job {
     finished("layout", graph_);
 
     const kernel::Schedule schedule = kernel::fuse(graph_, targets_);
+    plan::reuse_dying_operands(graph_, schedule);
     dump("fuse.txt", [&] { return print(schedule); });
     finished("fuse");
 

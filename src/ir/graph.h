@@ -95,6 +95,9 @@ struct Node {
   // One without is recomputed by each kernel that uses it.
   std::optional<Exprs> strides;
 
+  // Set by the planner: the value whose memory this one takes over, element by element.
+  const Node* overwrites = nullptr;
+
   std::string_view origin;  // the ATen op that it came from
   Graph* graph = nullptr;
   int id = 0;  // its position in the graph

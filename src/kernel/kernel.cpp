@@ -57,10 +57,9 @@ Expr Kernel::row_count() const { return extent_product(*this, false); }
 Expr Kernel::row_length() const { return extent_product(*this, true); }
 
 const ir::Node* storage_of(const ir::Node* value) {
-  while (value->prim == ir::Prim::kScatter || value->prim == ir::Prim::kWrite) {
+  while (value->prim == ir::Prim::kScatter || value->prim == ir::Prim::kWrite)
     value = value->operands[0];
-  }
-  return value;
+  return value->overwrites != nullptr ? value->overwrites : value;
 }
 
 std::vector<int> dependencies(const Instruction& instruction) {

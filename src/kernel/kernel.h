@@ -46,6 +46,10 @@ struct Instruction {
 
   bool operator==(const Instruction&) const = default;
   bool is_access() const { return code == Code::kLoad || code == Code::kStore; }
+  // Whether it stores over memory that the kernel may also read.
+  bool overwrites() const {
+    return code == Code::kStore && (buffer->is_external() || buffer->overwrites != nullptr);
+  }
   bool is_check() const { return code == Code::kBind || code == Code::kNonzero; }
 };
 

@@ -30,7 +30,7 @@ Sweeps::Sweeps(const Kernel& kernel) : kernel_(kernel) {
     levels.push_back(level);
     per_element_.push_back(axes > parallel_axes || all_axes == parallel_axes);
     if (instruction.code == Code::kReduce || per_element_.back()) last = std::max(last, level);
-    works_in_place_ |= instruction.code == Code::kStore && instruction.buffer->is_external();
+    works_in_place_ |= instruction.overwrites();
   }
   goals_.resize(last + 1);
   for (int id = 0; id < std::ssize(kernel.body); ++id) {
@@ -38,8 +38,8 @@ Sweeps::Sweeps(const Kernel& kernel) : kernel_(kernel) {
     if (instruction.code == Code::kReduce) goals_[levels[id]].push_back(id);
     if (instruction.code != Code::kStore && !instruction.is_check()) continue;
     // Later sweeps may read the old value again.
-    const bool must_wait = instruction.code == Code::kStore && instruction.buffer->is_external();
-    (per_element_[id] ? goals_[must_wait ? last : levels[id]] : row_goals_).push_back(id);
+    (per_element_[id] ? goals_[instruction.overwrites() ? last : levels[id]] : row_goals_)
+        .push_back(id);
   }
 }
 

@@ -6,6 +6,10 @@
 
 namespace kiln::plan {
 
+// Lets a kernel store over an operand that nothing reads afterwards. This changes the kernel's
+// source, so it comes before that is generated.
+void reuse_dying_operands(ir::Graph& graph, const kernel::Schedule& schedule);
+
 // A kernel of the schedule, compiled.
 struct ReadyKernel {
   Launch launch;

@@ -50,7 +50,6 @@ class Recording::Capture {
       graph_.add(runner_.prepare_launch(k), std::move(sources));
     } else {
       runner_.perform(k);
-      note_escapes(step, std::get<Call>(step.action));
     }
     for (const int id : used) {
       if (uses_.lifetimes.at(id).last == k) close(id);
@@ -95,28 +94,29 @@ class Recording::Capture {
   void close(int id) {
     if (is_staged(id) && uses_.outside[position_of(id)].is_created)
       copy(values_.original(id), variable_of(id), true);
+    if (uses_.lifetimes.at(id).escapes) let_escape(id);
     values_.drop(id);
   }
 
-  void note_escapes(const Step& step, const Call& call) {
-    for (int k = 0; k < std::ssize(step.results); ++k) {
-      const int id = step.results[k];
-      if (id == kNoBuffer || !uses_.lifetimes.at(id).escapes) continue;
-      if (call.live_results != Call::kAllResults && k >= call.live_results) {
-        made_.escapes_.push_back(
-            {.id = id, .from = call.name, .inert = host_.share(values_.original(id))});
-        continue;
-      }
-      const size_t variable = outer_.sizes().size() + uses_.outside.size() + made_.escapes_.size();
-      copy(values_.original(id), static_cast<int>(variable), true);
-      const TensorInfo real = host_.describe(values_.original(id));
-      made_.escapes_.push_back({id,
-                                call.name,
-                                real.dtype,
-                                real.device,
-                                {real.sizes.begin(), real.sizes.end()},
-                                {real.strides.begin(), real.strides.end()}});
+  // After its last use, since a kernel may have overwritten it.
+  void let_escape(int id) {
+    const Step& maker = program_.steps[uses_.lifetimes.at(id).first];
+    const Call& call = std::get<Call>(maker.action);
+    const ptrdiff_t position = std::ranges::find(maker.results, id) - maker.results.begin();
+    if (call.live_results != Call::kAllResults && position >= call.live_results) {
+      made_.escapes_.push_back(
+          {.id = id, .from = call.name, .inert = host_.share(values_.original(id))});
+      return;
     }
+    const size_t variable = outer_.sizes().size() + uses_.outside.size() + made_.escapes_.size();
+    copy(values_.tensor(id), static_cast<int>(variable), true);
+    const TensorInfo real = host_.describe(values_.tensor(id));
+    made_.escapes_.push_back({id,
+                              call.name,
+                              real.dtype,
+                              real.device,
+                              {real.sizes.begin(), real.sizes.end()},
+                              {real.strides.begin(), real.strides.end()}});
   }
 
   Recording& made_;

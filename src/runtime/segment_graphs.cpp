@@ -106,9 +106,9 @@ void SegmentGraphs::stage_wanderers(const Bindings& values) {
   for (size_t k = 0; k < uses_.outside.size(); ++k) {
     const int id = uses_.outside[k].id;
     const Buffer& buffer = loaded_.program.buffers[id];
-    // A scatter may write to a tensor that an earlier segment made.
+    // A kernel may write to a tensor that an earlier segment made.
     const bool may_be_written =
-        buffer.is_written || (buffer.storage == Buffer::Storage::kTensor &&
+        buffer.is_written || (buffer.storage != Buffer::Storage::kArgument &&
                               !uses_.outside[k].is_created && uses_.outside[k].reaches_kernel);
     if (!uses_.outside[k].is_baked || staged_[k] || buffer.is_stable || may_be_written ||
         buffer.dtype == DType::kOpaque)

@@ -69,3 +69,12 @@ def test_write_into_a_copy_of_an_expanded_tensor(machine):
         return x.expand(3, 5).select_scatter(row, 0, 1).sum(0)
 
     machine.check(function, randn(5), randn(5), kernels=1)
+
+
+def test_kernels_overwrite_only_what_is_dead(machine):
+    def function(x):
+        dead, alive, crossed, twice = x @ x, x.T @ x, x @ x.T, x.T @ x.T
+        early = dead.softmax(1) @ alive.tanh() @ (crossed + crossed.T)
+        return early + alive, (twice * 2) @ (twice - twice.mean(1, keepdim=True))
+
+    machine.check(function, randn(37, 37) / 4, tolerance=1e-4)

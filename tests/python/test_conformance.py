@@ -16,11 +16,11 @@ import pytest
 import torch
 from conformance_exceptions import EXCEPTIONS
 from harness import Counts, duplicate
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
-ENTRIES = {op.full_name: op for op in op_db}
+ENTRIES = {op.full_name: op for op in database.op_db}
 SLICE = 24
 LARGEST_SAMPLE = 1 << 17
 UNINITIALISED = ("empty", "new_empty", "resize_")
@@ -173,7 +173,9 @@ def check_entry(op, machine, count):
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_entry(real_machine, name, pytestconfig):
+def test_entry(real_machine, name, pytestconfig, monkeypatch):
+    # Dynamo cannot trace the seeding that entries which draw are wrapped in, and `observe` seeds.
+    monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *args, **named: op(*args, **named))
     before = kiln.stats()
     with warnings.catch_warnings(action="ignore"):
         failures = list(

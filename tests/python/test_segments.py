@@ -60,3 +60,9 @@ def test_random_programs_are_cut_only_where_they_must_be():
             else:
                 assert "kernel kernel" not in " ".join(steps)
     assert seen == {False, True}
+
+
+def test_dying_operand_is_overwritten():
+    graph = make_fx(lambda x: [(x @ x).softmax(1) @ x])(randn(6, 6))
+    program = GraphCompiler(Options(), Machine("emulator").compiler)(graph).program
+    assert str(program).count(" scratch ") == 1

@@ -94,8 +94,9 @@ void add_arithmetic(Registry& ops) {
   ops.add("mul.Tensor mul.Scalar", [](const Args& a) {
     return multiply(unrounded_if_single(a, 0), unrounded_if_single(a, 1));
   });
-  ops.add("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode",
-          [](const Args& a) { return divide(a, a.text(2)); });
+  ops.add(
+      "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor true_divide.Scalar",
+      [](const Args& a) { return divide(a, a.text(2)); });
   ops.add("floor_divide floor_divide.Scalar", [](const Args& a) { return divide(a, "floor"); });
   ops.add("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", remainder);
   ops.add("fmod.Tensor fmod.Scalar",
