@@ -30,6 +30,9 @@ SEQUENCES = {
 }
 
 
+POOLFORMER = {"downsample_norm": None, "norm_layers": timm.layers.GroupNorm1}
+
+
 def tokens():
     return torch.randint(3, 99, (2, 12))
 
@@ -176,7 +179,7 @@ ARCHITECTURES = {
     ),
     "nfnet": from_timm(lambda: timm.create_model("test_nfnet", num_classes=5)),
     "poolformer": from_timm(
-        lambda: timm.models.MetaFormer(depths=(1, 1), dims=(8, 16), num_classes=5)
+        lambda: timm.models.MetaFormer(depths=(1, 1), dims=(8, 16), num_classes=5, **POOLFORMER)
     ),
     "lstm": lambda: (Recurrent(), {"ids": tokens()[:, :5]}),
     "unet": lambda: (UNet(), {"x": pixels(16)}),

@@ -58,10 +58,14 @@ def _tiny(node: Node) -> Any:
 def _is_doubtful(node: Node, predicted: list[int]) -> bool:
     op: Any = node.target
     examples = (other.meta.get("val") for other in node.all_input_nodes)
-    orders = (_order_of(x) for x in examples if isinstance(x, torch.Tensor) and x.dim() > 1)
-    if op.overloadpacket.__name__ in _EDITING_A_COPY:
-        order = next(orders, [])
-        return order != sorted(order)
+    orders = [_order_of(x) for x in examples if isinstance(x, torch.Tensor) and x.dim() > 1]
+    name = op.overloadpacket.__name__
+    if name in _EDITING_A_COPY:
+        # Only the GPU's roll lays its result out otherwise than the CPU's.
+        is_as_on_cpu = name != "roll" or node.meta["val"].device.type == "cpu"
+        return is_as_on_cpu and bool(orders) and orders[0] != sorted(orders[0])
+    if len(predicted) > 1 and predicted not in orders:
+        return True
     return any(order != [dim for dim in predicted if dim in order] for order in orders)
 
 

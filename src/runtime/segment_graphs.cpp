@@ -84,6 +84,11 @@ SegmentGraphs::Variant& SegmentGraphs::find_variant(const Bindings& values, void
   return variant;
 }
 
+// Attention returns its unused seed on the CPU, though tracing says otherwise, except when captured.
+bool SegmentGraphs::can_copy(const Bindings& values, int id, const TensorInfo& tensor) const {
+  return tensor.device == device_ && values.tensor(id) == values.original(id) && as_parameter(tensor.data) % 16 == 0;
+}
+
 // Puts in `key_` all that a graph assumes about the tensors that libraries touch. Returns false if
 // one that is staged cannot be copied this time.
 bool SegmentGraphs::find_addresses(const Bindings& values) {
@@ -93,8 +98,8 @@ bool SegmentGraphs::find_addresses(const Bindings& values) {
     const int id = uses_.outside[k].id;
     const TensorInfo tensor = loaded_.host->describe(values.original(id));
     const bool has_stand_in = values.tensor(id) != values.original(id);
-    if (staged_[k] && (has_stand_in || as_parameter(tensor.data) % 16 != 0)) return false;
-    key_.push_back(staged_[k] ? 0 : as_parameter(tensor.data));
+    if (staged_[k] && !can_copy(values, id, tensor)) return false;
+    key_.push_back(staged_[k] || tensor.device != device_ ? 0 : as_parameter(tensor.data));
     if (has_stand_in) key_.push_back(as_parameter(values.data(id)));
     if (has_stand_in || !loaded_.program.buffers[id].is_addressed)
       key_.insert(key_.end(), tensor.strides.begin(), tensor.strides.end());
@@ -120,7 +125,7 @@ void SegmentGraphs::stage_wanderers(const Bindings& values) {
     const int64_t bytes = span_bytes(tensor);
     staged_[k] = history.novel_streak > (bytes <= kSmallBytes ? kSmallStreak : kLargeStreak) &&
                  bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
-                 values.tensor(id) == values.original(id) && as_parameter(tensor.data) % 16 == 0;
+                 can_copy(values, id, tensor);
     if (!staged_[k]) continue;
     for (auto& [key, variant] : variants_) variant.graphs.clear();
   }

@@ -61,6 +61,7 @@ class SegmentGraphs {
   };
 
   Variant& find_variant(const Bindings& values, void* stream);
+  bool can_copy(const Bindings& values, int id, const TensorInfo& tensor) const;
   bool find_addresses(const Bindings& values);
   void stage_wanderers(const Bindings& values);
   bool make_room(Variant& variant);

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts
-from kiln import _host
+from kiln import _capture, _host
 
 
 class Network(torch.nn.Module):
@@ -222,3 +222,17 @@ def test_graphs_can_be_turned_off(gpu, settings):
     for _ in range(3):
         compiled(batch())
     assert Counts.since(before).graph_captures == 0
+
+
+def test_captured_backward_of_an_uncaptured_forward(gpu):
+    """Outside a capture, attention puts its seed on the CPU, each time at another address."""
+    eager, before = Network().cuda(), kiln.stats()
+    compiled = gpu.compile(copy.deepcopy(eager))
+    inputs = [batch() for _ in range(12)]
+    with _capture._lock:  # as if another thread were capturing
+        losses = [compiled(x).square().sum() for x in inputs]
+    for x, loss in zip(inputs, losses, strict=True):
+        loss.backward(retain_graph=True)
+        eager(x).square().sum().backward()
+    assert_close(gradients(compiled), gradients(eager))
+    assert Counts.since(before).graph_segments == 1

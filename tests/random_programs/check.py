@@ -11,6 +11,7 @@ from kiln._options import Options
 from random_programs.generate import SIZES, names_in
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 OTHER_SIZES = {size: size * 2 + 6 for size in SIZES if size > 1}
@@ -61,6 +62,9 @@ def through_tracing(program, machine):
         return compiled[0](list(arguments))
 
     def serves(arguments):
+        sizes = (pair for x, y in zip(examples, arguments, strict=True) for pair in zip(x.shape, y.shape, strict=True))
+        if any(is_concrete_int(traced) and traced != size for traced, size in sizes):
+            return False
         return examples[0].fake_mode.shape_env.evaluate_guards_for_args(
             examples, arguments, ignore_static=False
         )
