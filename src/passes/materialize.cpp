@@ -132,22 +132,40 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost());
 }
 
+// Keeping the operand of such a cast holds the same values in fewer bytes.
+bool widens_a_computed_value(const Node& node) {
+  if (node.prim != Prim::kPointwise || node.op != ir::Op::kCast) return false;
+  const Node& operand = *node.operands[0];
+  return operand.prim == Prim::kPointwise && bytes_of(operand.dtype) < bytes_of(node.dtype);
+}
+
 }  // namespace
 
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets) {
   const std::vector<Demand> demands = find_demands(graph);
   std::vector<bool> kept(graph.size());
   std::vector<Cost> costs(graph.size());
+  const auto keep = [&](const Node& node) {
+    Cost& cost = costs[node.id];
+    kept[node.id] = true;
+    cost = {{{node.id, 0, static_cast<double>(bytes_of(node.dtype))}},
+            node.prim == Prim::kReduce || cost.reads_reduction};
+  };
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;
-    Cost& cost = costs[node->id];
-    if (!is_forced(*node) && !demands[node->id].is_returned) {
-      cost = cost_of(*node, costs);
-      if (!is_worth_keeping(*node, demands[node->id], cost, targets.at(node->device))) continue;
+    if (is_forced(*node) || demands[node->id].is_returned) {
+      keep(*node);
+      continue;
     }
-    kept[node->id] = true;
-    cost = {{{node->id, 0, static_cast<double>(bytes_of(node->dtype))}},
-            node->prim == Prim::kReduce || cost.reads_reduction};
+    costs[node->id] = cost_of(*node, costs);
+    if (!is_worth_keeping(*node, demands[node->id], costs[node->id], targets.at(node->device)))
+      continue;
+    if (widens_a_computed_value(*node)) {
+      keep(*node->operands[0]);
+      costs[node->id] = cost_of(*node, costs);
+    } else {
+      keep(*node);
+    }
   }
   return kept;
 }

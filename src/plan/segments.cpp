@@ -15,7 +15,25 @@ constexpr int kMostParts = 6;
 constexpr int kFewestStepsInPart = 16;
 constexpr int64_t kFewestBytesInPart = int64_t{64} << 20;
 
+// A graph's memory is held between calls. A step that works through a buffer this large takes far
+// longer than its launch, so it stays outside, and the memory is PyTorch's again after it.
+constexpr int64_t kLargestHeldBytes = int64_t{128} << 20;
+
+int64_t bytes_in(const Program& program, const Buffer& buffer) {
+  return element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
+}
+
 std::optional<Device> capturable_on(const Program& program, const Step& step) {
+  const auto is_too_large = [&](int id) {
+    if (id == kNoBuffer) return false;
+    const Buffer& buffer = program.buffers[id];
+    const bool would_be_held =
+        buffer.storage == Buffer::Storage::kScratch || buffer.storage == Buffer::Storage::kResult;
+    return would_be_held && bytes_in(program, buffer) > kLargestHeldBytes;
+  };
+  if (std::ranges::any_of(step.operands, is_too_large) ||
+      std::ranges::any_of(step.results, is_too_large))
+    return std::nullopt;
   if (const auto* launch = std::get_if<Launch>(&step.action)) return launch->device;
   const Call& call = std::get<Call>(step.action);
   if (!call.borrows || call.has_effect || step.operands.empty()) return std::nullopt;
@@ -52,10 +70,7 @@ std::vector<int64_t> turnover(const Program& program) {
   }
   std::vector<int64_t> bytes(program.steps.size());
   for (size_t id = 0; id < step_of.size(); ++id) {
-    const Buffer& buffer = program.buffers[id];
-    if (step_of[id] != kNoBuffer)
-      bytes[step_of[id]] +=
-          element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
+    if (step_of[id] != kNoBuffer) bytes[step_of[id]] += bytes_in(program, program.buffers[id]);
   }
   return bytes;
 }

@@ -84,9 +84,11 @@ SegmentGraphs::Variant& SegmentGraphs::find_variant(const Bindings& values, void
   return variant;
 }
 
-// Attention returns its unused seed on the CPU, though tracing says otherwise, except when captured.
+// Attention returns its unused seed on the CPU, though tracing says otherwise, except when
+// captured.
 bool SegmentGraphs::can_copy(const Bindings& values, int id, const TensorInfo& tensor) const {
-  return tensor.device == device_ && values.tensor(id) == values.original(id) && as_parameter(tensor.data) % 16 == 0;
+  return tensor.device == device_ && values.tensor(id) == values.original(id) &&
+         as_parameter(tensor.data) % 16 == 0;
 }
 
 // Puts in `key_` all that a graph assumes about the tensors that libraries touch. Returns false if

@@ -206,11 +206,11 @@ def test_programs_share_scratch_and_free_it(gpu):
             compiled(x)
         return reserved()
 
-    x = torch.randn(8192, 8, device="cuda")  # x @ x.T takes 256 MiB
+    x = torch.randn(5120, 8, device="cuda")  # x @ x.T takes 100 MiB
     first = settle(lambda y: (y @ y.T).amax(1))
     assert settle(lambda y: (y @ y.T).amin(0)) - first < 32 << 20
     torch.compiler.reset()
-    assert first - reserved() > 200 << 20
+    assert first - reserved() > 90 << 20
 
 
 @pytest.mark.parametrize(

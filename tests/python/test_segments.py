@@ -66,3 +66,15 @@ def test_dying_operand_is_overwritten():
     graph = make_fx(lambda x: [(x @ x).softmax(1) @ x])(randn(6, 6))
     program = GraphCompiler(Options(), Machine("emulator").compiler)(graph).program
     assert str(program).count(" scratch ") == 1
+
+
+def test_very_large_temporaries_stay_outside():
+    found = segments(lambda x: ((x @ x.T).amax(1) @ x).exp() @ x.T @ x, randn(8192, 8))
+    assert [capturable for capturable, _ in found] == [False, True]
+    assert found[0][1] == ["mm", "kernel"]
+
+
+def test_narrow_value_is_kept_rather_than_its_widened_copy():
+    graph = make_fx(lambda x: [torch.max_pool2d(x.exp(), 3, 1)])(randn(8, 64, 64, 64).bfloat16())
+    program = str(GraphCompiler(Options(), Machine("emulator").compiler)(graph).program)
+    assert " scratch bf16" in program and " f32[" not in program

@@ -62,7 +62,11 @@ def through_tracing(program, machine):
         return compiled[0](list(arguments))
 
     def serves(arguments):
-        sizes = (pair for x, y in zip(examples, arguments, strict=True) for pair in zip(x.shape, y.shape, strict=True))
+        sizes = (
+            pair
+            for x, y in zip(examples, arguments, strict=True)
+            for pair in zip(x.shape, y.shape, strict=True)
+        )
         if any(is_concrete_int(traced) and traced != size for traced, size in sizes):
             return False
         return examples[0].fake_mode.shape_env.evaluate_guards_for_args(
