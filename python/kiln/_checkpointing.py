@@ -69,7 +69,7 @@ def _unwrap_forward(wrapper: Node) -> None:
 
 def _unwrap_backward(wrapper: Node) -> None:
     state: Any = wrapper.args[0]
-    draw, device = _unwrap(wrapper, *wrapper.args)
+    draw, device = _unwrap(wrapper, state, *wrapper.args[1:])
     if device:
         current = _before(draw, swap_generator_state, device, state, example=state.meta["val"])
         _before(wrapper, swap_generator_state, device, current, example=state.meta["val"])
