@@ -59,3 +59,8 @@ def test_promotion(machine):
 
     small, whole = torch.randint(200, (20,), dtype=torch.uint8), torch.randint(-9, 9, (20,))
     machine.check(mix, small, whole, randn(20, dtype=torch.bfloat16), randn(20))
+
+
+def test_clamp_to_a_bound_outside_the_type(machine):
+    x = torch.arange(20, dtype=torch.uint8)
+    machine.check(lambda y: y.clamp(-1, 2) + y.clamp(1, 9), x, fallbacks=["aten.clamp.default"])

@@ -23,6 +23,13 @@ Term test_float(const Args& a, Test test) {
 }
 
 Term clamp_between(const Args& a, size_t lo, size_t hi) {
+  for (const size_t bound : {lo, hi}) {
+    const Expr number = a.at(bound).expr;
+    if (!is_integer(a.dtype()) || a.at(bound).kind != Argument::Kind::kInt) continue;
+    if (number->hi < traits(a.dtype()).lowest || number->lo > traits(a.dtype()).highest) {
+      throw Unsupported{"PyTorch's releases differ about a bound that the type cannot hold"};
+    }
+  }
   Term x = a.operand(0);
   if (a.has(lo)) x = maximum(a.operand(lo), x);
   return a.has(hi) ? minimum(a.operand(hi), x) : x;
