@@ -52,7 +52,7 @@ add_custom_command(
 
 file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/kernel/*.cpp src/cpu/*.cpp src/cuda/*.cpp
-     src/plan/*.cpp src/compile/*.cpp)
+     src/plan/*.cpp src/compile/*.cpp src/capture/*.cpp)
 add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp build_id.cpp)
 target_link_libraries(kiln_compiler PUBLIC kiln_runtime)
 
@@ -62,7 +62,7 @@ if(KILN_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB python_sources CONFIGURE_DEPENDS src/python/*.cpp)
+  file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS src/python/*.cpp)
   nanobind_add_module(_native STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${python_sources})
   target_link_libraries(_native PRIVATE kiln_compiler)
   install(TARGETS _native LIBRARY DESTINATION kiln)

@@ -1,53 +1,48 @@
 """The back end of torch.compile."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from kiln import _checkpointing, _native, _options, _private, _stats
-from kiln._fx import GraphCompiler
-from kiln._importer import Boundary
-
-_SAVED = "kiln_saved_only"
-
-
-def _results(module: GraphModule) -> Sequence[Any]:
-    results: Sequence[Any] = module.graph.output_node().args[0]  # type: ignore[assignment]
-    return results
+from kiln import _aot, _host, _native, _options, _stats
+from kiln._capture.function import CompiledFunction
+from kiln._private import core, tracing
+from kiln._programs import ProgramCompiler
 
 
-def _is_view_of(node: Any, inputs: set[str]) -> bool:
-    while getattr(node.target, "is_view", False):
-        node = node.args[0]
-    return node.op == "placeholder" and node.name in inputs
+def _is_static_and_plain(example: Any) -> bool:
+    if isinstance(example, list | tuple):
+        return all(map(_is_static_and_plain, example))
+    if not isinstance(example, torch.Tensor):
+        return not isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return (
+        example.device.type in ("cpu", "cuda")
+        and core.is_plain_tensor(example)
+        and all(isinstance(size, int) for size in example.shape)
+    )
 
 
-def _drop_inner_detaches(joint: GraphModule) -> None:
-    """The partitioner takes a detach for an op that cannot fuse, and would save its operand."""
-    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        if all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(node.args[0])
-            joint.graph.erase_node(node)
-
-
-def _partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    _drop_inner_detaches(joint)
-    forward, backward = _private.min_cut(joint, inputs, **settings)
-    _checkpointing.unwrap_draws(forward)
-    _checkpointing.unwrap_draws(backward)
-    results, visible = _results(forward), settings["num_fwd_outputs"]
-    for node in set(results[visible:]).difference(results[:visible]):
-        if isinstance(node, Node):
-            node.meta[_SAVED] = True
-    return forward, backward
+def _can_be_recorded(module: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Run eagerly, a higher-order op would show one branch only, or redraw what it checkpoints."""
+    return (
+        torch.version.hip is None
+        and all(type(value) in _host.TENSOR_TYPES for value in inputs)
+        and all(
+            _is_static_and_plain(node.meta.get("example_value"))
+            and not tracing.needs_tracing(node.target)
+            for node in module.graph.nodes
+        )
+    )
 
 
 class Backend:
-    def __init__(self, native: _native.Compiler = _stats.compiler) -> None:
+    def __init__(self, native: _native.Compiler = _stats.compiler, records: bool = True) -> None:
         self.__name__ = "kiln"
         self._native = native
+        self._records = records
 
     def __call__(
         self,
@@ -58,34 +53,12 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        compile_graph = GraphCompiler(_options.parse(mode, options or {}), self._native)
-        # Only the backward reads what is saved for it, so those tensors can stay channels-last.
-        orders: dict[str, list[int]] = {}
-        stable: set[str] = set()
-
-        def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
-            placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
-            stable.update(
-                placeholders[k].name for k in _private.stable_inputs() if k < len(placeholders)
-            )
-            saved = [
-                k
-                for k, node in enumerate(results)
-                if isinstance(node, Node) and _SAVED in node.meta
-            ]
-            compiled = compile_graph(graph, Boundary(stable=stable, any_layout=saved))
-            for k in saved:
-                if results[k].op != "placeholder":
-                    orders[results[k].name] = compiled.program.result_order(k)
-                if _is_view_of(results[k], stable):
-                    stable.add(results[k].name)
-            return _private.boxed(compiled)
-
-        def backward(graph: GraphModule, _: Any) -> Callable[..., Any]:
-            compiled = compile_graph(graph, Boundary(orders, stable))
-            return _private.boxed(_private.untraced(compiled.__call__))
-
-        return _private.through_aot_autograd(module, inputs, forward, backward, _partition)
+        compiler = ProgramCompiler(_options.parse(mode, options or {}), self._native)
+        trace = functools.partial(_aot.compile_traced, compiler, module)
+        if not (self._records and _can_be_recorded(module, inputs)):
+            return trace(inputs)
+        recorded = CompiledFunction(module.forward, compiler, trace, is_guarded_by_caller=True)
+        return lambda *args: recorded(*args)
 
 
 backend = Backend()

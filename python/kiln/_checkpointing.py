@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _private
+from kiln._private import core, tracing
 
 
 def _generator(device: torch.device) -> tuple[Any, tuple[torch.device, ...]]:
@@ -41,11 +41,11 @@ def _unwrap(
     wrapper: Node, state: Node, op: Any, *arguments: Any
 ) -> tuple[Node, torch.device | None]:
     """The op as a node before the wrapper, and the device that it draws on, if it does."""
-    example = _private.example_result(state.meta["val"], op, arguments, wrapper.kwargs)
+    example = tracing.example_result(state.meta["val"], op, arguments, wrapper.kwargs)
     node = _before(wrapper, op, *arguments, example=example)
     node.kwargs = wrapper.kwargs
-    draws = _private.signature(op).has_effect(arguments, wrapper.kwargs)
-    return node, _private.flatten(example)[0][0].device if draws else None
+    draws = core.signature(op).has_effect(arguments, wrapper.kwargs)
+    return node, core.flatten(example)[0][0].device if draws else None
 
 
 def _replace(old: Node, new: Node) -> None:
@@ -80,7 +80,7 @@ def _unwrap_backward(wrapper: Node) -> None:
 
 def unwrap_draws(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
-        if node.target is _private.run_and_save_rng_state:
+        if node.target is tracing.run_and_save_rng_state:
             _unwrap_forward(node)
-        elif node.target is _private.run_with_rng_state:
+        elif node.target is tracing.run_with_rng_state:
             _unwrap_backward(node)

@@ -4,3 +4,12 @@ class KilnError(RuntimeError):
 
 class KilnIndexError(KilnError, IndexError):
     """An index out of range. Eager raises one base class or the other, depending on the op."""
+
+
+class Refusal(Exception):
+    """Why a call cannot be replayed. It never reaches the user."""
+
+    def __init__(self, reason: str, stranger: int = -1) -> None:
+        super().__init__(reason)
+        # The number of the storage of unknown origin, if that is the reason.
+        self.stranger = stranger

@@ -1,4 +1,4 @@
-"""What the runtime's host asks of Python. See src/python/python_host.cpp."""
+"""What the extension asks of Python. See python_host.cpp and bind_recorder.cpp in src/python."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kiln import _capture, _private
+from kiln import _graph_memory
+from kiln._private import core
 
 # In the order of src/base/dtype.h; the opaque type follows them.
 DTYPES = (
@@ -27,8 +28,11 @@ DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
 CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
 
 thread_count = torch.get_num_threads
-library_settings = _private.library_settings
-capture = _capture.capture
+library_settings = core.library_settings
+capture = _graph_memory.capture
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+storage_address = core.storage_address
+free_weak_reference = core.free_weak_reference
 
 # Hand-written bindings parse their arguments several times faster than the schema's general one.
 _BINDINGS: dict[str, Callable[..., Any]] = {
@@ -45,10 +49,10 @@ def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any]
     if given is None:
         namespace, packet, overload = name.split(".")
         given = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    if not isinstance(given, _private.OpOverload):
+    if not isinstance(given, core.OpOverload):
         return given, ()
-    keywords = _private.signature(given).keywords + (("out",) if writes_out else ())
-    return _BINDINGS.get(name) or _private.fastest_entry(given), keywords
+    keywords = core.signature(given).keywords + (("out",) if writes_out else ())
+    return _BINDINGS.get(name) or core.fastest_entry(given), keywords
 
 
 def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:

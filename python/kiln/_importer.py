@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _control_flow, _native, _private
+from kiln import _control_flow, _native
 from kiln._host import DTYPES
+from kiln._private import core
 from kiln._symbols import SYMBOLIC, Symbols
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -45,17 +46,6 @@ def _has_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.version.cuda is not None)
 
 
-def resident_threads() -> dict[int, int]:
-    """By CUDA index. Eager's dropout lays out its random numbers by this."""
-    if not torch.cuda.is_initialized() or torch.version.cuda is None:
-        return {}
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return {
-        k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-        for k, gpu in enumerate(gpus)
-    }
-
-
 @dataclass(frozen=True)
 class Boundary:
     """What is known of a graph's inputs, by name, and of its results, by position."""
@@ -71,16 +61,8 @@ class Boundary:
 class GraphImporter:
     """Imports one graph."""
 
-    def __init__(
-        self, module: GraphModule, boundary: Boundary, emulates_gpu: bool, makes_draws: bool
-    ) -> None:
-        self.native = _native.Importer(
-            default_float=_DTYPE_CODES[torch.get_default_dtype()],
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            allows_tf32=_private.allows_tf32(),
-            emulates_gpu=emulates_gpu,
-            resident_threads=resident_threads() if makes_draws else {},
-        )
+    def __init__(self, module: GraphModule, boundary: Boundary, native: _native.Importer) -> None:
+        self.native = native
         # What calls name by number, and the tensors that the program takes after the graph's own.
         self.constants: list[Any] = []
         self.attributes: list[torch.Tensor] = []
@@ -116,7 +98,7 @@ class GraphImporter:
             if device.type != "meta":
                 self.foreign_devices.add("ROCm" if device.type == "cuda" else device.type)
             return _OBJECT
-        if not _private.is_plain_tensor(value):
+        if not core.is_plain_tensor(value):
             return _OBJECT
         size = self._symbols.size
         return (
@@ -171,10 +153,10 @@ class GraphImporter:
             if isinstance(source, list):
                 self._values[node] = source[node.args[1]]  # type: ignore[index]
                 return
-        is_op = isinstance(target, _private.OpOverload)
+        is_op = isinstance(target, core.OpOverload)
         # A number is worked out from its expression when something needs it.
         is_number = isinstance(example, SYMBOLIC if is_op else _NUMBERS)
-        matters = is_op and _private.signature(target).may_have_effect
+        matters = is_op and core.signature(target).may_have_effect
         if is_number and not matters and self._symbols.are_known(example):
             self._values[node] = example
             return
@@ -215,7 +197,7 @@ class GraphImporter:
         return None
 
     def _op(self, node: Node) -> tuple[str, int, list[Any], dict[str, bool]]:
-        op = _private.signature(node.target)
+        op = core.signature(node.target)
         given, named = node.args, node.kwargs
         arguments = [
             *given,
@@ -238,7 +220,7 @@ class GraphImporter:
         """A higher-order op or a Python function, whose arguments may be any tree."""
         target: Any = node.target
         name = f"{getattr(target, 'namespace', 'python')}.{getattr(target, '__name__', target)}"
-        leaves, structure = _private.flatten((node.args, node.kwargs))
+        leaves, structure = core.flatten((node.args, node.kwargs))
         first_constant = len(self.constants)
         arguments = self._argument(leaves)
         if name in _control_flow.RUNNERS and not node.kwargs:
@@ -247,7 +229,7 @@ class GraphImporter:
             self._subgraphs += [k for k in added if isinstance(self.constants[k], GraphModule)]
 
         def call(*values: Any) -> Any:
-            given, named = _private.unflatten(values, structure)
+            given, named = core.unflatten(values, structure)
             return target(*given, **named)
 
         return name, self._constant(call), arguments, {"has_effect": True, "shares_memory": True}

@@ -13,6 +13,7 @@ compiler = _native.Compiler()
 _lock = threading.Lock()
 _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
+_hand_overs: Counter[str] = Counter()
 _seconds: defaultdict[str, float] = defaultdict(float)
 
 _COUNTS = (
@@ -29,19 +30,25 @@ def stats() -> dict[str, Any]:
     """What Kiln has compiled and run in this process.
 
     programs: graphs compiled; forward and backward are one each.
-    compiled_runs, eager_runs: calls that ran a program, and calls left to PyTorch whole.
+    compiled_runs, eager_runs: calls that ran a program, and calls left to PyTorch whole,
+        as each recorded one is.
     kernels_compiled, cache_hits: distinct kernels of each program that were built, and reused.
     kernel_steps: program steps that launch one of Kiln's kernels.
     fallbacks: for each op, the program steps that hand it to PyTorch.
+    hand_overs: for each reason, the kinds of call that kiln.compile has left to torch.compile.
     graph_segments, graph_captures, graph_replays: runs of steps that have become CUDA graphs, the
         graphs captured for them, and their launches.
     compile_seconds: by stage; "toolchain" is the C compiler and NVRTC.
     """
     with _lock:
         counts = {name: _counts[name] for name in _COUNTS}
-        graphs = ("graph_segments", "graph_captures", "graph_replays")
-        counts.update(zip(graphs, compiler.graph_counts, strict=True))
-        return counts | {"fallbacks": dict(_fallbacks), "compile_seconds": dict(_seconds)}
+        native = ("compiled_runs", "graph_segments", "graph_captures", "graph_replays")
+        counts.update(zip(native, compiler.counts, strict=True))
+        return counts | {
+            "fallbacks": dict(_fallbacks),
+            "hand_overs": dict(_hand_overs),
+            "compile_seconds": dict(_seconds),
+        }
 
 
 def count(name: str, amount: int = 1) -> None:
@@ -52,6 +59,11 @@ def count(name: str, amount: int = 1) -> None:
 def count_fallbacks(ops: Iterable[str]) -> None:
     with _lock:
         _fallbacks.update(ops)
+
+
+def count_hand_over(reason: str) -> None:
+    with _lock:
+        _hand_overs[reason] += 1
 
 
 def add_seconds(stages: Iterable[tuple[str, float]]) -> None:

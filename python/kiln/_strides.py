@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln import _private
+from kiln._private import core, tracing
 
 _EDITING_A_COPY = frozenset(
     (
@@ -40,14 +40,14 @@ def _order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 
 def _order_of(tensor: torch.Tensor) -> list[int]:
-    return _order(*_private.example_geometry(tensor))
+    return _order(*tracing.example_geometry(tensor))
 
 
 def _tiny(node: Node) -> Any:
     value = node.meta["val"]
     if not isinstance(value, torch.Tensor):
         return 1 if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
-    sizes, strides = _private.example_geometry(value)
+    sizes, strides = tracing.example_geometry(value)
     sizes, step = [min(size, 2) for size in sizes], 1
     for dim in sorted(range(len(sizes)), key=lambda dim: (strides[dim], sizes[dim])):
         if strides[dim]:
@@ -71,17 +71,17 @@ def _is_doubtful(node: Node, predicted: list[int]) -> bool:
 
 def _is_wrongly_broadcast(op: Any, example: torch.Tensor) -> bool:
     """Writing into a copy of an expanded tensor gives a dense one, whatever tracing says."""
-    if not op.overloadpacket.__name__.endswith("_scatter") or not _private.is_plain_tensor(example):
+    if not op.overloadpacket.__name__.endswith("_scatter") or not core.is_plain_tensor(example):
         return False
     return any(
         size > 1 and not stride
-        for size, stride in zip(*_private.example_geometry(example), strict=True)
+        for size, stride in zip(*tracing.example_geometry(example), strict=True)
     )
 
 
 def _dense(like: torch.Tensor, order: list[int]) -> Any:
     where = {"dtype": like.dtype, "device": like.device}
-    return _private.example_result(
+    return tracing.example_result(
         like, torch.ops.aten.empty_permuted.default, (list(like.shape), order), where
     )
 
@@ -89,18 +89,18 @@ def _dense(like: torch.Tensor, order: list[int]) -> Any:
 def _corrected(node: Node) -> Any:
     example = node.meta.get("val")
     op: Any = node.target
-    if not isinstance(op, _private.OpOverload) or not isinstance(example, torch.Tensor):
+    if not isinstance(op, core.OpOverload) or not isinstance(example, torch.Tensor):
         return None
     if _is_wrongly_broadcast(op, example):
         return _dense(example, list(range(example.dim())))
-    combines = _private.signature(op).is_pointwise and len(node.all_input_nodes) > 1
+    combines = core.signature(op).is_pointwise and len(node.all_input_nodes) > 1
     if example.dim() < 2 or not (combines or op.overloadpacket.__name__ in _EDITING_A_COPY):
         return None
     predicted = _order_of(example)
     if not _is_doubtful(node, predicted):
         return None
     try:
-        with _private.without_modes():
+        with core.without_modes():
             given, named = torch.fx.map_arg((node.args, node.kwargs), _tiny)
             real = _order_of(op(*given, **named))
     except (RuntimeError, TypeError, IndexError):  # the op does not take such tensors on a CPU
@@ -117,10 +117,10 @@ def _corrected(node: Node) -> Any:
 def _retrace(node: Node, changed: torch.Tensor, before: dict[Node, Any]) -> None:
     """Brings the example of a node up to date with its operands'."""
     op: Any = node.target
-    is_pure = isinstance(op, _private.OpOverload) and not _private.signature(op).mutates
+    is_pure = isinstance(op, core.OpOverload) and not core.signature(op).mutates
     if (is_pure or op is operator.getitem) and "unbacked_bindings" not in node.meta:
         try:
-            example = _private.example_result(changed, op, node.args, node.kwargs)
+            example = tracing.example_result(changed, op, node.args, node.kwargs)
             before[node], node.meta["val"] = node.meta.get("val"), example
         except (RuntimeError, ValueError):
             # A view that only the predicted strides allow. Eager's reshape would have copied.

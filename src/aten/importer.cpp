@@ -50,6 +50,11 @@ int Importer::add_owner(ir::Value value, const Layout& layout, bool is_in_memory
   return static_cast<int>(tensors_.size()) - 1;
 }
 
+int Importer::add_view(int base, ir::Value value, const Layout& layout) {
+  tensors_.push_back({value, layout, tensors_[base].storage});
+  return static_cast<int>(tensors_.size()) - 1;
+}
+
 int Importer::add_input(const TensorType& type, const std::vector<int>& order, bool stable) {
   Node node = external(Prim::kInput, type, input_count_++);
   node.stable = stable;
@@ -95,7 +100,7 @@ std::vector<ir::Value> Importer::emit_call(Call call, const ResultTypes& results
     node.operands.push_back(graph_.nodes()[argument.number].get());
     argument.number = static_cast<int>(node.operands.size()) - 1;
   });
-  node.call = std::make_unique<Call>(std::move(call));
+  node.call = std::make_shared<Call>(std::move(call));
   const ir::Value made = graph_.add(std::move(node));
   std::vector<ir::Value> values(results.size());
   for (int k = 0; k < std::ssize(results); ++k) {
@@ -146,9 +151,7 @@ std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
     const auto& type = results[k];
     if (!type || values[k] == nullptr) continue;
     if (lowering.is_view) {
-      handles[k] = static_cast<int>(tensors_.size());
-      tensors_.push_back(
-          {conform(values[k], *type), type->layout, tensors_[call.arguments[0].number].storage});
+      handles[k] = add_view(call.arguments[0].number, conform(values[k], *type), type->layout);
     } else {
       handles[k] = add_owner(conform(values[k], *type), type->layout, false);
     }
@@ -197,6 +200,17 @@ bool Importer::add_scalar_step(Call& call, const ResultTypes& results) {
   const auto& type = results[0];
   if (type && type->number) read_number(call.arguments[0].number, type->number);
   return !type || type->number;
+}
+
+void Importer::add_check(Call call, int64_t bits) {
+  const Expr actual = graph_.context().new_size(-sym::kInfinity, sym::kInfinity, 0);
+  add_call(std::move(call), {TensorType{.number = actual}}, false, false);
+  const auto number = [](Expr e) { return Argument{.kind = Kind::kInt, .expr = e}; };
+  emit_call({.name = std::string(builtin::kExpect),
+             .arguments = {number(actual), number(graph_.context().constant(bits))},
+             .has_effect = true,
+             .checks = true},
+            {});
 }
 
 std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory,
@@ -258,9 +272,9 @@ void Importer::finish(std::vector<Argument> results, const std::vector<int>& any
       storage.in_memory = ir::copy(storage.value, std::nullopt, true);
     result.number = storage.in_memory->id;
   }
-  for (const auto& [input, source] : writes_)
+  for (const auto& [input, source] : std::exchange(writes_, {}))
     graph_.add(ir::derived(Prim::kWrite, input, {input, source}));
-  for (Call& mutation : mutations_) emit_call(std::move(mutation), {});
+  for (Call& mutation : std::exchange(mutations_, {})) emit_call(std::move(mutation), {});
   emit_call({.arguments = std::move(results)}, {});
 }
 

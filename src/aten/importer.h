@@ -43,7 +43,13 @@ class Importer {
   // result, or -1 for None.
   std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory,
                             bool may_lower);
-  // Results in `any_layout` are read only by another of Kiln's programs.
+  // The call gives one number, and the run stops as a miss unless that has these bits.
+  void add_check(Call call, int64_t bits);
+  // A tensor with a storage of its own, and one that shares the storage of `base`.
+  int add_owner(ir::Value value, const Layout& layout, bool is_in_memory);
+  int add_view(int base, ir::Value value, const Layout& layout);
+  // Ends the graph, or a phase of a joint one. Results in `any_layout` are read only by another of
+  // Kiln's programs.
   void finish(std::vector<Argument> results, const std::vector<int>& any_layout);
 
   ir::Graph& graph() { return graph_; }
@@ -77,7 +83,6 @@ class Importer {
     Storage* storage;
   };
 
-  int add_owner(ir::Value value, const Layout& layout, bool is_in_memory);
   std::vector<int> lower(const Call& call, const ResultTypes& results);
   std::vector<int> fall_back(Call call, const ResultTypes& results, bool shares_memory);
   void place_arguments(std::vector<Argument>& arguments, bool shares_memory);

@@ -75,13 +75,8 @@ class Compiler::Job {
   using Clock = std::chrono::steady_clock;
 
   void run_stages() {
-    passes::simplify(graph_);
-    passes::remove_dead_code(graph_);
+    if (!options_.is_prepared) passes::prepare(graph_);
     finished("simplify", graph_);
-
-    passes::elide_copies(graph_);
-    passes::remove_dead_code(graph_);
-    passes::prepare_scatters(graph_);
     passes::assign_layouts(graph_, passes::choose_materialized(graph_, targets_));
     finished("layout", graph_);
 

@@ -14,6 +14,8 @@ struct CompileOptions {
   // Without a folder, nothing is kept on disk.
   std::string cache_folder;
   int64_t cache_bytes = 0;
+  // The graph has been through passes::prepare, as the parts of a joint graph have.
+  bool is_prepared = false;
 };
 
 struct Compilation {

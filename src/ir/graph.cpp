@@ -2,6 +2,12 @@
 
 namespace kiln::ir {
 
+Node Node::duplicate() const {
+  Node copy = *this;
+  if (call) copy.call = std::make_shared<Call>(*call);
+  return copy;
+}
+
 Value Graph::add(Node node) {
   node.graph = this;
   if (node.origin.empty()) node.origin = origin_;

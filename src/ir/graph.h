@@ -89,7 +89,7 @@ struct Node {
   bool fresh = false;
   bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
   bool stable = false;     // an input, such as a parameter, whose address seldom changes
-  std::unique_ptr<Call> call;
+  std::shared_ptr<Call> call;
 
   // A value with strides is computed once, and lives in memory unless fusion finds no need.
   // One without is recomputed by each kernel that uses it.
@@ -102,6 +102,8 @@ struct Node {
   Graph* graph = nullptr;
   int id = 0;  // its position in the graph
 
+  // With a call of its own.
+  Node duplicate() const;
   int rank() const { return static_cast<int>(shape.size()); }
   bool is_plain_view() const {
     return prim == Prim::kView && operands.size() == 1 && conditions.empty();
@@ -114,7 +116,8 @@ using Value = Node*;
 
 class Graph {
  public:
-  Graph() : context_(std::make_shared<sym::Context>()) {}
+  explicit Graph(std::shared_ptr<sym::Context> context = std::make_shared<sym::Context>())
+      : context_(std::move(context)) {}
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
   ~Graph() = default;

@@ -129,7 +129,7 @@ class Parser {
     for (const auto& [name, member] : kFlags) node.*member = in_.accept(name);
     if (node.accumulates) node.reducer = named<Reducer>(kReducers);
     if (in_.accept("strides")) node.strides = exprs();
-    if (in_.accept("call")) node.call = std::make_unique<Call>(parse_call(in_, graph_.context()));
+    if (in_.accept("call")) node.call = std::make_shared<Call>(parse_call(in_, graph_.context()));
   }
 
   Scanner in_;

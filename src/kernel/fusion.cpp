@@ -125,6 +125,8 @@ class Fusion {
       for (const Expr e : scalars) for_each_late_size(e, [&](int& gate) { gate = task; });
     }
     if (node.call->mutates) wait_for_all(predecessors);
+    if (last_check_ != kNone) predecessors.push_back(last_check_);
+    if (node.call->checks) last_check_ = task;
     const auto is_on_gpu = [](const Node* operand) { return operand->device.is_cuda(); };
     const bool is_host_chore =
         builtin::serves(*node.call) && std::ranges::none_of(node.operands, is_on_gpu);
@@ -150,6 +152,7 @@ class Fusion {
     wait_for_sizes(node.shape, predecessors);
     if (node.prim == Prim::kScatter) read(node.operands[0], predecessors);
     if (node.prim == Prim::kWrite) wait_for_readers(*node.operands[0], predecessors);
+    if (last_check_ != kNone) predecessors.push_back(last_check_);
 
     const int task = producer_[node.id] = order_.add(predecessors, priority(node, predecessors));
     Task& added = tasks_.emplace_back(&node, std::move(kernel));
@@ -259,6 +262,7 @@ class Fusion {
   bool has_gates_ = false;
 
   int last_effect_ = kNone;
+  int last_check_ = kNone;
   int last_barrier_ = 0;
 };
 

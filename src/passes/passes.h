@@ -18,6 +18,9 @@ void elide_copies(ir::Graph& graph);
 // nothing else reads, so that it can work in place.
 void prepare_scatters(ir::Graph& graph);
 
+// All of the above, which a graph goes through once. They take a joint graph too: see split.h.
+void prepare(ir::Graph& graph);
+
 // Which values to compute once, by id; the others are recomputed wherever they are used.
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets);
 

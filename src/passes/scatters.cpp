@@ -48,6 +48,7 @@ void prepare_scatters(ir::Graph& graph) {
       node->operands[0] = ir::copy(node->operands[0], std::nullopt, true);
     }
     if (node->prim == Prim::kScatter && uses[node->id] == 1) reusable.insert(node.get());
+    if (node->prim == Prim::kReturn) reusable.clear();
     graph.put_back(std::move(node));
   }
 }

@@ -114,7 +114,12 @@ void simplify(ir::Graph& graph) {
     if (node->prim == Prim::kPointwise) value = simplify_pointwise(*node);
     if (node->prim == Prim::kScatter && element_count(node->operands[1]).is(0))
       value = node->operands[0];
-    replacement[node->id] = has_identity(*value) ? value : *seen.insert(value).first;
+    replacement[node->id] =
+        has_identity(*value) || value != node.get() ? value : *seen.insert(value).first;
+    // What a backward pass computes again, the user has chosen not to save.
+    if (node->prim == Prim::kReturn)
+      std::erase_if(seen,
+                    [](Value old) { return old->prim != Prim::kView && old->prim != Prim::kCopy; });
   }
 }
 

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "aten/lowering.h"
+#include "python/numbers.h"
 
 namespace kiln::python {
 namespace {
@@ -36,15 +37,7 @@ Exprs to_exprs(sym::Context& context, nb::handle values) {
 
 Argument to_argument(sym::Context& context, nb::handle value) {
   if (nb::isinstance<Argument>(value)) return nb::cast<Argument>(value);
-  if (value.is_none()) return {};
-  if (nb::isinstance<nb::bool_>(value))
-    return {.kind = Kind::kBool, .expr = context.constant(nb::cast<bool>(value) ? 1 : 0)};
-  if (nb::isinstance<nb::float_>(value)) {
-    return {.kind = Kind::kFloat,
-            .expr = context.constant(std::bit_cast<int64_t>(nb::cast<double>(value)))};
-  }
-  if (nb::isinstance<nb::str>(value))
-    return {.kind = Kind::kString, .text = nb::cast<std::string>(value)};
+  if (auto plain = plain_argument(context, value)) return std::move(*plain);
   if (!nb::isinstance<nb::list>(value))
     return {.kind = Kind::kInt, .expr = to_expr(context, value)};
   Argument list{.kind = Kind::kList};
@@ -105,6 +98,7 @@ void bind_importer(nb::module_& module) {
                        "A tensor, or another argument that is not a plain Python value.")
       .def_static("constant",
                   [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
+  nb::class_<ir::Graph>(module, "Graph", "Tensor IR.");
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
@@ -136,6 +130,7 @@ void bind_importer(nb::module_& module) {
            [](Importer& self, const nb::list& results, const std::vector<int>& any_layout) {
              self.finish(to_argument(self.graph().context(), results).items, any_layout);
            })
+      .def_prop_ro("graph", &Importer::graph)
       .def_prop_ro("refusals", &Importer::refusals);
   module.def("lowered_ops", [] { return aten::registry().names(); });
 }

@@ -8,7 +8,14 @@ namespace kiln::dlpack {
 inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kCuda = 2;
 
-enum class TypeCode : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6 };
+enum class TypeCode : uint8_t {
+  kInt = 0,
+  kUInt = 1,
+  kFloat = 2,
+  kBFloat = 4,
+  kComplex = 5,
+  kBool = 6
+};
 
 struct Type {
   TypeCode code;

@@ -4,11 +4,13 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "aten/importer.h"
 #include "base/error.h"
 #include "compile/compiler.h"
 #include "compile/toolchain.h"
 #include "python/bind_importer.h"
+#include "python/bind_recorder.h"
+#include "python/guards/bind.h"
+#include "python/profiler.h"
 #include "python/python_host.h"
 #include "runtime/executor.h"
 
@@ -22,24 +24,26 @@ struct Session {
   Compiler compiler;
   std::weak_ptr<ScratchPool> scratch;  // lives as long as any program does
   std::shared_ptr<GraphCounts> graph_counts = std::make_shared<GraphCounts>();
+  std::shared_ptr<std::atomic<int64_t>> runs = std::make_shared<std::atomic<int64_t>>();
 };
 
 struct Compiled {
   std::unique_ptr<Executor> executor;
   Compilation facts;  // its program has moved to the executor
+  std::shared_ptr<std::atomic<int64_t>> runs;
 
   const Program& program() const { return executor->program(); }
 };
 
-Compiled compile(Session& session, aten::Importer& importer, const nb::object& services,
+Compiled compile(Session& session, ir::Graph& graph, bool is_prepared, const nb::object& services,
                  const nb::list& constants, int cpu_threads, std::string dump_prefix,
                  std::string cache_folder, int64_t cache_bytes, bool cuda_graphs) {
-  Compiled compiled;
+  Compiled compiled{.runs = session.runs};
   {
     const nb::gil_scoped_release unlocked;
     compiled.facts = session.compiler.compile(
-        importer.graph(),
-        {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes});
+        graph,
+        {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes, is_prepared});
   }
   std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
@@ -50,14 +54,18 @@ Compiled compile(Session& session, aten::Importer& importer, const nb::object& s
   return compiled;
 }
 
-// Empties `arguments`, so that a tensor is freed as soon as the program is done with it.
+// Empties `arguments`, so that a tensor is freed as soon as the program is done with it. Gives the
+// results, or the number of the step whose check failed.
 nb::object run(Compiled& compiled, nb::list arguments) {
   std::vector<HostValue> values;
   values.reserve(arguments.size());
   for (const nb::handle argument : arguments)
     values.emplace_back(&compiled.executor->host(), argument.inc_ref().ptr());
   arguments.clear();
-  return nb::borrow(static_cast<PyObject*>(compiled.executor->run(std::move(values)).handle()));
+  const auto [results, missed_step] = compiled.executor->run(std::move(values));
+  if (!results) return nb::int_(missed_step);
+  compiled.runs->fetch_add(1, std::memory_order_relaxed);
+  return nb::borrow(static_cast<PyObject*>(results.handle()));
 }
 
 // The name of each step but the last, and whether it is one of Kiln's kernels.
@@ -109,12 +117,14 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 using Emulator =
     std::function<nb::bytes(const std::string&, const std::vector<std::pair<std::string, int>>&)>;
 
-void emulating_session(Session* self, const Emulator& emulator) {
+// Its runs count with those of `beside`.
+void emulating_session(Session* self, const Emulator& emulator, const Session& beside) {
   new (self) Session{Compiler([emulator](const Unit& unit) {
     const nb::gil_scoped_acquire locked;
     const nb::bytes made = emulator(unit.source, unit.kernels);
     return std::string(made.c_str(), made.size());
   })};
+  self->runs = beside.runs;
 }
 
 }  // namespace
@@ -124,18 +134,21 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);
   bind_importer(module);
+  bind_recorder(module);
+  bind_guards(module);
+  bind_profiler(module);
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
-      .def("__init__", emulating_session, "emulator"_a)
+      .def("__init__", emulating_session, "emulator"_a, "beside"_a)
       .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
-      .def_prop_ro("graph_counts",
+      .def_prop_ro("counts",
                    [](const Session& self) {
                      const GraphCounts& counts = *self.graph_counts;
-                     return nb::make_tuple(counts.segments.load(), counts.captures.load(),
-                                           counts.replays.load());
+                     return nb::make_tuple(self.runs->load(), counts.segments.load(),
+                                           counts.captures.load(), counts.replays.load());
                    })
-      .def("compile", compile, "importer"_a, "services"_a, "constants"_a, "cpu_threads"_a,
-           "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
+      .def("compile", compile, "graph"_a, "is_prepared"_a, "services"_a, "constants"_a,
+           "cpu_threads"_a, "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
   nb::class_<Compiled>(module, "Program")
       .def("run", run)
       .def("steps", steps)

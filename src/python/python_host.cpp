@@ -7,25 +7,13 @@
 #include <map>
 
 #include "base/error.h"
-#include "python/dlpack.h"
+#include "python/numbers.h"
+#include "python/tensors.h"
 
 namespace kiln::python {
 namespace {
 
 namespace nb = nanobind;
-using dlpack::TypeCode;
-
-// By DType.
-constexpr std::array<dlpack::Type, 10> kTypes{{{TypeCode::kBool, 8},
-                                               {TypeCode::kUInt, 8},
-                                               {TypeCode::kInt, 8},
-                                               {TypeCode::kInt, 16},
-                                               {TypeCode::kInt, 32},
-                                               {TypeCode::kInt, 64},
-                                               {TypeCode::kFloat, 16},
-                                               {TypeCode::kBFloat, 16},
-                                               {TypeCode::kFloat, 32},
-                                               {TypeCode::kFloat, 64}}};
 
 nb::handle object(void* handle) { return static_cast<PyObject*>(handle); }
 
@@ -71,14 +59,8 @@ class PythonHost final : public Host {
         view_(services.attr("view")),
         thread_count_(services.attr("thread_count")),
         library_settings_(services.attr("library_settings")),
-        openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))) {
-    const nb::object capsule = services.attr("DLPACK_API");
-    api_ = static_cast<dlpack::ExchangeApi*>(
-        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api_ == nullptr) throw nb::python_error();
-    while (api_ != nullptr && api_->version.major != 1) api_ = api_->previous;
-    if (api_ == nullptr)
-      fail(Fault::kEnvironment, "this PyTorch does not offer version 1 of DLPack");
+        openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))),
+        api_(&exchange_api(services.attr("DLPACK_API"))) {
     for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
       const auto* call = std::get_if<Call>(&step.action);
       if (call == nullptr || builtin::serves(*call)) continue;
@@ -96,20 +78,10 @@ class PythonHost final : public Host {
   TensorInfo describe(void* tensor) override {
     dlpack::Tensor info{};
     check(api_->describe_object(tensor, &info));
-    const auto rank = static_cast<size_t>(info.rank);
-    const bool is_cuda = info.device_type == dlpack::kCuda;
-    return {info.data != nullptr ? static_cast<char*>(info.data) + info.byte_offset : nullptr,
-            static_cast<DType>(std::ranges::find(kTypes, info.type) - kTypes.begin()),
-            {is_cuda ? info.device_index : -1},
-            {info.sizes, rank},
-            {info.strides, rank}};
+    return tensor_info(info);
   }
 
-  int64_t number_bits(void* number) override {
-    if (PyFloat_Check(object(number).ptr()) != 0)
-      return std::bit_cast<int64_t>(nb::cast<double>(object(number)));
-    return nb::cast<int64_t>(nb::int_(object(number)));
-  }
+  int64_t number_bits(void* number) override { return bits_of(object(number)); }
 
   HostValue allocate(const TensorInfo& type) override {
     nb::object& allocator = allocators_[{type.device, type.dtype}];
@@ -138,8 +110,7 @@ class PythonHost final : public Host {
             [](dlpack::ManagedTensor* managed) { delete static_cast<Borrowed*>(managed->owner); },
         .tensor = {tensor.data, tensor.device.is_cuda() ? dlpack::kCuda : dlpack::kCpu,
                    std::max(tensor.device.cuda_index, 0), static_cast<int32_t>(tensor.sizes.size()),
-                   kTypes.at(static_cast<size_t>(tensor.dtype)), borrowed->sizes.data(),
-                   borrowed->strides.data(), 0}};
+                   dlpack_type(tensor.dtype), borrowed->sizes.data(), borrowed->strides.data(), 0}};
     void* made = nullptr;
     check(api_->managed_to_object(&borrowed->managed, &made));
     return {this, made};
@@ -265,7 +236,7 @@ class PythonHost final : public Host {
   nb::object thread_count_;
   nb::object library_settings_;
   OpenMp openmp_;
-  dlpack::ExchangeApi* api_ = nullptr;
+  const dlpack::ExchangeApi* api_;
   std::map<Key, Function> functions_;
   std::map<std::pair<Device, DType>, nb::object> allocators_;
 };

@@ -61,6 +61,19 @@ void Bindings::end() {
   if (cpu_scratch_) pool_.give_back(std::move(cpu_scratch_));
 }
 
+void Bindings::abandon() {
+  for (int id = 0; id < std::ssize(bound_); ++id) drop(id);
+  leave_segment();
+  end();
+}
+
+bool Bindings::has_sizes(int id, void* value) {
+  const Buffer& buffer = program_.buffers[id];
+  return buffer.number ||
+         std::ranges::equal(host_.describe(value).sizes,
+                            evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_).sizes);
+}
+
 void Bindings::enter_segment(int segment) { reserve_scratch(segment); }
 
 void Bindings::begin_beside(const Bindings& other) {

@@ -14,6 +14,8 @@ class Bindings {
 
   void begin(std::vector<HostValue> arguments);
   void end();
+  // Ends a call that stops early.
+  void abandon();
   // Until the next of these, the segment's slots have memory.
   void enter_segment(int segment);
   void leave_segment() { segment_scratch_.clear(); }
@@ -30,6 +32,8 @@ class Bindings {
   void create(int id);
   // Takes over a result of the call named `from`.
   void adopt(int id, HostValue value, std::string_view from);
+  // Whether the value could be adopted, as far as its sizes go.
+  bool has_sizes(int id, void* value);
   void release(int id);
   void bind_size(Expr size, int64_t value, std::string_view from);
 

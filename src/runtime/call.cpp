@@ -13,10 +13,11 @@ struct Flag {
   bool Call::* member;
 };
 
-constexpr std::array<Flag, 4> kFlags{{{"has_effect", &Call::has_effect},
+constexpr std::array<Flag, 5> kFlags{{{"has_effect", &Call::has_effect},
                                       {"mutates", &Call::mutates},
                                       {"borrows", &Call::borrows},
-                                      {"writes_out", &Call::writes_out}}};
+                                      {"writes_out", &Call::writes_out},
+                                      {"checks", &Call::checks}}};
 
 struct ScalarKind {
   std::string_view name;

@@ -42,6 +42,9 @@ struct Call {
   bool borrows = false;
   // Takes its one result as a last argument, and writes into it.
   bool writes_out = false;
+  // Unless its results have the sizes that the program expects, the run stops as a miss. Nothing
+  // that follows it starts before it.
+  bool checks = false;
   // Set where an op's dropout is off. The results after this many, and any operands that are not
   // on its device, describe that dropout, so nothing depends on their content.
   int live_results = kAllResults;
@@ -56,8 +59,11 @@ inline constexpr std::string_view kAssert = "kiln.assert";
 // (CUDA index, count) -> the seed and offset of that many numbers, taken from the GPU's generator.
 inline constexpr std::string_view kDraw = "kiln.draw";
 
+// (number, number): a miss unless they are equal.
+inline constexpr std::string_view kExpect = "kiln.expect";
+
 inline bool serves(const Call& call) {
-  return call.name == kRead || call.name == kAssert || call.name == kDraw;
+  return call.name == kRead || call.name == kAssert || call.name == kDraw || call.name == kExpect;
 }
 }  // namespace builtin
 

@@ -20,23 +20,33 @@ std::unique_ptr<StepRunner> Executor::take_runner() {
   return runner;
 }
 
-HostValue Executor::run(std::vector<HostValue> arguments) {
-  // A call that throws takes its runner with it.
-  std::unique_ptr<StepRunner> runner = take_runner();
-  Bindings& values = runner->values();
-  values.begin(std::move(arguments));
+Executor::Outcome Executor::run_steps(StepRunner& runner) {
+  Bindings& values = runner.values();
   for (int k = 0; k < std::ssize(graphs_); ++k) {
     if (graphs_[k] && graphs_[k]->try_replay(values)) continue;
     const Segment& segment = program().segments[k];
     values.enter_segment(k);
-    for (int step = segment.begin; step < segment.end; ++step) runner->run(step);
+    for (int step = segment.begin; step < segment.end; ++step) {
+      runner.run(step);
+      if (!runner.take_miss()) continue;
+      values.abandon();
+      return {.missed_step = step};
+    }
     values.leave_segment();
   }
-  HostValue results = runner->results();
+  Outcome outcome{runner.results()};
   values.end();
+  return outcome;
+}
+
+Executor::Outcome Executor::run(std::vector<HostValue> arguments) {
+  // A call that throws takes its runner with it.
+  std::unique_ptr<StepRunner> runner = take_runner();
+  runner->values().begin(std::move(arguments));
+  Outcome outcome = run_steps(*runner);
   const std::scoped_lock lock(mutex_);
   idle_.push_back(std::move(runner));
-  return results;
+  return outcome;
 }
 
 }  // namespace kiln

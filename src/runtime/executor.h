@@ -10,8 +10,13 @@ class Executor {
   // Without `graph_counts`, it makes no CUDA graphs.
   Executor(LoadedProgram loaded, const std::shared_ptr<GraphCounts>& graph_counts);
 
+  struct Outcome {
+    HostValue results;
+    int missed_step = -1;  // the check that failed, if one did; then there are no results
+  };
+
   // Takes the arguments over, and lets go of each after its last use.
-  HostValue run(std::vector<HostValue> arguments);
+  Outcome run(std::vector<HostValue> arguments);
 
   const Program& program() const { return loaded_.program; }
   Host& host() const { return *loaded_.host; }
@@ -20,6 +25,7 @@ class Executor {
 
  private:
   std::unique_ptr<StepRunner> take_runner();
+  Outcome run_steps(StepRunner& runner);
 
   LoadedProgram loaded_;
   std::vector<std::unique_ptr<SegmentGraphs>> graphs_;

@@ -134,6 +134,8 @@ void StepRunner::serve(const Step& step, const Call& call) {
     const auto [seed, offset] = host_.draw({static_cast<int>(number(0))}, number(1));
     give(0, seed);
     give(1, offset);
+  } else if (call.name == builtin::kExpect) {
+    has_missed_ = number(0) != number(1);
   } else if (number(0) == 0) {
     fail(Fault::kInput, call.arguments[1].text);
   }
@@ -168,8 +170,10 @@ void StepRunner::call(int step) {
          " results, fewer than it declares");
   }
   for (size_t k = 0; k < own.results.size(); ++k) {
-    if (own.results[k] != kNoBuffer)
-      values_.adopt(own.results[k], std::move(results[k]), call.name);
+    if (own.results[k] == kNoBuffer) continue;
+    has_missed_ = call.checks && !values_.has_sizes(own.results[k], results[k].handle());
+    if (has_missed_) return;
+    values_.adopt(own.results[k], std::move(results[k]), call.name);
   }
 }
 

@@ -27,6 +27,8 @@ class StepRunner {
   // Creates the step's buffers, performs it, and releases what it was the last to use.
   void run(int step);
   void perform(int step);
+  // Whether a check has failed since this was last asked.
+  bool take_miss() { return std::exchange(has_missed_, false); }
   // The arguments of the last step.
   HostValue results();
 
@@ -52,6 +54,7 @@ class StepRunner {
   Bindings values_;
   std::vector<std::vector<Borrowed>> borrowed_;  // by step, and by tensor argument
 
+  bool has_missed_ = false;
   // Reused from step to step.
   GpuLaunch launch_;
   std::vector<void*> pointers_;

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from kiln import _native, _private
+from kiln import _native
 from kiln._environment import log
+from kiln._private import core
 
 
 class Pool:
@@ -17,18 +18,18 @@ class Pool:
     def __init__(self, device: int) -> None:
         self._device = device
         self._id = torch.cuda.graph_pool_handle()
-        _private.begin_pool(device, self._id)
-        _private.end_pool(device, self._id)
-        weakref.finalize(self, _private.release_pool, device, self._id).atexit = False
+        core.begin_pool(device, self._id)
+        core.end_pool(device, self._id)
+        weakref.finalize(self, core.release_pool, device, self._id).atexit = False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        _private.begin_pool(self._device, self._id)
+        core.begin_pool(self._device, self._id)
         try:
             yield
         finally:
-            _private.end_pool(self._device, self._id)
-            _private.release_pool(self._device, self._id)
+            core.end_pool(self._device, self._id)
+            core.release_pool(self._device, self._id)
 
 
 class _Lane:

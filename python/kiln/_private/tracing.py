@@ -1,31 +1,20 @@
-"""Every use of PyTorch's private API, so that a new release has one file to break."""
+"""Dynamo, AOTAutograd and their symbolic numbers. Importing these takes a second or more."""
 
 import contextlib
-import functools
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 import torch._prims.rng_prims
 from torch.fx import GraphModule
-from torch.utils import _python_dispatch, _pytree
 from torch.utils._sympy import functions as _functions
 from torch.utils._sympy.printers import PythonPrinter
 
-OpOverload = torch._ops.OpOverload
-flatten = _pytree.tree_flatten
-unflatten = _pytree.tree_unflatten
-
 run_and_save_rng_state = torch._prims.rng_prims.run_and_save_rng_state
 run_with_rng_state = torch._prims.rng_prims.run_with_rng_state
-
-without_modes = _python_dispatch._disable_current_modes
-
-# Within this, ops skip autograd and the tracking of views and versions, which AOTAutograd has done.
-below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 # The sympy functions that Kiln's integer expressions have, by the name of their method.
 INTEGER_FUNCTIONS = {
@@ -41,47 +30,6 @@ INTEGER_FUNCTIONS = {
     _functions.Max: "max",
     sympy.Max: "max",
 }
-
-
-class Signature(NamedTuple):
-    name: str
-    parameters: list[tuple[str, Any]]  # names and defaults
-    keywords: tuple[str, ...]  # the last parameters, which must be passed by name
-    may_have_effect: bool
-    dropout: int | None  # the position of an attention's dropout probability
-    mutates: bool
-    shares_memory: bool
-    is_pointwise: bool
-
-    def has_effect(self, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
-        if self.dropout is None:
-            return self.may_have_effect
-        probability = (
-            given[self.dropout] if self.dropout < len(given) else named.get("dropout_p", 0)
-        )
-        return bool(probability != 0)
-
-
-@functools.cache
-def signature(op: OpOverload) -> Signature:
-    schema = op._schema
-    is_builtin = op.namespace in ("aten", "prims")
-    names = [argument.name for argument in schema.arguments]
-    return Signature(
-        name=str(op),
-        parameters=[(argument.name, argument.default_value) for argument in schema.arguments],
-        keywords=tuple(argument.name for argument in schema.arguments if argument.kwarg_only),
-        may_have_effect=torch.Tag.nondeterministic_seeded in op.tags
-        or not is_builtin
-        or not schema.returns
-        or schema.is_mutable,
-        dropout=names.index("dropout_p") if is_builtin and "dropout_p" in names else None,
-        is_pointwise=torch.Tag.pointwise in op.tags or schema.name == "aten::floor_divide",
-        mutates=schema.is_mutable,
-        shares_memory=not is_builtin
-        or "unsafe" in schema.name
-        or any(argument.alias_info for argument in schema.arguments),
-    )
 
 
 def example_result(
@@ -108,20 +56,6 @@ def example_geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
         )
 
     return [value(size) for size in tensor.shape], [value(stride) for stride in tensor.stride()]
-
-
-def fastest_entry(op: OpOverload) -> Callable[..., Any]:
-    """The op without its Python wrapper."""
-    return op._op if type(op) is OpOverload else op
-
-
-def is_plain_tensor(value: torch.Tensor) -> bool:
-    """Whether its elements are simply the numbers that its strides point at."""
-    return (
-        value.layout is torch.strided
-        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
-        and not value._is_zerotensor()
-    )
 
 
 def symbolic(value: torch.SymInt | torch.SymFloat | torch.SymBool) -> tuple[Any, Any]:
@@ -185,40 +119,6 @@ def as_function(expression: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
     source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     function: Callable[..., Any] = eval(source, {"math": math, "torch": torch})
     return function
-
-
-def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
-
-
-_LIBRARY_SETTINGS = (
-    torch._C._get_cudnn_enabled,
-    torch._C._get_cudnn_benchmark,
-    torch._C._get_cudnn_deterministic,
-    torch._C._get_deterministic_algorithms,
-    torch._C._get_cublas_allow_bf16_reduced_precision_reduction,
-    torch._C._get_cublas_allow_fp16_reduced_precision_reduction,
-    torch._C._get_cublas_allow_fp16_accumulation,
-    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
-)
-
-
-def library_settings() -> int:
-    return hash(tuple([setting() for setting in _LIBRARY_SETTINGS]))
-
-
-def begin_pool(device: int, pool: Any) -> None:
-    """Sends this thread's allocations to the pool, and takes a reference to it."""
-    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-
-
-def end_pool(device: int, pool: Any) -> None:
-    torch._C._cuda_endAllocateToPool(device, pool)
-
-
-def release_pool(device: int, pool: Any) -> None:
-    torch._C._cuda_releasePool(device, pool)
 
 
 def stable_inputs() -> Sequence[int]:
@@ -294,3 +194,11 @@ def through_aot_autograd(
         flattened: Callable[..., Any] = flatten_graph_inputs(module, inputs, trace)
         return flattened
     return trace(module, inputs)
+
+
+def needs_tracing(target: Any) -> bool:
+    """Whether a node of a Dynamo graph means something else, or nothing, when run eagerly."""
+    home = getattr(target, "__module__", None) or ""
+    return isinstance(target, torch._ops.HigherOrderOperator) or home.startswith(
+        ("torch._ops._c10d", "torch._ops.streams", "torch._ops.inductor", "torch._dynamo")
+    )

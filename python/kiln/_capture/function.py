@@ -1,0 +1,259 @@
+"""Decides, for each call, whether to replay it, record it, run it eagerly or hand it over."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from kiln import _host, _native, _stats
+from kiln._capture import places, rules, settings
+from kiln._capture.plan import Take
+from kiln._capture.recording import Recording, Subject
+from kiln._capture.state import State
+from kiln._capture.tape import Complaint
+from kiln._capture.variant import EAGER, WAITING, Outcome, Variant
+from kiln._environment import log
+from kiln._errors import KilnError, Refusal
+from kiln._private import eager
+from kiln._programs import ProgramCompiler
+
+# Sizes and numbers may take this many values, or the second figure if they are to stay static.
+_MOST_SHAPES, _MOST_STATIC_SHAPES = 2, 64
+_MOST_FAMILIES = 64
+_MOST_VARIANTS = 8  # for one set of arguments
+# Recordings in a row that could not be replayed, and that never were.
+_MOST_REFUSED, _MOST_UNUSED = 3, 6
+# Each recording beyond the first few must have been paid for by this many replays.
+_FREE_RECORDINGS, _REPLAYS_PER_RECORDING = 96, 50
+_MOST_AWAITING_BACKWARD = 2
+
+
+@dataclass
+class _Family:
+    """The calls whose arguments differ only in sizes and numbers."""
+
+    keys: set[bytes] = field(default_factory=set)
+    is_handed_over: bool = False
+    recordings: int = 0
+    refused: int = 0
+    unused: int = 0
+
+    latest: Variant | None = None
+    state: State | None = None  # of a recording that was refused
+
+
+class CompiledFunction(rules.Wrapper):
+    """`substitute` takes a call's arguments, and makes what serves the calls that are handed over.
+    Without one, they raise."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        compiler: ProgramCompiler,
+        substitute: Callable[[Sequence[Any]], Callable[..., Any]] | None,
+        is_static: bool = False,
+        is_guarded_by_caller: bool = False,
+    ) -> None:
+        self.__wrapped__ = function
+        self._types = rules.new_types()
+        self._subject = Subject(function, self._types, is_guarded_by_caller)
+        self._compiler = compiler
+        self._make_substitute = substitute
+        self._substitute: Callable[..., Any] | None = None
+        self._most_shapes = (
+            _MOST_STATIC_SHAPES if is_static or is_guarded_by_caller else _MOST_SHAPES
+        )
+        self._variants: dict[bytes, list[Variant]] = {}
+        self._families: dict[Any, _Family] = {}
+        # Attributes that no code names, and whose change was seen to make no difference.
+        self._irrelevant: set[str] = set()
+        self._reasons: set[str] = set()
+        self._recording = threading.Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        waiting = []
+        try:
+            arguments = _native.Arguments(self._types, args, kwargs)
+            variants = self._variants.get(arguments.key, ())
+            for variant in variants:
+                picked = variant.guards.check(arguments)
+                if picked is None:
+                    continue
+                result = variant.run(picked, args, kwargs)
+                if type(result) is not Outcome:
+                    if variant is not variants[0]:
+                        self._promote(arguments.key, variant)
+                    return result
+                if result is EAGER:
+                    return self._run_eagerly(args, kwargs)
+                if result is WAITING:
+                    waiting.append(variant)
+        except Refusal as refusal:
+            return self._hand_over(self._complain(str(refusal)), None, args)(*args, **kwargs)
+        return self._serve_otherwise(arguments, waiting, args, kwargs)
+
+    def _promote(self, key: bytes, variant: Variant) -> None:
+        others = [other for other in self._variants.get(key, ()) if other is not variant]
+        self._variants[key] = [variant, *others][:_MOST_VARIANTS]
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _stats.count("eager_runs")
+        return self.__wrapped__(*args, **kwargs)
+
+    def _complain(self, reason: str) -> Complaint:
+        return Complaint(reason, places.current_line())
+
+    def _serve_otherwise(
+        self,
+        arguments: _native.Arguments,
+        waiting: list[Variant],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if settings.is_interposed():
+            return (
+                self.__wrapped__(*args, **kwargs)
+                if eager.mode_count()
+                else self._run_eagerly(args, kwargs)
+            )
+        kind = (arguments.family, settings.kind_of_call())
+        family = self._families.get(kind) or _Family()
+        if family.is_handed_over and self._substitute:
+            return self._substitute(*args, **kwargs)
+        if complaint := self._objection(arguments, family, kind in self._families):
+            keeps = family if kind in self._families else None
+            return self._hand_over(complaint, keeps, args)(*args, **kwargs)
+        self._families[kind] = family
+        is_awaited = any(len(variant.recordings) >= _MOST_AWAITING_BACKWARD for variant in waiting)
+        if is_awaited or settings.is_capturing() or not self._recording.acquire(blocking=False):
+            return self._run_eagerly(args, kwargs)
+        try:
+            return self._record(arguments, family, waiting, args, kwargs)
+        finally:
+            self._recording.release()
+
+    def _objection(
+        self, arguments: _native.Arguments, family: _Family, is_known: bool
+    ) -> Complaint | None:
+        """Why a call of this kind is not to be recorded."""
+        variants = self._variants.get(arguments.key, [])
+        if complaint := next(
+            (v.complaint for v in variants if v.complaint and v.guards.settings_hold()), None
+        ):
+            return complaint
+        given = [x for x in arguments.objects if isinstance(x, torch.Tensor)]
+        if arguments.has_unusual_tensor or any(type(x) not in _host.TENSOR_TYPES for x in given):
+            return self._complain("an argument is not a plain tensor on a CPU or an NVIDIA GPU")
+        if not self._subject.is_guarded_by_caller and any(map(eager.is_marked_dynamic, given)):
+            return self._complain("an argument is marked as dynamic")
+        if settings.kind_of_call()[-1]:
+            return self._complain("it is called under saved-tensor hooks, as by checkpointing")
+        if not is_known and len(self._families) >= _MOST_FAMILIES:
+            return self._complain("the structure of its arguments keeps changing")
+        if arguments.key not in family.keys and len(family.keys) >= self._most_shapes:
+            return self._complain("its arguments' sizes or numbers keep changing")
+        replays = sum(v.hits for key in family.keys for v in self._variants.get(key, ()))
+        is_idle = family.latest is not None and not family.latest.hits
+        if (family.unused >= _MOST_UNUSED and is_idle and arguments.key in family.keys) or (
+            family.recordings > _FREE_RECORDINGS + replays // _REPLAYS_PER_RECORDING
+        ):
+            paths = [v.guards.difference for v in variants if v.guards.difference is not None]
+            what = places.spell(paths[0]) if paths else "a value that it reads from a tensor"
+            return self._complain(f"{what} keeps changing")
+        return None
+
+    def _hand_over(
+        self, complaint: Complaint, family: _Family | None, args: Sequence[Any]
+    ) -> Callable[..., Any]:
+        if self._make_substitute is None:
+            raise KilnError(
+                f"kiln.compile cannot replay this call, since {complaint}. Without fullgraph=True "
+                "it would go to torch.compile."
+            )
+        if str(complaint) not in self._reasons:
+            self._reasons.add(str(complaint))
+            if self._subject.is_guarded_by_caller:
+                log.info("a graph goes to AOTAutograd, since %s", complaint)
+            else:
+                log.info("a call goes to torch.compile, since %s", complaint)
+                _stats.count_hand_over(str(complaint))
+        if family is not None:
+            family.is_handed_over, family.state, family.latest = True, None, None
+            for key in family.keys:
+                # Checking those that never served would only slow each call down.
+                self._variants[key] = [
+                    v for v in self._variants.get(key, ()) if v.hits and not v.complaint
+                ]
+        if self._substitute is None:
+            self._substitute = self._make_substitute(args)
+        return self._substitute
+
+    def _record(
+        self,
+        arguments: _native.Arguments,
+        family: _Family,
+        waiting: list[Variant],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        try:
+            recording = Recording(self._subject, arguments, family.state)
+        except Refusal as refusal:
+            return self._hand_over(self._complain(str(refusal)), family, args)(*args, **kwargs)
+        _stats.count("eager_runs")
+        result = recording.run(args, kwargs)
+        complaint, family.state = recording.complaint, None
+        if complaint is None:
+            family.refused = 0
+            try:
+                self._adopt(recording, arguments, family, waiting)
+            except Refusal as refusal:
+                self._hand_over(self._complain(str(refusal)), family, args)
+            return result
+        family.refused += 1
+        family.state = recording.state
+        log.info("a recording is dropped, since %s", complaint)
+        if not complaint.may_pass or family.refused >= _MOST_REFUSED:
+            self._hand_over(complaint, family, args)
+        return result
+
+    def _adopt(
+        self,
+        recording: Recording,
+        arguments: _native.Arguments,
+        family: _Family,
+        waiting: list[Variant],
+    ) -> None:
+        take, key = Take(recording.tape), arguments.key
+        variant = next((other for other in waiting if other.forward.has_forward_of(take)), None)
+        if variant is None:
+            alike = [
+                other for other in self._variants.get(key, ()) if other.forward.has_forward_of(take)
+            ]
+            self._learn_irrelevant(alike, recording.state)
+            variant = Variant(
+                self._subject, self._compiler, recording, recording.seal(self._irrelevant)
+            )
+            family.recordings += 1
+            is_idle = family.latest is not None and not family.latest.hits and key in family.keys
+            family.unused = family.unused + 1 if is_idle else 1
+            family.latest = variant
+            family.keys.add(key)
+            if recording.backward is None:
+                variant.compile(like=alike)
+            self._promote(key, variant)
+        if recording.backward is not None:
+            variant.learn_from(recording.backward, arguments.roots)
+
+    def _learn_irrelevant(self, alike: list[Variant], state: State) -> None:
+        for variant in alike:
+            path = variant.guards.difference if variant.guards.settings_hold() else None
+            unnamed = [
+                key for key, is_attribute in path or () if is_attribute and key not in state.names
+            ]
+            self._irrelevant.update(unnamed[:1])

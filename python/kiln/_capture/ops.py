@@ -1,0 +1,156 @@
+"""What the tape needs to know of each op, whatever its arguments."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kiln import _native
+from kiln._private import core, eager
+
+_LOWERED = frozenset(_native.lowered_ops())
+# These answer from sizes and types alone, which the guards hold fixed.
+_READ_NO_DATA = frozenset(
+    [
+        "_fused_sdp_choice",
+        "_has_compatible_shallow_copy_type",
+        "_has_same_storage_numel",
+        "is_same_size",
+        "_use_cudnn_rnn_flatten_weight",
+    ]
+)
+_BATCH_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit"))
+# Their schemas do not say that they update the running statistics.
+_WRITE_UNDECLARED = frozenset(
+    ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+)
+
+
+class Kind(enum.Enum):
+    IGNORED = enum.auto()
+    COMPOSITE = enum.auto()
+    LITERAL = enum.auto()
+    VIEW = enum.auto()
+    BATCH_NORM = enum.auto()
+    FUNCTIONAL = enum.auto()
+    MUTATING = enum.auto()
+
+
+class Op:
+    def __init__(self, overload: core.OpOverload) -> None:
+        self.overload = overload
+        self.signature = core.signature(overload)
+        self.call = core.fastest_entry(overload)
+        self.name = name = overload.overloadpacket.__name__
+        self.parameters = eager.parameters_of(overload)
+        self.defaults = tuple(default for _, default in self.signature.parameters)
+        self.is_custom = overload.namespace not in ("aten", "prims")
+        self.is_lowered = self.signature.name in _LOWERED
+        self.may_draw = torch.Tag.nondeterministic_seeded in overload.tags
+        self.takes_offset = name.startswith("as_strided") or name == "set_"
+        self.has_sizes_from_data = (
+            torch.Tag.dynamic_output_shape in overload.tags or name == "_pack_padded_sequence"
+        )
+        self.written = [
+            k
+            for k, own in enumerate(self.parameters)
+            if own.is_written or (name in _WRITE_UNDECLARED and own.name.startswith("running_"))
+        ]
+        self.decomposition = eager.decomposition(overload)
+        self.kind = self._kind()
+
+    def _kind(self) -> Kind:
+        if self.overload.namespace == "profiler" or self.name in _READ_NO_DATA:
+            return Kind.IGNORED
+        if self.decomposition:
+            return Kind.COMPOSITE
+        if self.name == "lift_fresh":
+            return Kind.LITERAL
+        if self.name in _BATCH_NORMS and len(self.parameters) == 8:
+            return Kind.BATCH_NORM
+        is_view = self.overload.is_view or self.name == "_unsafe_view"
+        if (is_view and not self.is_custom) or torch.Tag.inplace_view in self.overload.tags:
+            return Kind.VIEW
+        return Kind.MUTATING if self.written else Kind.FUNCTIONAL
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """All of them, in the schema's order."""
+        if not kwargs:
+            return args + self.defaults[len(args) :]
+        rest = self.signature.parameters[len(args) :]
+        return args + tuple([kwargs.get(name, default) for name, default in rest])
+
+    def run(self, arguments: tuple[Any, ...] | list[Any]) -> Any:
+        keywords = self.signature.keywords
+        first = len(arguments) - len(keywords)
+        return self.call(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
+
+    @functools.cache  # noqa: B019 (ops are never freed)
+    def traits(
+        self, draws: bool = False, checks_sizes: bool = False, pins: bool = False
+    ) -> _native.OpTraits:
+        has_no_results = not (self.written or eager.aliasing_results(self.overload))
+        return _native.OpTraits(
+            # Only the dispatcher knows that such zeros have no memory.
+            "aten.zeros.default" if self.name == "_efficientzerotensor" else self.signature.name,
+            has_effect=draws or self.is_custom or has_no_results,
+            shares_memory=self.signature.shares_memory and (self.is_custom or not self.written),
+            may_lower=not (self.written or pins),
+            checks_sizes=checks_sizes or (self.is_custom and not has_no_results),
+        )
+
+    @functools.cached_property
+    def twin(self) -> "Op | None":
+        """The op that returns what this one writes, in place or to `out`."""
+        has_out = any(own.is_out for own in self.parameters)
+        if self.is_custom or self.may_draw or not (has_out or self.written == [0]):
+            return None
+        name = self.name
+        if not has_out:
+            name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
+        wanted = [own.type for own in self.parameters if not own.is_out]
+        packet = getattr(torch.ops.aten, name, None)
+        for overload in packet.overloads() if packet else ():
+            other = describe(getattr(packet, overload))
+            if other.kind is Kind.FUNCTIONAL and [own.type for own in other.parameters] == wanted:
+                return other if other.is_lowered or has_out else None
+        return None
+
+    def own_results(self, results: Any) -> list[Any]:
+        """Those that are not just operands which it wrote to."""
+        aliasing = eager.aliasing_results(self.overload)
+        every = (results,) if len(aliasing) == 1 else results or ()
+        return [one for one, aliases in zip(every, aliasing, strict=True) if not aliases]
+
+    def targets(self, arguments: tuple[Any, ...] | list[Any]) -> list[torch.Tensor]:
+        return tensors_in([arguments[k] for k in self.written])
+
+    @functools.cached_property
+    def on_copies(self) -> Callable[..., Any]:
+        """Writes to copies of its operands, and returns them after its own results."""
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, list):
+                return [copy(item) for item in value]
+            return value if value is None else copy_with_strides(value)
+
+        def call(*given: Any) -> list[Any]:
+            arguments = [copy(one) if k in self.written else one for k, one in enumerate(given)]
+            return [*self.own_results(self.run(arguments)), *self.targets(arguments)]
+
+        return call
+
+
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return [values] if isinstance(values, torch.Tensor) else []
+
+
+describe: Callable[[core.OpOverload], Op] = functools.cache(Op)

@@ -1,0 +1,99 @@
+"""Compiles tensor IR into a program, and accounts for it."""
+
+import dataclasses
+import itertools
+import logging
+from typing import Any
+
+import torch
+
+from kiln import _environment, _host, _native, _stats
+from kiln._environment import log
+from kiln._options import Options
+from kiln._private import core
+
+_numbers = itertools.count()
+
+
+def _resident_threads() -> dict[int, int]:
+    """By CUDA index. Eager's dropout lays out its random numbers by this."""
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        return {}
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return {
+        k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor
+        for k, gpu in enumerate(gpus)
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramCompiler:
+    options: Options
+    native: _native.Compiler = _stats.compiler
+
+    def importer(self, makes_draws: bool = True) -> _native.Importer:
+        return _native.Importer(
+            default_float=_host.DTYPES.index(torch.get_default_dtype()),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            allows_tf32=core.allows_tf32(),
+            emulates_gpu=self.native.emulates_gpu,
+            resident_threads=_resident_threads() if makes_draws else {},
+        )
+
+    def compile(
+        self,
+        importer: _native.Importer,
+        constants: list[Any],
+        import_seconds: float,
+        part: _native.Graph | None = None,
+    ) -> _native.Program:
+        """The importer's graph, or a part that it has been split into."""
+        number = next(_numbers)
+        program = self.native.compile(
+            part or importer.graph,
+            part is not None,
+            _host,
+            constants,
+            cpu_threads=torch.get_num_threads(),
+            dump_prefix=_environment.dump_prefix(number),
+            cache_folder=_environment.cache_folder() if self.options.cache else "",
+            cache_bytes=_environment.cache_bytes(),
+            cuda_graphs=self.options.cuda_graphs,
+        )
+        _report(number, program, importer, [("import", import_seconds), *program.seconds])
+        return program
+
+
+def _report(
+    number: int,
+    program: _native.Program,
+    importer: _native.Importer,
+    seconds: list[tuple[str, float]],
+) -> None:
+    steps = program.steps()
+    kernels = sum(is_kernel for _, is_kernel in steps)
+    fallbacks = [
+        name for name, is_kernel in steps if not is_kernel and not name.startswith("kiln.")
+    ]
+    _stats.count("programs")
+    _stats.count("kernels_compiled", program.kernels_compiled)
+    _stats.count("cache_hits", program.kernels_reused)
+    _stats.count("kernel_steps", kernels)
+    _stats.count_fallbacks(fallbacks)
+    _stats.add_seconds(seconds)
+    if program.cache_warning:
+        _environment.warn_once(program.cache_warning)
+    if not log.isEnabledFor(logging.INFO):
+        return
+    log.info(
+        "program %d: %d kernel steps and %d calls to PyTorch, in %.2f s",
+        number,
+        kernels,
+        len(fallbacks),
+        sum(part for _, part in seconds),
+    )
+    refusals = [pair for pair in dict.fromkeys(importer.refusals) if pair[0] in fallbacks]
+    unlowered = set(fallbacks).difference(_native.lowered_ops())
+    for op, reason in [*refusals, *((op, "it has no lowering") for op in sorted(unlowered))]:
+        log.info("program %d: %s goes to PyTorch: %s", number, op, reason)
+    log.debug("program %d:\n%s", number, program)

@@ -1,0 +1,255 @@
+#include "capture/import.h"
+
+#include <algorithm>
+#include <set>
+
+#include "capture/overwrite.h"
+
+namespace kiln::capture {
+namespace {
+
+using Kind = Argument::Kind;
+
+Argument tensor_argument(int handle) { return {.kind = Kind::kTensor, .number = handle}; }
+
+class TraceImporter {
+ public:
+  TraceImporter(std::span<const Recorded> traces, aten::Importer& importer)
+      : traces_(traces), importer_(importer), context_(importer.graph().context()) {}
+
+  Imported run() {
+    const Trace& first = *traces_[0].trace;
+    const Phase& forward = first.phases[0];
+    survey();
+    owners_.resize(forward.versions_end);
+    for (int version = 0; version < forward.versions_end; ++version) add_outsider(version);
+    for (int step = 0; step < forward.steps_end; ++step) add_step(first.steps[step]);
+    finish_forward(forward);
+    for (; current_ < std::ssize(traces_); ++current_) {
+      if (trace().phases.size() < 2) continue;
+      const Phase& backward = trace().phases[1];
+      owners_.resize(forward.versions_end);
+      owners_.resize(backward.versions_end);
+      for (int version = forward.versions_end; version < backward.versions_end; ++version)
+        add_outsider(version);
+      for (int step = forward.steps_end; step < backward.steps_end; ++step)
+        add_step(trace().steps[step]);
+      finish_backward(backward);
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // The importer's tensor that holds all of a version.
+  struct Owner {
+    int handle = kNone;
+    Geometry layout;
+    std::vector<std::pair<Geometry, int>> windows;
+  };
+
+  const Trace& trace() const { return *traces_[current_].trace; }
+
+  // Finds which steps of the forward phase any trace needs, and the windows on each input.
+  void survey() {
+    const Phase& forward = trace().phases[0];
+    is_live_.resize(forward.steps_end);
+    for (const auto& [own, first_constant] : traces_) {
+      const auto note = [&](const Window& window, bool is_backward) {
+        const int storage = own->versions[window.version].storage;
+        if (own->storages[storage].first_version >= forward.versions_end) return;
+        if (own->storages[storage].origin == Origin::kInput)
+          input_windows_[storage].push_back(window.geometry);
+        if (is_backward) saved_by_eager_.insert(storage);
+      };
+      for (int k = 0; k < own->phases.back().steps_end; ++k) {
+        if (!own->steps[k].is_live) continue;
+        if (k < forward.steps_end) is_live_[k] = true;
+        for (const Window& operand : own->steps[k].operands) note(operand, k >= forward.steps_end);
+      }
+      for (const Phase& phase : own->phases) {
+        for (const Window& result : phase.results) note(result, false);
+      }
+    }
+  }
+
+  aten::TensorType type_of(int version, const Geometry& layout) const {
+    const Storage& storage = trace().storage_of(version);
+    return {storage.dtype, storage.device, layout.layout(context_)};
+  }
+
+  // An input serves as it is if all windows lie within it. Otherwise a flat span of storage does.
+  Geometry choose_input_layout(int storage, Feed& feed) const {
+    const Geometry& own = trace().inputs[feed.number].window.geometry;
+    const std::vector<Geometry>& windows = input_windows_.at(storage);
+    const auto is_inside = [&](const Geometry& window) { return contains(own, window); };
+    if (std::ranges::all_of(windows, is_inside) && !(feed.is_written && own.may_overlap_itself()))
+      return own;
+    int64_t begin = own.offset;
+    int64_t end = own.end();
+    for (const Geometry& window : windows) {
+      if (window.count() == 0) continue;
+      begin = std::min(begin, window.offset);
+      end = std::max(end, window.end());
+    }
+    feed.span = {end - begin, begin - own.offset};
+    feed.reaches_outside = begin < own.offset || end > own.end();
+    return {{end - begin}, {1}, begin};
+  }
+
+  void add_outsider(int version) {
+    const int id = trace().versions[version].storage;
+    const Storage& storage = trace().storages[id];
+    const bool is_input = storage.origin == Origin::kInput;
+    if (storage.origin == Origin::kStep || storage.origin == Origin::kUnknown ||
+        storage.first_version != version || (is_input && !input_windows_.contains(id)))
+      return;
+    Feed feed{storage.origin, current_, storage.number};
+    feed.is_written =
+        is_input && std::ranges::any_of(trace().phases[0].writes, [&](const Window& w) {
+          return trace().versions[w.version].storage == id;
+        });
+    const Geometry layout =
+        is_input ? choose_input_layout(id, feed) : trace().versions[version].layout;
+    const bool is_stable =
+        is_input ? trace().inputs[storage.number].is_stable : storage.origin == Origin::kLiteral;
+    const int handle = importer_.add_input(type_of(version, layout), {}, is_stable);
+    owners_[version] = {handle, layout};
+    if (feed.is_written || (is_input && !is_stable && !saved_by_eager_.contains(id)))
+      result_.unsaved.insert(importer_.value(handle));
+    result_.feeds.push_back(feed);
+  }
+
+  int handle_of(const Window& window) {
+    Owner& owner = owners_[window.version];
+    const Geometry& geometry = window.geometry;
+    if (geometry == owner.layout) return owner.handle;
+    for (const auto& [known, handle] : owner.windows) {
+      if (known == geometry) return handle;
+    }
+    ir::Term value = importer_.value(owner.handle);
+    const Layout layout = geometry.layout(context_);
+    if (value->dtype != DType::kOpaque) {
+      value = geometry.count() == 0
+                  ? ir::constant(importer_.graph(), value->dtype, value->device, {}, layout.sizes)
+                  : ir::view(value, layout.sizes, locate(context_, owner.layout, geometry));
+    }
+    return owner.windows.emplace_back(geometry, importer_.add_view(owner.handle, value, layout))
+        .second;
+  }
+
+  void add_write(const Step& step) {
+    const Geometry& window = step.operands[0].geometry;
+    const Owner& old = owners_[step.operands[0].version];
+    const int source = handle_of(step.operands[1]);
+    const ir::Term part = importer_.value(source);
+    const Layout layout = window.layout(context_);
+    Owner& next = owners_[step.results[0]];
+    if (part->dtype == DType::kOpaque) {
+      if (window.count() != old.layout.count() || part->shape != layout.sizes ||
+          !same_strides(part->shape, *part->strides, layout.strides))
+        throw Refusal("it writes to part of a tensor whose type Kiln has no kernels for");
+      next = {importer_.add_owner(part, layout, true), window};
+    } else if (window.count() == old.layout.count() && contains(window, old.layout)) {
+      next = {importer_.add_owner(part, layout, false), window};
+    } else {
+      const ir::Term whole =
+          overwritten(importer_.value(old.handle), part, locate(context_, old.layout, window));
+      next = {importer_.add_owner(whole, old.layout.layout(context_), false), old.layout};
+    }
+  }
+
+  void add_step(const Step& step) {
+    const size_t number = &step - trace().steps.data();
+    if (!(number < is_live_.size() ? is_live_[number] : step.is_live)) return;
+    if (step.call.name.empty()) return add_write(step);
+    Call call = step.call;
+    const int first_constant = traces_[current_].first_constant;
+    if (call.function >= 0) call.function += first_constant;
+    for_each_leaf(call.arguments, [&](Argument& argument) {
+      if (argument.expr) argument.expr = context_.constant(argument.expr->value);
+      if (argument.kind == Kind::kObject) argument.number += first_constant;
+      if (argument.kind == Kind::kTensor)
+        argument.number = handle_of(step.operands[argument.number]);
+    });
+    if (step.outcome) return importer_.add_check(std::move(call), *step.outcome);
+    aten::ResultTypes types;
+    for (const int version : step.results) {
+      types.emplace_back();
+      if (version != kNone) types.back() = type_of(version, trace().versions[version].layout);
+    }
+    const bool may_lower = step.may_lower && !call.checks;
+    const std::vector<int> handles =
+        importer_.add_call(std::move(call), types, step.shares_memory, may_lower);
+    for (size_t k = 0; k < handles.size(); ++k) {
+      const int version = step.results[k];
+      if (version == kNone) continue;
+      const Geometry& layout = trace().versions[version].layout;
+      // A lowering leaves out a result that only a library's own backward op would read.
+      owners_[version] = {handles[k] >= 0 ? handles[k] : add_zeros(*types[k]), layout};
+    }
+  }
+
+  int add_zeros(const aten::TensorType& type) {
+    return importer_.add_owner(
+        ir::constant(importer_.graph(), type.dtype, type.device, {}, type.layout.sizes),
+        type.layout, false);
+  }
+
+  void finish_forward(const Phase& phase) {
+    std::vector<Argument> results;
+    results.reserve(phase.results.size());
+    for (const Window& result : phase.results)
+      results.push_back(tensor_argument(handle_of(result)));
+    for (const Window& write : phase.writes) {
+      const Owner& input = owners_[trace().storage_of(write.version).first_version];
+      const int source = handle_of({write.version, input.layout});
+      importer_.add_call({.name = "aten.copy_.default",
+                          .arguments = {tensor_argument(input.handle), tensor_argument(source), {}},
+                          .has_effect = true,
+                          .mutates = true},
+                         {}, true, true);
+    }
+    importer_.finish(std::move(results), {});
+    const ir::Node& end = *importer_.graph().nodes().back();
+    for (size_t k = 0; k < phase.results.size(); ++k) {
+      if (!saved_by_eager_.contains(trace().versions[phase.results[k].version].storage))
+        result_.unsaved.insert(end.operands[k]);
+    }
+  }
+
+  // Autograd may keep a gradient and add to it in place, so each has memory of its own.
+  void finish_backward(const Phase& phase) {
+    std::vector<Argument> results;
+    for (const Window& result : phase.results) {
+      const int handle = handle_of(result);
+      const ir::Term value = importer_.value(handle);
+      const Geometry layout = result.geometry.packed();
+      results.push_back(tensor_argument(
+          value->dtype != DType::kOpaque
+              ? importer_.add_owner(value, layout.layout(context_), false)
+              : importer_.add_call(
+                    {.name = "aten.clone.default", .arguments = {tensor_argument(handle), {}}},
+                    {type_of(result.version, layout)}, false, false)[0]));
+    }
+    importer_.finish(std::move(results), {});
+  }
+
+  std::span<const Recorded> traces_;
+  aten::Importer& importer_;
+  sym::Context& context_;
+  int current_ = 0;
+  Imported result_;
+  std::vector<bool> is_live_;  // by step of the forward phase
+  std::vector<Owner> owners_;  // by version
+  // By storage of the forward phase.
+  std::map<int, std::vector<Geometry>> input_windows_;
+  std::set<int> saved_by_eager_;
+};
+
+}  // namespace
+
+Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer) {
+  return TraceImporter(traces, importer).run();
+}
+
+}  // namespace kiln::capture

@@ -1,0 +1,38 @@
+// Turns traces into tensor IR, through the importer and the lowerings that FX graphs use.
+#pragma once
+
+#include <unordered_set>
+
+#include "aten/importer.h"
+#include "capture/trace.h"
+
+namespace kiln::capture {
+
+struct Recorded {
+  std::shared_ptr<const Trace> trace;
+  int first_constant;  // where its constants start among the host's
+};
+
+// What the caller passes for an input of the graph.
+struct Feed {
+  Origin origin;
+  int trace;
+  int number;
+  // If set, not the input itself but so many elements of its storage, starting so far after it.
+  std::optional<std::pair<int64_t, int64_t>> span;
+  bool is_written = false;
+  // Whether the program may reach parts of the storage that the input does not cover.
+  bool reaches_outside = false;
+};
+
+struct Imported {
+  std::vector<Feed> feeds;
+  // The inputs and results that eager did not save, which a caller may change before the backward.
+  std::unordered_set<const ir::Node*> unsaved;
+};
+
+// Imports the first trace's forward phase, and then the backward phase of each trace that has one,
+// each with a return of its own. All must have the same forward phase.
+Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer);
+
+}  // namespace kiln::capture

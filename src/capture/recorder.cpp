@@ -1,0 +1,210 @@
+#include "capture/recorder.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace kiln::capture {
+namespace {
+
+Geometry shifted(Geometry geometry, int64_t shift) {
+  geometry.offset -= shift;
+  return geometry;
+}
+
+}  // namespace
+
+int Recorder::new_storage(const Sighting& tensor, Origin origin, int number, int step,
+                          bool varies) {
+  const int version = static_cast<int>(trace_->versions.size());
+  trace_->versions.push_back(
+      {static_cast<int>(trace_->storages.size()), tensor.geometry, step, varies});
+  trace_->storages.push_back({origin, number, tensor.dtype, tensor.device, version});
+  return version;
+}
+
+Recorder::Record& Recorder::remember(const Sighting& tensor, int version) {
+  std::vector<Record>& records = records_[tensor.storage];
+  // An empty storage that has been resized is a new one.
+  std::erase_if(records, [&](const Record& old) {
+    return trace_->versions[old.version].layout.count() == 0;
+  });
+  return records.emplace_back(tensor.reading, version);
+}
+
+Recorder::Record* Recorder::find(const Sighting& tensor) {
+  const auto found = records_.find(tensor.storage);
+  if (found == records_.end()) return nullptr;
+  for (Record& record : found->second) {
+    const Origin origin = trace_->storage_of(record.version).origin;
+    if (record.reading == tensor.reading &&
+        (origin == Origin::kInput || origin == Origin::kUnknown ||
+         contains(trace_->versions[record.version].layout, tensor.geometry)))
+      return &record;
+  }
+  return nullptr;
+}
+
+void Recorder::add_input(const Sighting& tensor, bool is_stable) {
+  Record* record = find(tensor);
+  if (record == nullptr) {
+    if (records_.contains(tensor.storage))
+      throw Refusal("two of its inputs read one storage as different types");
+    const int number = static_cast<int>(trace_->inputs.size());
+    record = &remember(tensor, new_storage(tensor, Origin::kInput, number, kNone, true));
+    record->shift = tensor.geometry.offset - tensor.misalignment;
+    trace_->versions.back().layout.offset -= record->shift;
+  }
+  const Storage& storage = trace_->storage_of(record->version);
+  if (storage.origin != Origin::kInput)
+    throw Refusal("one of its inputs shares memory with a tensor that is not one");
+  trace_->inputs.push_back(
+      {{storage.first_version, shifted(tensor.geometry, record->shift)}, is_stable});
+}
+
+void Recorder::add_outsider(const Sighting& tensor, Origin origin, int number) {
+  remember(tensor, new_storage(tensor, origin, number, kNone, origin != Origin::kLiteral));
+}
+
+Window Recorder::read(const Sighting& tensor) {
+  const Record* record = find(tensor);
+  if (record == nullptr)
+    record = &remember(tensor, new_storage(tensor, Origin::kUnknown, strangers_++, kNone, true));
+  return {record->version, shifted(tensor.geometry, record->shift)};
+}
+
+bool Recorder::add(Operation operation) {
+  Step step{.call = std::move(operation.call),
+            .shares_memory = operation.shares_memory,
+            .may_lower = operation.may_lower,
+            .outcome = operation.outcome};
+  bool varies = step.call.has_effect;
+  for (const Sighting& operand : operation.operands) {
+    step.operands.push_back(read(operand));
+    varies |= trace_->versions[step.operands.back().version].varies;
+  }
+  const int number = static_cast<int>(trace_->steps.size());
+  for (const auto& result : operation.results) {
+    const bool is_view = result && !step.call.has_effect && result->geometry.count() != 0 &&
+                         find(*result) != nullptr;
+    step.results.push_back(
+        result && !is_view ? new_storage(*result, Origin::kStep, 0, number, varies) : kNone);
+    if (step.results.back() != kNone) remember(*result, step.results.back());
+  }
+  std::vector<Window> replacements;
+  for (Sighting target : operation.targets) {
+    target.geometry = target.geometry.packed();
+    step.results.push_back(new_storage(target, Origin::kStep, 0, number, varies));
+    replacements.push_back({step.results.back(), target.geometry});
+  }
+  const bool checks = step.call.checks = varies && (operation.checks_sizes || step.outcome);
+  step.call.has_effect |= checks;
+  if (step.call.has_effect && !operation.is_optional) needed_steps_.push_back(number);
+  trace_->steps.push_back(std::move(step));
+  for (size_t k = 0; k < replacements.size(); ++k) overwrite(operation.targets[k], replacements[k]);
+  return checks;
+}
+
+void Recorder::add_gradient(int number, const Sighting& part) {
+  const Window window = read(part);
+  const auto [entry, is_first] = gradients_.try_emplace(number, window);
+  if (is_first) return;
+  Sighting total = part;
+  total.geometry = entry->second.geometry.packed();
+  const int version =
+      new_storage(total, Origin::kStep, 0, static_cast<int>(trace_->steps.size()), true);
+  using Kind = Argument::Kind;
+  trace_->steps.push_back(
+      {.call = {.name = "aten.add.Tensor",
+                .arguments = {{.kind = Kind::kTensor, .number = 0},
+                              {.kind = Kind::kTensor, .number = 1},
+                              {.kind = Kind::kInt, .expr = trace_->context->constant(1)}}},
+       .operands = {entry->second, window},
+       .results = {version}});
+  entry->second = {version, total.geometry};
+}
+
+void Recorder::overwrite(const Sighting& target, const Window& source) {
+  if (target.geometry.count() == 0) return;
+  const Window old = read(target);
+  const Origin origin = trace_->storage_of(old.version).origin;
+  if (origin == Origin::kUnknown) {
+    throw Refusal(
+        "it writes to a tensor that Kiln cannot trace back to an argument or to its state",
+        trace_->storage_of(old.version).number);
+  }
+  if (old.geometry.may_overlap_itself())
+    throw Refusal("it writes to a tensor that overlaps itself");
+  Version next = trace_->versions[old.version];
+  const bool is_whole = origin != Origin::kInput && old.geometry.count() == next.layout.count();
+  if (is_whole) next.layout = old.geometry;
+  next.varies = trace_->versions[source.version].varies || (next.varies && !is_whole);
+  next.step = static_cast<int>(trace_->steps.size());
+  const int version = find(target)->version = static_cast<int>(trace_->versions.size());
+  if (origin == Origin::kInput) written_inputs_[next.storage] = version;
+  written_.push_back(target.storage);
+  trace_->versions.push_back(std::move(next));
+  trace_->steps.push_back({.operands = {old, source}, .results = {version}});
+}
+
+void Recorder::mark_live(std::vector<int> versions) {
+  const auto enliven = [&](Step& step) {
+    if (std::exchange(step.is_live, true)) return;
+    for (const Window& operand : step.operands) versions.push_back(operand.version);
+  };
+  for (const int step : std::exchange(needed_steps_, {})) enliven(trace_->steps[step]);
+  while (!versions.empty()) {
+    const int version = versions.back();
+    versions.pop_back();
+    const Storage& storage = trace_->storage_of(version);
+    if (storage.origin == Origin::kUnknown) {
+      throw Refusal("it uses a tensor that Kiln cannot trace back to an argument or to its state",
+                    storage.number);
+    }
+    if (const int step = trace_->versions[version].step; step != kNone)
+      enliven(trace_->steps[step]);
+  }
+}
+
+void Recorder::finish_forward(const std::vector<Sighting>& results) {
+  Phase phase;
+  for (const Sighting& result : results) phase.results.push_back(read(result));
+  for (const auto& [storage, version] : std::exchange(written_inputs_, {}))
+    phase.writes.push_back({version});
+  finish(std::move(phase));
+}
+
+std::vector<int> Recorder::finish_backward() {
+  if (!written_inputs_.empty()) throw Refusal("its backward pass writes to an input");
+  Phase phase;
+  std::vector<int> numbers;
+  for (const auto& [number, gradient] : gradients_) {
+    numbers.push_back(number);
+    phase.results.push_back(gradient);
+  }
+  finish(std::move(phase));
+  return numbers;
+}
+
+void Recorder::finish(Phase phase) {
+  // Each reading has values of its own, so a write through one would not reach the others.
+  if (std::ranges::any_of(written_, [&](int64_t storage) { return records_[storage].size() > 1; }))
+    throw Refusal("it writes to memory that it also reads as another type");
+  std::vector<int> needed;
+  for (const auto* windows : {&phase.results, &phase.writes}) {
+    for (const Window& window : *windows) needed.push_back(window.version);
+  }
+  mark_live(std::move(needed));
+  phase.steps_end = static_cast<int>(trace_->steps.size());
+  phase.versions_end = static_cast<int>(trace_->versions.size());
+  trace_->phases.push_back(std::move(phase));
+}
+
+std::optional<int> Recorder::input_under(const Sighting& tensor) {
+  const Record* record = find(tensor);
+  if (record == nullptr) return std::nullopt;
+  const Storage& storage = trace_->storage_of(record->version);
+  return storage.origin == Origin::kInput ? std::optional(storage.number) : std::nullopt;
+}
+
+}  // namespace kiln::capture

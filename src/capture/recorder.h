@@ -1,0 +1,85 @@
+// Builds a trace from the ops that eager runs, resolving aliasing and mutation as it goes.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "capture/trace.h"
+
+namespace kiln::capture {
+
+// A tensor as eager had it.
+struct Sighting {
+  int64_t storage;  // an address, which must not be reused while the recorder lives
+  int reading;      // differs between two ways to read the same bytes: by dtype, or conjugated
+  DType dtype;
+  Device device;
+  Geometry geometry;
+  int64_t misalignment = 0;  // in elements, where kernels depend on it
+};
+
+struct Operation {
+  Call call;
+  std::vector<Sighting> operands;
+  std::vector<std::optional<Sighting>> results;
+  // The call gives one more result for each of these, which is then written over it.
+  std::vector<Sighting> targets;
+  bool shares_memory = false;
+  bool may_lower = true;
+  // An effect that may go if nothing uses its results.
+  bool is_optional = false;
+  // The sizes of its results may depend on data.
+  bool checks_sizes = false;
+  std::optional<int64_t> outcome;
+};
+
+class Recorder {
+ public:
+  const std::shared_ptr<Trace>& trace() const { return trace_; }
+
+  // Notes a tensor's storage, whose origin is unknown if it is new.
+  void meet(const Sighting& tensor) { read(tensor); }
+  // Whether the tensor is a window on a storage that has been met.
+  bool covers(const Sighting& tensor) { return find(tensor) != nullptr; }
+  void add_input(const Sighting& tensor, bool is_stable);
+  void add_outsider(const Sighting& tensor, Origin origin, int number);
+  // Returns whether later calls must check something about it.
+  bool add(Operation operation);
+
+  // Adds to the gradient that has this number.
+  void add_gradient(int number, const Sighting& part);
+  // Each ends a phase, and throws if something in it cannot be replayed. The backward's results are
+  // the gradients, whose numbers it returns.
+  void finish_forward(const std::vector<Sighting>& results);
+  std::vector<int> finish_backward();
+
+  // The first input on the tensor's storage, if there is one.
+  std::optional<int> input_under(const Sighting& tensor);
+  int strangers() const { return strangers_; }
+
+ private:
+  // One reading of a storage. Few have more than one.
+  struct Record {
+    int reading;
+    int version;
+    int64_t shift = 0;  // of offsets, so that a trace holds wherever an input starts
+  };
+
+  int new_storage(const Sighting& tensor, Origin origin, int number, int step, bool varies);
+  Record& remember(const Sighting& tensor, int version);
+  Record* find(const Sighting& tensor);
+  Window read(const Sighting& tensor);
+  void overwrite(const Sighting& target, const Window& source);
+  void mark_live(std::vector<int> versions);
+  void finish(Phase phase);
+
+  std::shared_ptr<Trace> trace_ = std::make_shared<Trace>();
+  std::unordered_map<int64_t, std::vector<Record>> records_;
+  std::map<int, int> written_inputs_;  // their last versions, by storage
+  std::map<int, Window> gradients_;
+  std::vector<int64_t> written_;
+  std::vector<int> needed_steps_;
+  int strangers_ = 0;
+};
+
+}  // namespace kiln::capture

@@ -1,0 +1,98 @@
+// One eager call as a list of steps on immutable values.
+//
+// Views leave no trace. An operand is a window on a version of a storage, and a write makes a new
+// version.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "base/dtype.h"
+#include "capture/geometry.h"
+#include "runtime/call.h"
+
+namespace kiln::capture {
+
+inline constexpr int kNone = -1;
+
+// Thrown for a call that cannot be replayed.
+class Refusal : public std::runtime_error {
+ public:
+  explicit Refusal(const std::string& why, int stranger = kNone)
+      : std::runtime_error(why), stranger_(stranger) {}
+  // The number of the storage of unknown origin, if that is the reason.
+  int stranger() const { return stranger_; }
+
+ private:
+  int stranger_;
+};
+
+enum class Origin : uint8_t {
+  kStep,
+  kInput,    // an argument, or part of the state
+  kLiteral,  // made from Python's numbers
+  kTangent,  // the gradient of a result
+  kUnknown,
+};
+
+struct Storage {
+  Origin origin;
+  int number;  // among those of its origin; for an input, that of the first on it
+  DType dtype;
+  Device device;
+  int first_version;
+};
+
+struct Version {
+  int storage;
+  Geometry layout;  // an input's is settled at import
+  int step = kNone;
+  bool varies = true;  // from call to call
+};
+
+struct Window {
+  int version = kNone;
+  Geometry geometry;
+};
+
+struct Input {
+  Window window;
+  bool is_stable;
+};
+
+struct Step {
+  // Without a name, it writes operand 1 over operand 0, and its result is that storage's next
+  // version.
+  Call call;
+  std::vector<Window> operands;  // which the call's tensor arguments number
+  std::vector<int> results;      // versions, or kNone
+  bool shares_memory = false;
+  bool may_lower = true;
+  bool is_live = false;
+  // The bits of the one number that it gave, which it must give again.
+  std::optional<int64_t> outcome;
+};
+
+// The forward call, or the backward pass that followed it.
+struct Phase {
+  int steps_end = 0;
+  int versions_end = 0;
+  std::vector<Window> results;
+  std::vector<Window> writes;  // the last version of each input storage that changed
+};
+
+struct Trace {
+  std::shared_ptr<sym::Context> context = std::make_shared<sym::Context>();
+  std::vector<Storage> storages;
+  std::vector<Version> versions;
+  std::vector<Input> inputs;
+  std::vector<Step> steps;
+  std::vector<Phase> phases;
+
+  const Storage& storage_of(int version) const { return storages[versions[version].storage]; }
+};
+
+// Equal for two traces exactly if their first `phases` phases do the same, given equal constants.
+std::string print(const Trace& trace, size_t phases);
+
+}  // namespace kiln::capture

@@ -1,0 +1,13 @@
+#include "passes/passes.h"
+
+namespace kiln::passes {
+
+void prepare(ir::Graph& graph) {
+  simplify(graph);
+  remove_dead_code(graph);
+  elide_copies(graph);
+  remove_dead_code(graph);
+  prepare_scatters(graph);
+}
+
+}  // namespace kiln::passes

@@ -1,0 +1,91 @@
+// A minimum cut between what only the forward can compute and what the backward reads. Capacities
+// are bytes of memory traffic, so a value that fuses into its readers is all but free to recompute.
+#include <algorithm>
+#include <ranges>
+
+#include "base/min_cut.h"
+#include "passes/split.h"
+
+namespace kiln::passes {
+namespace {
+
+using ir::Node;
+using ir::Prim;
+
+// What allocating and passing one more tensor is worth.
+constexpr int64_t kBytesPerTensor = 4096;
+constexpr int64_t kInstructionsPerByte = 16;
+
+int64_t count(const Node& node) { return element_count(&node)->hint; }
+int64_t bytes(const Node& node) { return count(node) * bytes_of(node.dtype); }
+
+// A size is a seed or a number that the forward read, which the backward does not have.
+bool can_recompute(const Node& node) {
+  switch (node.prim) {
+    case Prim::kIndex:
+      return !node.expr.uses(sym::Role::kSize);
+    case Prim::kConstant:
+    case Prim::kPointwise:
+    case Prim::kView:
+    case Prim::kConcat:
+    case Prim::kCopy:
+      return true;
+    default:
+      return false;
+  }
+}
+
+int64_t cost_to_recompute(const Node& node, bool goes_to_a_call) {
+  if (goes_to_a_call) return 2 * bytes(node) + kBytesPerTensor;
+  const int instructions = node.prim == Prim::kPointwise ? traits(node.op).cost : 0;
+  return count(node) * instructions / kInstructionsPerByte;
+}
+
+int64_t cost_to_save(const Node& node, bool takes_a_copy) {
+  if (node.prim == Prim::kInput && !takes_a_copy) return 0;
+  const bool is_written_anyway = node.strides || !can_recompute(node);
+  return bytes(node) * (is_written_anyway && !takes_a_copy ? 1 : 2) + kBytesPerTensor;
+}
+
+}  // namespace
+
+std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& unsaved) {
+  const auto& nodes = joint.nodes();
+  const int end =
+      (*std::ranges::find(nodes, Prim::kReturn, [](const auto& node) { return node->prim; }))->id;
+  // Vertex 2k is value k as computed, and 2k + 1 as read.
+  const int source = 2 * end;
+  const int sink = source + 1;
+  FlowNetwork network(sink + 1);
+  std::vector<bool> is_needed(end);
+  std::vector<bool> goes_to_a_call(end);
+  for (const auto& user : nodes | std::views::drop(end + 1)) {
+    for (const Node* operand : user->operands) {
+      if (operand->id >= end) continue;
+      if (!is_needed[operand->id])
+        network.connect(2 * operand->id + 1, sink, FlowNetwork::kUncuttable);
+      is_needed[operand->id] = true;
+      if (user->call) goes_to_a_call[operand->id] = true;
+    }
+  }
+  for (int id = end; id-- > 0;) {
+    if (!is_needed[id]) continue;
+    const Node& node = *nodes[id];
+    network.connect(2 * id, 2 * id + 1, cost_to_save(node, unsaved[id]));
+    if (!can_recompute(node)) {
+      network.connect(source, 2 * id, FlowNetwork::kUncuttable);
+      continue;
+    }
+    network.connect(source, 2 * id, cost_to_recompute(node, goes_to_a_call[id]));
+    for (const Node* operand : node.operands) {
+      is_needed[operand->id] = true;
+      network.connect(2 * operand->id + 1, 2 * id, FlowNetwork::kUncuttable);
+    }
+  }
+  const std::vector<bool> is_beyond = network.cut(source, sink);
+  std::vector<bool> saved(joint.size());
+  for (int id = 0; id < end; ++id) saved[id] = !is_beyond[2 * id] && is_beyond[2 * id + 1];
+  return saved;
+}
+
+}  // namespace kiln::passes

@@ -1,0 +1,205 @@
+#include "passes/split.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/build.h"
+#include "passes/passes.h"
+
+namespace kiln::passes {
+namespace {
+
+using ir::Node;
+using ir::Prim;
+using ir::Value;
+
+// Copies the nodes that one part needs into a graph of its own.
+class PartBuilder {
+ public:
+  // `saved` gives, by id, the position of each value that this part takes as an input; or -1.
+  PartBuilder(const ir::Graph& joint, std::vector<int> saved)
+      : joint_(joint),
+        saved_(std::move(saved)),
+        part_{std::make_unique<ir::Graph>(joint.shared_context())},
+        copies_(joint.size()),
+        is_visited_(joint.size()),
+        goes_to_a_call_(joint.size()) {}
+
+  // Adds the nodes of a phase, but for its return. What it takes from an earlier one is computed
+  // just before its first use.
+  template <typename Added>
+  void add_phase(int begin, int end, const Added& added) {
+    begin_ = begin;
+    for (int id = begin; id <= end; ++id) {
+      if (!node(id).call) continue;
+      for (const Node* operand : node(id).operands) goes_to_a_call_[operand->id] = true;
+    }
+    for (int id = begin; id <= end; ++id) {
+      add_missing_operands(node(id));
+      if (id == end) break;
+      add(node(id));
+      added(node(id), copies_[id]);
+    }
+  }
+
+  Part finish(const Node& end, const std::vector<Value>& extra_results) {
+    Node last = duplicate(end);
+    for (size_t k = 0; k < last.operands.size(); ++k) {
+      // A gradient must not be a saved value, which a second backward would read again.
+      Value& result = last.operands[k];
+      if (saved_[end.operands[k]->id] >= 0) result = ir::copy(result, result->strides, true);
+    }
+    for (const Value result : extra_results) {
+      last.call->arguments.push_back(
+          {.kind = Argument::Kind::kTensor, .number = static_cast<int>(last.operands.size())});
+      last.operands.push_back(result);
+    }
+    part_.graph->add(std::move(last));
+    remove_dead_code(*part_.graph);
+    return std::move(part_);
+  }
+
+ private:
+  const Node& node(int id) const { return *joint_.nodes()[id]; }
+
+  Node duplicate(const Node& original) {
+    Node copy = original.duplicate();
+    for (Value& operand : copy.operands) operand = copies_[operand->id];
+    part_.graph->set_origin(std::exchange(copy.origin, {}));
+    return copy;
+  }
+
+  void add_missing_operands(const Node& user) {
+    std::vector<int> missing;
+    const auto note_operands = [&](const Node& of) {
+      for (const Node* operand : of.operands) {
+        if (operand->id >= begin_ || is_visited_[operand->id]) continue;
+        is_visited_[operand->id] = true;
+        missing.push_back(operand->id);
+      }
+    };
+    note_operands(user);
+    // NOLINTNEXTLINE(modernize-loop-convert): the list grows
+    for (size_t k = 0; k < missing.size(); ++k) {
+      if (saved_[missing[k]] < 0) note_operands(node(missing[k]));
+    }
+    std::ranges::sort(missing);
+    for (const int id : missing) add(node(id));
+  }
+
+  Value add_input(Node input, int source) {
+    input.number = static_cast<int>(part_.sources.size());
+    part_.sources.push_back(source);
+    return part_.graph->add(std::move(input));
+  }
+
+  void add(const Node& original) {
+    Value& made = copies_[original.id];
+    const bool is_only_read_by_kernels = original.id < begin_ && !goes_to_a_call_[original.id];
+    if (saved_[original.id] >= 0) {
+      part_.graph->set_origin("");
+      made = add_input({.prim = Prim::kInput,
+                        .dtype = original.dtype,
+                        .device = original.device,
+                        .shape = original.shape,
+                        .unaligned = original.unaligned,
+                        .stable = original.stable,
+                        .strides = original.strides},
+                       ~saved_[original.id]);
+    } else if (original.prim == Prim::kInput) {
+      made = add_input(duplicate(original), original.number);
+    } else if (is_only_read_by_kernels && original.prim == Prim::kCopy) {
+      made = copies_[original.operands[0]->id];
+    } else {
+      made = part_.graph->add(duplicate(original));
+      if (is_only_read_by_kernels) made->strides.reset();
+    }
+  }
+
+  const ir::Graph& joint_;
+  std::vector<int> saved_;
+  Part part_;
+  int begin_ = 0;
+  // By id in the joint graph.
+  std::vector<Value> copies_;
+  std::vector<bool> is_visited_;
+  std::vector<bool> goes_to_a_call_;
+};
+
+std::vector<int> find_returns(const ir::Graph& graph) {
+  std::vector<int> returns;
+  for (const auto& node : graph.nodes()) {
+    if (node->prim == Prim::kReturn) returns.push_back(node->id);
+  }
+  return returns;
+}
+
+// Preparing replaces results, so they are followed by position.
+std::vector<bool> prepare_joint(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved) {
+  const Node& end = *joint.nodes()[find_returns(joint)[0]];
+  std::vector<bool> is_unsaved_result;
+  is_unsaved_result.reserve(end.operands.size());
+  for (const Node* result : end.operands) is_unsaved_result.push_back(unsaved.contains(result));
+  prepare(joint);
+  std::vector<bool> by_id(joint.size());
+  for (const auto& node : joint.nodes())
+    by_id[node->id] = node->prim == Prim::kInput && unsaved.contains(node.get());
+  for (size_t k = 0; k < end.operands.size(); ++k) {
+    if (is_unsaved_result[k]) by_id[end.operands[k]->id] = true;
+  }
+  return by_id;
+}
+
+std::vector<bool> find_read_inputs(const ir::Graph& graph) {
+  std::vector<bool> is_needed(graph.size());
+  std::vector<bool> is_read;
+  for (const auto& node : graph.nodes() | std::views::reverse) {
+    if (node->prim == Prim::kInput) is_read.push_back(is_needed[node->id]);
+    if (!is_needed[node->id] && !(node->call && !node->call->mutates)) continue;
+    for (const Node* operand : node->operands) is_needed[operand->id] = true;
+  }
+  std::reverse(is_read.begin(), is_read.end());
+  return is_read;
+}
+
+// A value that the caller may not change.
+Value private_copy(Value value) {
+  if (value->dtype != DType::kOpaque) return ir::copy(value, value->strides, true);
+  ir::Graph& graph = *value->graph;
+  const Argument operand{.kind = Argument::Kind::kTensor};
+  const Value call = graph.add({.prim = Prim::kCall,
+                                .operands = {value},
+                                .call = std::make_shared<Call>(Call{.name = "aten.clone.default",
+                                                                    .arguments = {operand, {}}})});
+  Node result = ir::derived(Prim::kResult, value, {call});
+  result.strides = value->strides;
+  return graph.add(std::move(result));
+}
+
+}  // namespace
+
+Split split(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved) {
+  const std::vector<bool> takes_a_copy = prepare_joint(joint, unsaved);
+  const std::vector<int> returns = find_returns(joint);
+  const std::vector<bool> is_saved = choose_saved(joint, takes_a_copy);
+  Split result{.is_read = find_read_inputs(joint)};
+  if (returns.size() > 1) assign_layouts(joint, is_saved);
+
+  std::vector<int> positions(joint.size(), -1);
+  std::vector<Value> saved;
+  PartBuilder forward(joint, positions);
+  forward.add_phase(0, returns[0], [&](const Node& original, Value made) {
+    if (!is_saved[original.id]) return;
+    positions[original.id] = static_cast<int>(saved.size());
+    saved.push_back(takes_a_copy[original.id] ? private_copy(made) : made);
+  });
+  result.parts.push_back(forward.finish(*joint.nodes()[returns[0]], saved));
+  for (size_t k = 1; k < returns.size(); ++k) {
+    PartBuilder backward(joint, positions);
+    backward.add_phase(returns[k - 1] + 1, returns[k], [](const Node&, Value) {});
+    result.parts.push_back(backward.finish(*joint.nodes()[returns[k]], {}));
+  }
+  return result;
+}
+
+}  // namespace kiln::passes

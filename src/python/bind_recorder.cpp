@@ -1,0 +1,252 @@
+// Describes the tensors and arguments of eager's ops to the recorder.
+#include "python/bind_recorder.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <unordered_set>
+
+#include "base/digest.h"
+#include "capture/import.h"
+#include "capture/recorder.h"
+#include "passes/split.h"
+#include "python/numbers.h"
+#include "python/tensors.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using capture::Refusal;
+using capture::Sighting;
+using Kind = Argument::Kind;
+
+bool is_sequence(nb::handle value) {
+  return nb::isinstance<nb::list>(value) || nb::isinstance<nb::tuple>(value);
+}
+
+// What the recorder needs to know of an op, whatever its arguments.
+struct OpTraits {
+  std::string name;
+  bool has_effect;
+  bool shares_memory;
+  bool may_lower;
+  bool checks_sizes;
+  bool is_optional;
+};
+
+class PythonRecorder {
+ public:
+  // `services` is the module kiln._host.
+  explicit PythonRecorder(const nb::object& services)
+      : api_(exchange_api(services.attr("DLPACK_API"))),
+        tensor_type_(services.attr("TENSOR_TYPES")[0]),
+        parameter_type_(services.attr("TENSOR_TYPES")[1]),
+        storage_address_(services.attr("storage_address")),
+        free_weak_reference_(services.attr("free_weak_reference")) {}
+  PythonRecorder(const PythonRecorder&) = delete;
+  PythonRecorder& operator=(const PythonRecorder&) = delete;
+  ~PythonRecorder() {
+    for (const int64_t address : pinned_)
+      Py_XDECREF(PyObject_CallFunction(free_weak_reference_.ptr(), "L", address));
+  }
+
+  // Whether the results are only windows on storages that are known.
+  bool are_views(nb::handle arguments, nb::handle results) {
+    for_each_tensor(arguments, [&](nb::handle tensor) { core.meet(see(tensor)); });
+    bool all = true;
+    for_each_tensor(results, [&](nb::handle tensor) { all = all && core.covers(see(tensor)); });
+    return all;
+  }
+
+  bool add(const OpTraits& op, nb::handle function, nb::handle arguments, nb::handle results,
+           nb::handle targets) {
+    capture::Operation operation{
+        .call = {.name = op.name, .function = constant(function), .has_effect = op.has_effect},
+        .shares_memory = op.shares_memory,
+        .may_lower = op.may_lower,
+        .is_optional = op.is_optional,
+        .checks_sizes = op.checks_sizes};
+    for (const nb::handle argument : arguments)
+      operation.call.arguments.push_back(convert(argument, operation.operands));
+    if (nb::isinstance<nb::int_>(results) || nb::isinstance<nb::float_>(results)) {
+      operation.outcome = bits_of(results);
+    } else if (!results.is_none()) {
+      add_results(results, operation);
+    }
+    for (const nb::handle target : targets) operation.targets.push_back(see(target));
+    return core.add(std::move(operation));
+  }
+
+  Sighting see(nb::handle tensor) {
+    const Sighting sighting = describe(tensor);
+    const nb::int_ id(reinterpret_cast<uintptr_t>(tensor.ptr()));
+    if (PyObject* is_stable = PyDict_GetItem(unmet.ptr(), id.ptr())) {
+      core.add_input(sighting, is_stable == Py_True);
+      inputs.append(tensor);
+      PyDict_DelItem(unmet.ptr(), id.ptr());
+    }
+    return sighting;
+  }
+
+  capture::Recorder core;
+  // The ids of the tensors that become inputs when they are first seen, and whether each is stable.
+  nb::dict unmet;
+  nb::list inputs;
+  nb::list constants;
+
+ private:
+  bool is_tensor(nb::handle value) const {
+    return PyType_IsSubtype(Py_TYPE(value.ptr()),
+                            reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+  }
+
+  template <typename Visitor>
+  void for_each_tensor(nb::handle value, const Visitor& visitor) const {
+    if (is_tensor(value)) return visitor(value);
+    if (!is_sequence(value)) return;
+    for (const nb::handle item : value) for_each_tensor(item, visitor);
+  }
+
+  Sighting describe(nb::handle tensor) {
+    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_))
+      throw Refusal(cat("it uses the tensor subclass ", nb::type_name(tensor.type()).c_str()));
+    const auto raw = try_to_describe(api_, tensor.ptr());
+    if (!raw || tensor.attr("is_neg")().is(Py_True))
+      throw Refusal("it uses a tensor that is not plain memory on a CPU or an NVIDIA GPU");
+    const TensorInfo info = tensor_info(*raw);
+    const auto address = nb::cast<int64_t>(storage_address_(tensor));
+    // A weak reference keeps the address from being reused, and lets the memory go.
+    if (pinned_.insert(address).second) tensor.attr("untyped_storage")().attr("_weak_ref")();
+    const bool is_conjugate =
+        raw->type.code == dlpack::TypeCode::kComplex && tensor.attr("is_conj")().is(Py_True);
+    const int64_t excess = info.device.is_cuda() ? reinterpret_cast<intptr_t>(info.data) % 16 : 0;
+    return {address,
+            static_cast<int>(raw->type.code) << 9 | raw->type.bits << 1 | (is_conjugate ? 1 : 0),
+            info.dtype,
+            info.device,
+            {{info.sizes.begin(), info.sizes.end()},
+             {info.strides.begin(), info.strides.end()},
+             nb::cast<int64_t>(tensor.attr("storage_offset")())},
+            excess * 8 / raw->type.bits};
+  }
+
+  int constant(nb::handle value) {
+    const auto [entry, is_new] = numbers_.try_emplace(value.ptr(), constants.size());
+    if (is_new) constants.append(value);
+    return entry->second;
+  }
+
+  Argument convert(nb::handle value, std::vector<Sighting>& operands) {
+    if (auto plain = plain_argument(*core.trace()->context, value)) return std::move(*plain);
+    if (is_tensor(value)) {
+      operands.push_back(see(value));
+      return {.kind = Kind::kTensor, .number = static_cast<int>(operands.size()) - 1};
+    }
+    if (!is_sequence(value)) return {.kind = Kind::kObject, .number = constant(value)};
+    Argument list{.kind = Kind::kList};
+    for (const nb::handle item : value) list.items.push_back(convert(item, operands));
+    return list;
+  }
+
+  void add_results(nb::handle value, capture::Operation& operation) {
+    if (is_sequence(value)) {
+      for (const nb::handle item : value) add_results(item, operation);
+    } else if (is_tensor(value)) {
+      operation.results.emplace_back(describe(value));
+    } else if (value.is_none() || operation.call.name.starts_with("aten._scaled_dot_product")) {
+      // The numbers that attention returns only repeat its operands' sizes.
+      operation.results.emplace_back();
+    } else {
+      throw Refusal(cat(operation.call.name, " returns a Python object that Kiln cannot check"));
+    }
+  }
+
+  const dlpack::ExchangeApi& api_;
+  nb::object tensor_type_;
+  nb::object parameter_type_;
+  nb::object storage_address_;
+  nb::object free_weak_reference_;
+  std::unordered_set<int64_t> pinned_;
+  std::unordered_map<PyObject*, int> numbers_;
+};
+
+// Gives the feeds, whether each is read, and for each part its graph and its sources.
+nb::tuple split_traces(aten::Importer& importer,
+                       const std::vector<std::pair<std::shared_ptr<capture::Trace>, int>>& traces) {
+  std::vector<capture::Recorded> recorded;
+  recorded.reserve(traces.size());
+  for (const auto& [trace, first_constant] : traces) recorded.push_back({trace, first_constant});
+  capture::Imported imported = capture::import_traces(recorded, importer);
+  passes::Split split = passes::split(importer.graph(), imported.unsaved);
+  nb::list parts;
+  for (passes::Part& part : split.parts)
+    parts.append(nb::make_tuple(std::shared_ptr<ir::Graph>(std::move(part.graph)), part.sources));
+  return nb::make_tuple(std::move(imported.feeds), split.is_read, parts);
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Refusal& refusal) {
+    const nb::object type = nb::module_::import_("kiln._errors").attr("Refusal");
+    PyErr_SetObject(type.ptr(), type(refusal.what(), refusal.stranger()).ptr());
+  }
+}
+
+}  // namespace
+
+void bind_recorder(nb::module_& module) {
+  using capture::Feed;
+  using capture::Origin;
+  nb::register_exception_translator(translate);
+  nb::enum_<Origin>(module, "Origin")
+      .value("INPUT", Origin::kInput)
+      .value("LITERAL", Origin::kLiteral)
+      .value("TANGENT", Origin::kTangent);
+  nb::class_<Feed>(module, "Feed")
+      .def_ro("origin", &Feed::origin)
+      .def_ro("trace", &Feed::trace)
+      .def_ro("number", &Feed::number)
+      .def_ro("span", &Feed::span)
+      .def_ro("is_written", &Feed::is_written)
+      .def_ro("reaches_outside", &Feed::reaches_outside);
+  nb::class_<OpTraits>(module, "OpTraits")
+      .def(nb::init<std::string, bool, bool, bool, bool, bool>(), "name"_a, "has_effect"_a = false,
+           "shares_memory"_a = false, "may_lower"_a = true, "checks_sizes"_a = false,
+           "is_optional"_a = false);
+  nb::class_<capture::Trace>(module, "Trace")
+      .def("digest", [](const capture::Trace& self, size_t phases) {
+        return digest(print(self, std::min(phases, self.phases.size())));
+      });
+  nb::class_<PythonRecorder>(module, "Recorder")
+      .def(nb::init<const nb::object&>())
+      .def_ro("unmet", &PythonRecorder::unmet)
+      .def_ro("inputs", &PythonRecorder::inputs)
+      .def_ro("constants", &PythonRecorder::constants)
+      .def_prop_ro("trace", [](PythonRecorder& self) { return self.core.trace(); })
+      .def_prop_ro("strangers", [](PythonRecorder& self) { return self.core.strangers(); })
+      .def("are_views", &PythonRecorder::are_views)
+      .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
+           "targets"_a)
+      .def("add_outsider",
+           [](PythonRecorder& self, nb::handle tensor, Origin origin, int number) {
+             self.core.add_outsider(self.see(tensor), origin, number);
+           })
+      .def("add_gradient", [](PythonRecorder& self, int number,
+                              nb::handle part) { self.core.add_gradient(number, self.see(part)); })
+      .def("finish_backward", [](PythonRecorder& self) { return self.core.finish_backward(); })
+      .def("input_under", [](PythonRecorder& self,
+                             nb::handle tensor) { return self.core.input_under(self.see(tensor)); })
+      .def("finish_forward", [](PythonRecorder& self, const nb::list& results) {
+        std::vector<Sighting> sightings;
+        for (const nb::handle result : results) sightings.push_back(self.see(result));
+        self.core.finish_forward(sightings);
+      });
+  module.def("split_traces", split_traces);
+}
+
+}  // namespace kiln::python
