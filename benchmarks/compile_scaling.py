@@ -5,8 +5,9 @@ import argparse
 import kiln
 import torch
 import torch.nn.functional as F
-from kiln._fx import GraphCompiler
+from kiln._fx import compile_graph
 from kiln._options import Options
+from kiln._programs import ProgramCompiler
 from results import own_stages
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -36,7 +37,7 @@ def count_ops(module: torch.fx.GraphModule) -> int:
 
 def time_stages(module: torch.fx.GraphModule) -> dict[str, float]:
     before = dict(kiln.stats()["compile_seconds"])
-    GraphCompiler(Options(cache=False))(module)
+    compile_graph(ProgramCompiler(Options(cache=False)), module)
     after = own_stages(kiln.stats()["compile_seconds"])
     return {stage: seconds - before.get(stage, 0.0) for stage, seconds in after.items()}
 

@@ -67,4 +67,9 @@ def main(rank, meeting_file):
         assert all(op.startswith("_c10d_functional.") for op in collectives), collectives
         assert bool(collectives) == (parallelize is tensor_parallel)
         print(parallelize.__name__)
+    before = kiln.stats()
+    expected, actual = (train(data_parallel, mesh, way) for way in (lambda m: m, kiln.compile))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+    counts = Counts.since(before)
+    assert (counts.compiled_runs, counts.eager_runs, counts.hand_overs) == (38, 1, {}), counts
     dist.destroy_process_group()

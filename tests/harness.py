@@ -13,6 +13,7 @@ import torch
 from emulator import toolchain
 from kiln import _native, _stats
 from kiln._backend import Backend
+from kiln._compile import Recipe
 from torch.utils._pytree import tree_leaves, tree_map
 
 MACHINES = ("cpu", "emulator", "cuda")
@@ -20,8 +21,7 @@ LIBRARY_OP = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 )
 
-_emulator = _native.Compiler(toolchain.build)
-_emulating_backend = Backend(_emulator)
+_emulator = _native.Compiler(toolchain.build, _stats.compiler)
 
 
 @dataclass
@@ -30,6 +30,7 @@ class Counts:
 
     programs: int
     compiled_runs: int
+    eager_runs: int
     kernel_steps: int
     kernels_compiled: int
     cache_hits: int
@@ -37,14 +38,19 @@ class Counts:
     graph_captures: int
     graph_replays: int
     fallbacks: Counter
+    hand_overs: Counter
 
     @staticmethod
     def since(before):
         now = kiln.stats()
-        gained = {
-            name: now[name] - before[name] for name in Counts.__annotations__ if name != "fallbacks"
-        }
-        return Counts(**gained, fallbacks=Counter(now["fallbacks"]) - Counter(before["fallbacks"]))
+        return Counts(
+            **{
+                name: Counter(now[name]) - Counter(before[name])
+                if kind is Counter
+                else now[name] - before[name]
+                for name, kind in Counts.__annotations__.items()
+            }
+        )
 
     def unexpected_fallbacks(self):
         return {name for name in self.fallbacks if not LIBRARY_OP.fullmatch(name)}
@@ -114,11 +120,22 @@ class Machine:
     def __init__(self, name):
         self.name = name
         self.device = "cuda" if name == "cuda" else "cpu"
-        self.backend = _emulating_backend if name == "emulator" else "kiln"
         self.compiler = _emulator if name == "emulator" else _stats.compiler
+        self.backend = Backend(_emulator) if name == "emulator" else "kiln"
+        # It sends even a static graph through AOTAutograd, and so compiles its first call.
+        self.tracing_backend = Backend(self.compiler, records=False)
 
     def compile(self, function, **options):
         return torch.compile(function, backend=self.backend, **({"fullgraph": True} | options))
+
+    def trace(self, function, **options):
+        return torch.compile(
+            function, backend=self.tracing_backend, **({"fullgraph": True} | options)
+        )
+
+    def capture(self, function, fullgraph=True, dynamic=None, **options):
+        """kiln.compile, for this machine."""
+        return Recipe(fullgraph, dynamic, "default", options, self.compiler).apply(function)
 
     def place(self, args):
         return tree_map(lambda value: duplicate(value, self.device), args)
@@ -127,12 +144,22 @@ class Machine:
         return self.check_calls(function, [args], **settings)
 
     def check_calls(
-        self, function, calls, *, kernels=None, fallbacks=(), dynamic=False, tolerance=None
+        self,
+        function,
+        calls,
+        *,
+        kernels=None,
+        fallbacks=(),
+        dynamic=False,
+        tolerance=None,
+        route="compile",
     ):
         """`fallbacks` are the ops that must go to PyTorch, besides products and convolutions."""
         before = kiln.stats()
-        compiled = self.compile(function, dynamic=dynamic)
+        compiled = getattr(self, route)(function, dynamic=dynamic)
         for args in calls:
+            if not dynamic and route != "trace":
+                observe(compiled, self.place(args))  # It is recorded.
             expected = observe(function, self.place(args))
             actual = observe(compiled, self.place(args))
             for exact in ("strides", "aliasing"):

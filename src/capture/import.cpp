@@ -86,13 +86,18 @@ class TraceImporter {
       return own;
     int64_t begin = own.offset;
     int64_t end = own.end();
-    for (const Geometry& window : windows) {
-      if (window.count() == 0) continue;
+    const auto cover = [&](const Geometry& window) {
+      if (window.count() == 0) return;
       begin = std::min(begin, window.offset);
       end = std::max(end, window.end());
+    };
+    for (const Input& input : trace().inputs) {
+      if (trace().versions[input.window.version].storage == storage) cover(input.window.geometry);
     }
+    const int64_t given = end - begin;
+    std::ranges::for_each(windows, cover);
     feed.span = {end - begin, begin - own.offset};
-    feed.reaches_outside = begin < own.offset || end > own.end();
+    feed.reaches_outside = end - begin > given;
     return {{end - begin}, {1}, begin};
   }
 

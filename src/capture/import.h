@@ -21,7 +21,7 @@ struct Feed {
   // If set, not the input itself but so many elements of its storage, starting so far after it.
   std::optional<std::pair<int64_t, int64_t>> span;
   bool is_written = false;
-  // Whether the program may reach parts of the storage that the input does not cover.
+  // Whether the program may reach parts of the storage that no input covers.
   bool reaches_outside = false;
 };
 

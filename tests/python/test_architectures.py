@@ -12,6 +12,7 @@ MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "topk", "sort", "histc", "group
 
 def observe(model, inputs, trains):
     torch.manual_seed(1)
+    model.zero_grad()
     with torch.set_grad_enabled(trains):
         result = model.train(trains)(**inputs)
     result = getattr(result, "last_hidden_state", result)
@@ -24,18 +25,25 @@ def observe(model, inputs, trains):
     return [result, *(torch.cat([x.flatten() for x in group]) for group in (gradients, buffers))]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        (name, route)
+        for k, name in enumerate(ARCHITECTURES)
+        for route in ("capture", ("compile", "trace")[k % 2])
+    ],
+)
 @torch._dynamo.config.patch(allow_rnn=True)
-def test_inference_and_training_match_eager(real_machine, name):
+def test_inference_and_training_match_eager(real_machine, name, route):
     model, inputs = ARCHITECTURES[name]()
     model, inputs = model.to(real_machine.device), real_machine.place(inputs)
-    compiled = real_machine.compile(copy.deepcopy(model), fullgraph=False)
+    compiled = getattr(real_machine, route)(copy.deepcopy(model), fullgraph=route == "capture")
     for trains in (False, True):
         before = kiln.stats()
-        for ours, eagers in zip(
-            *(observe(m, inputs, trains) for m in (compiled, model)), strict=True
-        ):
-            assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
+        for _ in range(3):
+            observed = (observe(m, inputs, trains) for m in (compiled, model))
+            for ours, eagers in zip(*observed, strict=True):
+                assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
         counts = Counts.since(before)
         assert counts.kernel_steps and counts.compiled_runs >= 1 + trains
         assert not [

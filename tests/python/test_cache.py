@@ -13,8 +13,9 @@ import torch
 from harness import Counts, randn
 from kiln import _native
 from kiln._backend import Backend
-from kiln._fx import GraphCompiler
+from kiln._fx import compile_graph
 from kiln._options import Options
+from kiln._programs import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 
@@ -39,7 +40,7 @@ def run(function=network, graph=None):
     """Compiles as a new process would, remembering nothing, and checks the result."""
     before = kiln.stats()
     graph = graph or trace(function)
-    [result] = GraphCompiler(Options(), _native.Compiler())(graph)([X])
+    [result] = compile_graph(ProgramCompiler(Options(), _native.Compiler()), graph)([X])
     torch.testing.assert_close(result, function(X))
     counts = Counts.since(before)
     return counts.kernels_compiled, counts.cache_hits
@@ -111,9 +112,11 @@ def test_default_folder(tmp_path, monkeypatch):
 
 
 def test_option_turns_it_off(folder):
-    torch.compile(network, backend=Backend(_native.Compiler()), options={"fx_graph_cache": False})(
-        X
-    )
+    torch.compile(
+        network,
+        backend=Backend(_native.Compiler(), records=False),
+        options={"fx_graph_cache": False},
+    )(X)
     assert not folder.exists()
 
 

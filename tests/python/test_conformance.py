@@ -1,12 +1,14 @@
 """PyTorch's own OpInfo database, against eager.
 
-    pytest tests/python/test_conformance.py --every-op -n auto -k "cpu]"    # or "cuda]"
+    pytest tests/python/test_conformance.py --every-op -n auto -k "cpu and capture"
 
-An entry runs in each of four dtypes, with static and with dynamic shapes, forward and backward,
-on a seeded choice of its samples, of which every other one is not contiguous. A sample that also
-fails with backend="aot_eager" is PyTorch's to fix, and does not count.
+An entry runs in each of four dtypes, forward and backward, on a seeded choice of its samples, of
+which every other one is not contiguous. The route `capture` is kiln.compile. The route `compile` is
+torch.compile, with static and with dynamic shapes; there a sample that also fails with
+backend="aot_eager" is PyTorch's to fix, and does not count.
 """
 
+import functools
 import itertools
 import random
 import warnings
@@ -86,15 +88,16 @@ class Batch:
         gradients = torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
         return [*results, *tensors, *(g.contiguous() for g in gradients)]
 
-    def mismatch(self, backend, dynamic):
-        """What is wrong under this back end, or None."""
+    def mismatch(self, compile_):
+        """What is wrong once the function has been compiled, or None."""
         function = self.function()
         expected = self.observe(function)
         torch.compiler.reset()
         try:
-            actual = self.observe(
-                torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
-            )
+            compiled, before = compile_(function), kiln.stats()
+            actual = self.observe(compiled)
+            if Counts.since(before).eager_runs:
+                actual = self.observe(compiled)
             assert len(actual) == len(expected)
             for k, (ours, eagers) in enumerate(zip(actual, expected, strict=True)):
                 compare(
@@ -155,31 +158,41 @@ def choose_samples(op, device, dtype, seed, count):
     return list(itertools.islice((s for s in varied if runs_eagerly(op, s)), count))
 
 
-def check_entry(op, machine, count):
+def check_entry(op, machine, route, count):
     """The failures that are Kiln's."""
-    for dtype, dynamic in itertools.product(DTYPES, (False, True)):
+    for dtype, dynamic in itertools.product(
+        DTYPES, (False, True) if route == "compile" else (False,)
+    ):
         if dtype not in op.supported_dtypes(machine.device):
             continue
         samples = choose_samples(
             op, machine.device, dtype, f"{dtype}{dynamic}", count // 2 if dynamic else count
         )
-        if not samples or not Batch(op, samples).mismatch(machine.backend, dynamic):
+        if route == "capture":
+            ours, theirs = functools.partial(machine.capture, fullgraph=False), lambda f: f
+        else:
+            ours, theirs = (
+                functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=True)
+                for backend in (machine.backend, "aot_eager")
+            )
+        if not samples or not Batch(op, samples).mismatch(ours):
             continue
         for sample in samples:
             single = Batch(op, [sample])
-            problem = single.mismatch(machine.backend, dynamic)
-            if problem and not single.mismatch("aot_eager", dynamic):
+            problem = single.mismatch(ours)
+            if problem and not single.mismatch(theirs):
                 yield f"{dtype} dynamic={dynamic} {sample.summary()}: {problem}"
 
 
+@pytest.mark.parametrize("route", ["compile", "capture"])
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_entry(real_machine, name, pytestconfig, monkeypatch):
+def test_entry(real_machine, name, route, pytestconfig, monkeypatch):
     # Dynamo cannot trace the seeding that entries which draw are wrapped in, and `observe` seeds.
     monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *args, **named: op(*args, **named))
     before = kiln.stats()
     with warnings.catch_warnings(action="ignore"):
         failures = list(
-            check_entry(ENTRIES[name], real_machine, pytestconfig.getoption("--samples"))
+            check_entry(ENTRIES[name], real_machine, route, pytestconfig.getoption("--samples"))
         )
     if failures and name in EXCEPTIONS:
         pytest.xfail(EXCEPTIONS[name])

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts
-from kiln import _capture, _host
+from kiln import _graph_memory, _host
 
 
 class Network(torch.nn.Module):
@@ -40,11 +40,11 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.fixture
-def models(gpu):
+@pytest.fixture(params=["trace", "capture"])
+def models(gpu, request):
     """A model, its compiled twin, and a function that gives what kiln.stats() has gained."""
     eager, before = Network().cuda(), kiln.stats()
-    return eager, gpu.compile(copy.deepcopy(eager)), lambda: Counts.since(before)
+    return eager, getattr(gpu, request.param)(copy.deepcopy(eager)), lambda: Counts.since(before)
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ def test_kept_results_and_new_input_addresses(models):
     assert_close([compiled(x) for x in inputs], [eager(x) for x in inputs])
     assert (
         counts().graph_segments == 1
-        and counts().graph_replays >= 26
+        and counts().graph_replays >= 25
         and counts().graph_captures <= 6
     )
 
@@ -202,7 +202,7 @@ def test_programs_share_scratch_and_free_it(gpu):
 
     def settle(function):
         compiled = gpu.compile(function)
-        for _ in range(3):
+        for _ in range(4):
             compiled(x)
         return reserved()
 
@@ -227,9 +227,9 @@ def test_graphs_can_be_turned_off(gpu, settings):
 def test_captured_backward_of_an_uncaptured_forward(gpu):
     """Outside a capture, attention puts its seed on the CPU, each time at another address."""
     eager, before = Network().cuda(), kiln.stats()
-    compiled = gpu.compile(copy.deepcopy(eager))
+    compiled = gpu.trace(copy.deepcopy(eager))
     inputs = [batch() for _ in range(12)]
-    with _capture._lock:  # as if another thread were capturing
+    with _graph_memory._lock:  # as if another thread were capturing
         losses = [compiled(x).square().sum() for x in inputs]
     for x, loss in zip(inputs, losses, strict=True):
         loss.backward(retain_graph=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, randn
-from kiln import _host, _importer
+from kiln import _host, _programs
 
 
 def philox(key, counter):
@@ -38,9 +38,9 @@ def test_reference_generator_gives_the_published_words():
 )
 def test_emulated_dropout_follows_the_documented_layout(monkeypatch, count, dtype, width):
     seed, offset, threads, reserved = 2**63 + 12345, 2**34 + 8, 512, []
-    monkeypatch.setattr(_importer, "resident_threads", lambda: {-1: threads})
+    monkeypatch.setattr(_programs, "_resident_threads", lambda: {-1: threads})
     monkeypatch.setattr(_host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
-    _, mask = Machine("emulator").compile(lambda x: torch.native_dropout(x, 0.25, True))(
+    _, mask = Machine("emulator").trace(lambda x: torch.native_dropout(x, 0.25, True))(
         randn(count, dtype=dtype)
     )
 
@@ -90,11 +90,12 @@ def test_each_replay_draws_afresh(gpu):
         torch.manual_seed(5)
         runs.append([function(x) for _ in range(8)] + [torch.rand(3, device="cuda")])
     torch.testing.assert_close(*runs)
-    assert Counts.since(before).graph_replays == 7
+    assert Counts.since(before).graph_replays == 6
 
 
-def test_draws_inside_the_users_capture(gpu):
-    compiled, x = gpu.compile(dropped), torch.ones(1000, device="cuda")
+@pytest.mark.parametrize("route", ["trace", "capture"])
+def test_draws_inside_the_users_capture(gpu, route):
+    compiled, x = getattr(gpu, route)(dropped), torch.ones(1000, device="cuda")
     compiled(x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

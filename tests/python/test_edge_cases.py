@@ -6,10 +6,6 @@ import torch
 from edge_cases import CASES
 from harness import Counts, observe, run_python
 
-IN_AOT_AUTOGRAD = {
-    "gappy_input_keeps_its_layout_after_mutation",
-    "unused_draw_still_advances_the_generator",
-}
 # These are about what eager does on the CPU, make CPU tensors, or would stop the GPU.
 CPU_ONLY = {
     "complex_constant_broadcast_is_real_only",
@@ -38,24 +34,24 @@ def pytorch_can_trace(name):
     return run_python(source).returncode == 0
 
 
+@pytest.mark.parametrize("route", ["compile", "capture"])
 @pytest.mark.parametrize("name", CASES)
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_edge_case(machine, name, request):
-    if name in IN_AOT_AUTOGRAD:
-        request.applymarker(pytest.mark.xfail(reason="AOTAutograd's graph is already wrong"))
-    if name in IN_SOME_RELEASES and not pytorch_can_trace(name):
+def test_edge_case(machine, name, route):
+    if route == "compile" and name in IN_SOME_RELEASES and not pytorch_can_trace(name):
         pytest.xfail("it fails with backend='aot_eager' too")
     if name in CPU_ONLY and machine.name == "cuda":
         pytest.skip("only for the CPU")
     build, raises_on_call = CASES[name]
     function, calls = build()
-    before = kiln.stats()
-    compiled = machine.compile(function, fullgraph=False)
-    for number, args in enumerate(calls):
-        if number == raises_on_call:
-            with pytest.raises(RuntimeError):
-                compiled(*machine.place(args))
-        else:
-            actual, expected = (observe(f, machine.place(args)) for f in (compiled, function))
-            torch.testing.assert_close(actual, expected, equal_nan=True)
+    compiled = getattr(machine, route)(function, fullgraph=False)
+    for _ in range(2):
+        before = kiln.stats()
+        for number, args in enumerate(calls):
+            if number == raises_on_call:
+                with pytest.raises((RuntimeError, IndexError)):
+                    compiled(*machine.place(args))
+            else:
+                actual, expected = (observe(f, machine.place(args)) for f in (compiled, function))
+                torch.testing.assert_close(actual, expected, equal_nan=True)
     assert Counts.since(before).compiled_runs >= len(calls) - (raises_on_call is not None)

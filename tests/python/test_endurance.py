@@ -21,11 +21,13 @@ def memory_in_use(device):
     return resident + (torch.cuda.memory_reserved() if device == "cuda" else 0)
 
 
-def test_sixteen_threads_call_200_times_each(real_machine):
-    compiled = real_machine.compile(block)
+@pytest.mark.parametrize("route", ["compile", "capture"])
+def test_sixteen_threads_call_200_times_each(real_machine, route):
+    compiled = getattr(real_machine, route)(block)
     weight, *inputs = real_machine.place([randn(48, 48) for _ in range(17)])
 
-    compiled(inputs[0], weight)  # Dynamo would compile once for every thread that it finds waiting
+    if route == "compile":
+        compiled(inputs[0], weight)  # Dynamo would compile for every thread that it finds waiting
 
     def work(x):
         expected = block(x, weight)
@@ -88,6 +90,7 @@ def test_ctrl_c_during_a_compile(tmp_path):
             compiled(torch.zeros(2))
         except KeyboardInterrupt:
             del os.environ["CC"]
+            compiled(torch.zeros(2))
             print(compiled(torch.zeros(2)).tolist(), __import__("kiln").stats()["compiled_runs"])
     """
     done = run_python(source, CC=str(interrupting))

@@ -18,7 +18,7 @@ INDEXING = {
 
 @pytest.mark.parametrize("op", INDEXING)
 def test_bad_index_names_the_op(op):
-    compiled, x = Machine("cpu").compile(INDEXING[op]), randn(5, 40)
+    compiled, x = Machine("cpu").trace(INDEXING[op]), randn(5, 40)
     for bad in (5, -6, 2**40, -(2**62)):
         with pytest.raises(IndexError, match=f"{op}.* out of range .* size 5"):
             compiled(x, torch.tensor([0, bad, 1]))
@@ -28,7 +28,7 @@ def test_bad_index_names_the_op(op):
 
 @pytest.mark.parametrize("op", INDEXING)
 def test_bad_index_stops_the_emulated_gpu(op):
-    compiled = Machine("emulator").compile(INDEXING[op])
+    compiled = Machine("emulator").trace(INDEXING[op])
     with pytest.raises(kiln.KilnError, match="stopped"):
         compiled(randn(5, 40), torch.tensor([0, 2**40, 1]))
 
@@ -39,7 +39,7 @@ def test_bad_index_writes_nothing_outside_its_tensor():
 
     guarded = torch.zeros(3, 4, 8)
     with pytest.raises(IndexError):
-        Machine("cpu").compile(put)(guarded[1], torch.tensor([1, 4, -5]))
+        Machine("cpu").trace(put)(guarded[1], torch.tensor([1, 4, -5]))
     assert not guarded[0].any() and not guarded[2].any()
 
 
@@ -47,7 +47,8 @@ def test_bad_index_on_a_gpu_is_a_device_assertion(gpu):
     done = run_python("""
         import torch
         look_up = torch.compile(lambda x, i: x[i] * 2, backend="kiln")
-        look_up(torch.ones(5, 4, device="cuda"), torch.tensor([1, 7], device="cuda"))
+        for row in (2, 7):
+            look_up(torch.ones(5, 4, device="cuda"), torch.tensor([1, row], device="cuda"))
         torch.cuda.synchronize()
     """)
     assert "device-side assert triggered" in done.stderr
@@ -55,13 +56,13 @@ def test_bad_index_on_a_gpu_is_a_device_assertion(gpu):
 
 
 def test_probability_out_of_range():
-    compiled = Machine("cpu").compile(F.binary_cross_entropy)
+    compiled = Machine("cpu").trace(F.binary_cross_entropy)
     with pytest.raises(RuntimeError, match=r"binary_cross_entropy.* outside the range"):
         compiled(torch.linspace(0, 1.01, 20), torch.ones(20))
 
 
 def test_integer_division_by_zero():
-    compiled = Machine("cpu").compile(lambda x, y: x // y)
+    compiled = Machine("cpu").trace(lambda x, y: x // y)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(torch.arange(20), torch.arange(20))
 
@@ -73,7 +74,7 @@ def test_broken_c_compiler_says_what_to_do(monkeypatch, compiler, message):
 
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(RuntimeError, match=f"{message}.* Install gcc or clang .* set CC"):
-        Machine("cpu").compile(function)(randn(8))
+        Machine("cpu").trace(function)(randn(8))
     monkeypatch.delenv("CC")
     torch.compiler.reset()
     Machine("cpu").check(function, randn(8), kernels=1)
@@ -81,13 +82,14 @@ def test_broken_c_compiler_says_what_to_do(monkeypatch, compiler, message):
 
 def test_unknown_option_suggests_the_nearest():
     with pytest.raises(RuntimeError, match="Did you mean 'cpp_wrapper'"):
-        Machine("cpu").compile(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))
+        Machine("cpu").trace(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))
 
 
 def test_back_end_is_found_without_an_import():
     done = run_python("""
         import sys, torch
-        assert torch.compile(lambda x: x + 1, backend="kiln")(torch.ones(2)).tolist() == [2, 2]
+        compiled = torch.compile(lambda x: x + 1, backend="kiln")
+        assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]
         print(sys.modules["kiln"].stats()["compiled_runs"])
     """)
     assert done.stdout.strip() == "1", done.stderr

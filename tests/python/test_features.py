@@ -64,7 +64,7 @@ def test_run_time_assertion(machine):
 
     machine.check_calls(first, [(randn(6), torch.tensor(n)) for n in (0, 1, 6)])
     with pytest.raises(RuntimeError, match="6"):
-        machine.compile(first)(*machine.place((randn(6), torch.tensor(7))))
+        machine.trace(first)(*machine.place((randn(6), torch.tensor(7))))
 
 
 @from_data
@@ -74,7 +74,7 @@ def test_slice_at_a_position_from_data(machine):
         return x.narrow(1, start, 2) * 2
 
     calls = [(randn(3, 6, grad=True), torch.tensor(start)) for start in (1, -3, 4)]
-    compiled = machine.compile(window)
+    compiled = machine.trace(window)
     for args in calls:
         torch.testing.assert_close(*(observe(f, machine.place(args)) for f in (compiled, window)))
 
@@ -150,7 +150,7 @@ def test_autocast(machine):
 def test_tensor_subclass(machine):
     before = kiln.stats()
     pair = TwoTensor(*machine.place((randn(4, 9), randn(4, 9))))
-    result = machine.compile(lambda x: (x * 2).softmax(1))(pair)
+    result = machine.trace(lambda x: (x * 2).softmax(1))(pair)
     torch.testing.assert_close(
         (result.a, result.b), ((pair.a * 2).softmax(1), (pair.b * 2).softmax(1))
     )
@@ -164,7 +164,7 @@ def test_graph_breaks(machine):
 
     before = kiln.stats()
     args = (randn(8, grad=True),)
-    actual = observe(machine.compile(function, fullgraph=False), machine.place(args))
+    actual = observe(machine.trace(function, fullgraph=False), machine.place(args))
     torch.testing.assert_close(actual, observe(function, machine.place(args)))
     assert Counts.since(before).compiled_runs == 4
 
@@ -194,7 +194,7 @@ def test_draws_come_in_eagers_order(machine):
         return F.dropout(early + x, 0.4) * late + torch.randint_like(x, 9)
 
     args = (randn(5, 12, grad=True),)
-    compiled = machine.compile(noisy)
+    compiled = machine.trace(noisy)
     torch.testing.assert_close(
         observe(compiled, machine.place(args)), observe(noisy, machine.place(args))
     )
@@ -208,7 +208,7 @@ def test_optimizer_step(real_machine, kind, foreach):
     extra = {} if kind is torch.optim.AdamW else {"momentum": 0.9}
     eager, ours = (kind(m.parameters(), lr=0.01, foreach=foreach, **extra) for m in models)
     before = kiln.stats()
-    step = real_machine.compile(lambda: ours.step(), fullgraph=False)
+    step = real_machine.trace(lambda: ours.step(), fullgraph=False)
     x = randn(4, 9).to(real_machine.device)
     for _ in range(4):
         for model in models:
@@ -226,7 +226,7 @@ def test_graph_on_two_devices(gpu):
         return (x * host.sum()).relu().cpu().exp() + host, x + host.cuda()
 
     x, host = randn(7).cuda(), randn(7)
-    compiled = gpu.compile(function)
+    compiled = gpu.trace(function)
     for _ in range(3):
         torch.testing.assert_close(compiled(x, host), function(x, host))
 
@@ -234,6 +234,6 @@ def test_graph_on_two_devices(gpu):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_gpu_that_is_not_the_current_one(gpu):
     x = torch.randn(8, 8, device="cuda:1")
-    compiled = gpu.compile(lambda y: (y @ y).softmax(1))
+    compiled = gpu.trace(lambda y: (y @ y).softmax(1))
     for _ in range(3):
         torch.testing.assert_close(compiled(x), (x @ x).softmax(1))

@@ -7,52 +7,63 @@ import torch
 from harness import Counts, observe, randn, run_python
 
 SCALAR_WAVE = """
-    import json, os, torch, founding, kiln
+    import functools, json, os, torch, founding, kiln
     angle = torch.tensor(0.5, device=os.environ["DEVICE"], requires_grad=True)
     options = json.loads(os.environ["OPTIONS"])
-    wave = torch.compile(founding.scalar_wave, backend="kiln", options=options)
-    result = wave(angle)
-    result.backward()
-    torch.testing.assert_close((result, angle.grad), (angle.sin(), angle.cos()))
+    through_dynamo = functools.partial(torch.compile, backend="kiln")
+    compile_ = kiln.compile if os.environ["ROUTE"] == "own" else through_dynamo
+    wave = compile_(founding.scalar_wave, options=options)
+    for _ in range(2):
+        angle.grad = None
+        result = wave(angle)
+        result.backward()
+        torch.testing.assert_close((result, angle.grad), (angle.sin(), angle.cos()))
     print(json.dumps(kiln.stats()))
 """
 
 
 def test_scalar_wave_from_a_warm_cache(real_machine, tmp_path):
-    def run(options):
+    def run(route, options):
         done = run_python(
-            SCALAR_WAVE, KILN_CACHE_DIR=str(tmp_path), DEVICE=real_machine.device, OPTIONS=options
+            SCALAR_WAVE,
+            KILN_CACHE_DIR=str(tmp_path),
+            DEVICE=real_machine.device,
+            ROUTE=route,
+            OPTIONS=options,
         )
         assert done.returncode == 0, done.stderr
         stats = json.loads(done.stdout)
         return stats["compiled_runs"], stats["kernels_compiled"], stats["cache_hits"]
 
-    assert run("{}") == (2, 2, 0)
-    assert run('{"cpp_wrapper": true}') == (2, 0, 2)
+    assert run("own", "{}") == (2, 2, 0)
+    for route in ("own", "dynamo"):
+        assert run(route, '{"cpp_wrapper": true}') == (2, 0, 2)
 
 
 def test_spectral(machine):
     model = founding.Spectral().to(machine.device)
     calls = [(randn(batch, 6),) for batch in (7, 40)]
-    machine.check_calls(
-        model, calls, dynamic=True, fallbacks=["aten._linalg_eigh.default"], tolerance=1e-4
-    )
+    settings = {"fallbacks": ["aten._linalg_eigh.default"], "tolerance": 1e-4}
+    machine.check_calls(model, calls, dynamic=True, **settings)
+    machine.check_calls(model, calls, route="capture", **settings)
 
 
-def test_slope_of_nested_staircase(machine):
-    machine.check(founding.slope_of_nested_staircase, randn(40), tolerance=1e-4)
+@pytest.mark.parametrize("route", ["compile", "trace", "capture"])
+def test_slope_of_nested_staircase(machine, route):
+    machine.check(founding.slope_of_nested_staircase, randn(40), tolerance=1e-4, route=route)
 
 
+@pytest.mark.parametrize("route", ["compile", "capture"])
 @pytest.mark.parametrize("functionalizes", [False, True])
-def test_checkpointed_dropout(machine, functionalizes):
+def test_checkpointed_dropout(machine, functionalizes, route):
     before = kiln.stats()
     args = randn(12, 8, grad=True), randn(8, 20, grad=True)
     expected = observe(founding.checkpointed_dropout, machine.place(args))
     with torch._functorch.config.patch(functionalize_rng_ops=functionalizes):
-        compiled = machine.compile(founding.checkpointed_dropout)
+        compiled = getattr(machine, route)(founding.checkpointed_dropout)
         for _ in range(3):
             torch.testing.assert_close(observe(compiled, machine.place(args)), expected)
-    assert Counts.since(before).compiled_runs == 6
+    assert Counts.since(before).compiled_runs == (6 if route == "compile" else 4)
 
 
 def train_routed(function, device):
@@ -83,4 +94,17 @@ def test_routed_loss(machine):
     counts = Counts.since(before)
     assert (counts.programs, counts.compiled_runs) == (2, 20)
     # Before the effect, between it and the size from data, after that, and in the backward.
+    assert counts.graph_segments == (4 if machine.name == "cuda" else 0)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+def test_routed_loss_is_handed_over(machine):
+    before = kiln.stats()
+    compiled = machine.capture(founding.routed_loss, fullgraph=False)
+    actual, expected = (train_routed(f, machine.device) for f in (compiled, founding.routed_loss))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    counts = Counts.since(before)
+    [reason] = counts.hand_overs
+    assert "founding.tally" in reason and "founding.py" in reason
+    assert counts.compiled_runs >= 14
     assert counts.graph_segments == (4 if machine.name == "cuda" else 0)

@@ -55,7 +55,7 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
     [(shapes, _)] = shapes_given_to(
-        "aten::mm", machine.compile(logits, options=UNCAPTURED), *machine.place(args)
+        "aten::mm", machine.trace(logits, options=UNCAPTURED), *machine.place(args)
     )
     assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
@@ -67,14 +67,14 @@ def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
 
     args = randn(2, 3, 14, 14), randn(8, 3, 3, 3) / 4, randn(4, 8, 3, 3) / 8
     calls = shapes_given_to(
-        "aten::convolution", machine.compile(network, options=UNCAPTURED), *machine.place(args)
+        "aten::convolution", machine.trace(network, options=UNCAPTURED), *machine.place(args)
     )
     assert [strides[0][1] for _, strides in calls] == [1, 1]
     machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
 
 
 def test_kernels_run_on_the_current_stream(gpu):
-    compiled = gpu.compile(lambda x: x + 1)
+    compiled = gpu.trace(lambda x: x + 1)
     x = torch.zeros(1000, device="cuda")
     compiled(x)
     torch.cuda.synchronize()

@@ -4,12 +4,17 @@ import dataclasses
 import kiln
 import pytest
 from harness import Counts
-from random_programs.check import report, shrink, through_dynamo, through_tracing
+from random_programs.check import report, shrink, through_capture, through_dynamo, through_tracing
 from random_programs.generate import generate
 
 
 @pytest.mark.parametrize(
-    ("route", "seeds"), [(through_dynamo, range(15)), (through_tracing, range(15, 50))]
+    ("route", "seeds"),
+    [
+        (through_dynamo, range(15)),
+        (through_tracing, range(15, 40)),
+        (through_capture, range(40, 70)),
+    ],
 )
 def test_random_programs_match_eager(machine, route, seeds):
     before = kiln.stats()

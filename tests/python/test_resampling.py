@@ -3,8 +3,9 @@
 import pytest
 import torch
 from harness import randn
-from kiln._fx import GraphCompiler
+from kiln._fx import compile_graph
 from kiln._options import Options
+from kiln._programs import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 aten = torch.ops.aten
@@ -26,6 +27,8 @@ def test_resampling(machine, name, before, after, settings):
         return [forward(x, after, *settings), backward(gradient, after, [2, 3, *before], *settings)]
 
     args = machine.place([randn(2, 3, *before), randn(2, 3, *after)])
-    compiled = GraphCompiler(Options(), machine.compiler)(make_fx(both_ways)(*args))
+    compiled = compile_graph(
+        ProgramCompiler(Options(), machine.compiler), make_fx(both_ways)(*args)
+    )
     assert all(is_kernel for _, is_kernel in compiled.program.steps())
     torch.testing.assert_close(compiled(list(args)), both_ways(*args))

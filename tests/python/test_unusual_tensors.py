@@ -35,7 +35,7 @@ CASES = {
 def test_matches_eager(name):
     function, make_arguments = CASES[name]
     before, outcomes = kiln.stats(), []
-    for version in (Machine("cpu").compile(function), function):
+    for version in (Machine("cpu").trace(function), function):
         torch.manual_seed(0)
         arguments = make_arguments()
         outcomes.append((version(*arguments), arguments))
@@ -52,7 +52,7 @@ def test_inference_mode():
 
 
 def test_meta_tensors():
-    result = Machine("cpu").compile(lambda x: (x @ x.T).relu())(torch.empty(3, 5, device="meta"))
+    result = Machine("cpu").trace(lambda x: (x @ x.T).relu())(torch.empty(3, 5, device="meta"))
     assert (result.device.type, result.shape) == ("meta", (3, 3))
 
 
@@ -60,6 +60,6 @@ def test_writing_an_input_advances_its_version():
     x = randn(4, grad=True) * 1
     square = x * x
     with torch.no_grad():
-        Machine("cpu").compile(lambda y: y.add_(1))(x)
+        Machine("cpu").trace(lambda y: y.add_(1))(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         square.sum().backward()

@@ -4,10 +4,12 @@ import dataclasses
 import re
 import warnings
 
+import kiln
 import torch
 from harness import duplicate
-from kiln._fx import GraphCompiler
+from kiln._fx import compile_graph
 from kiln._options import Options
+from kiln._programs import ProgramCompiler
 from random_programs.generate import SIZES, names_in
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -43,7 +45,30 @@ def through_dynamo(program, machine):
         torch.compile(program.function(), backend=backend, dynamic=program.dynamic, fullgraph=True)
         for backend in (machine.backend, "aot_eager")
     )
-    return ours, theirs, lambda arguments: True
+    return second_call(ours, machine), theirs, lambda arguments: True
+
+
+def through_capture(program, machine):
+    """Eager itself is the only peer, so every failure is Kiln's."""
+    compiled = machine.capture(program.function(), cache=False)
+
+    def ours(*arguments):
+        before = kiln.stats()["compiled_runs"]
+        results = second_call(compiled, machine)(*arguments)
+        assert kiln.stats()["compiled_runs"] > before, "it was not compiled"
+        return results
+
+    return ours, program.function(), lambda arguments: True
+
+
+def second_call(compiled, machine):
+    """The first one may be recorded."""
+
+    def call(*arguments):
+        compiled(*machine.place(arguments))
+        return compiled(*arguments)
+
+    return call
 
 
 @shapes_config.patch(use_duck_shape=False)
@@ -58,7 +83,9 @@ def through_tracing(program, machine):
 
     def ours(*arguments):
         if not compiled:
-            compiled.append(GraphCompiler(Options(cache=False), machine.compiler)(graph))
+            compiled.append(
+                compile_graph(ProgramCompiler(Options(cache=False), machine.compiler), graph)
+            )
         return compiled[0](list(arguments))
 
     def serves(arguments):

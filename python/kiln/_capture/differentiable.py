@@ -73,6 +73,9 @@ class _Compiled(torch.autograd.Function):
             computed = _run_again(call, tangents, wanted).items()  # type: ignore[assignment]
         for k, gradient in computed:
             gradients[2 + k] = gradient
+        for k, position in enumerate(call.variant.interface.differentiable_inputs):
+            if gradients[2 + k] is None:
+                eager.spare_hooks_none(call.picked[position])
         if not eager.keeps_graph():
             ctx.served |= given
             if len(ctx.served) == len(tangents):
@@ -166,6 +169,7 @@ def _run_again(
         inputs = [call.picked[k] for k in interface.differentiable_inputs]
         given = [k for k, tangent in enumerate(tangents) if tangent is not None]
         gradients = recording.backward.diverted = {}
+
         with eager.without_hooks(inputs):
             if chosen := [x for k, x in enumerate(inputs) if wanted is None or k in wanted]:
                 torch.autograd.grad(

@@ -96,7 +96,6 @@ _EXCEPTIONS = {
             "replay",
             "retain_grad",
             "seed",
-            "set_eval_frame",
             "set_offset",
             "set_state",
             "untyped_storage",

@@ -84,7 +84,7 @@ def _undisturbed() -> Iterator[None]:
 
 
 class Recording:
-    """After `run`, either `complaint` says why the call cannot be replayed, or `seal` may follow."""
+    """After `run`, `complaint` says why the call cannot be replayed, or else `seal` follows."""
 
     def __init__(
         self, subject: Subject, arguments: _native.Arguments, earlier: State | None

@@ -6,6 +6,7 @@ thread's modes after each node, so nothing outside the region is recorded.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +83,22 @@ class Region:
                     crossings.append((slot, positions[id(tensor)]))
                 elif edge[0] is not None:
                     pending.append(edge[0])
+        self.reached_by = self._find_reach(results)
+
+    def _find_reach(self, results: Sequence[torch.Tensor]) -> list[int]:
+        """For each input, a bit for each result whose gradient can flow to it."""
+        if len(results) < 2:
+            return [1] * len(self.inputs)
+        bits: defaultdict[Any, int] = defaultdict(int)
+        for k, result in enumerate(results):
+            bits[result.grad_fn] |= 1 << k
+        reached_by = [0] * len(self.inputs)
+        for node in sorted(self.nodes, key=eager.sequence_number, reverse=True):
+            for other, _ in node.next_functions:
+                bits[other] |= bits[node]
+            for _, position in self.nodes[node]:
+                reached_by[position] |= bits[node]
+        return reached_by
 
 
 class _Tap(torch.autograd.Function):
@@ -109,7 +126,7 @@ class BackwardRecording:
         self.diverted: dict[int, torch.Tensor] | None = None
         self._task: int | None = None  # while recording
         self._given: set[int] = set()
-        self._input_nodes = region.input_nodes
+        self._input_nodes, self._reached_by = region.input_nodes, region.reached_by
         for node, crossings in region.nodes.items():
             node.register_prehook(self._enter)
             if crossings:
@@ -178,6 +195,15 @@ class BackwardRecording:
         if self.tape.has_checks:
             self.tape.refuse(Refusal("its backward pass depends on a tensor's data"))
         inputs = self.tape.tell(self.tape.recorder.finish_backward)
+        if pattern.wanted is not None:
+            # Autograd does not say whether it wanted those that it could not reach.
+            given = sum(1 << k for k in self._given)
+            wanted = pattern.wanted | {
+                k for k, bits in enumerate(self._reached_by) if not bits & given
+            }
+            pattern = pattern._replace(
+                wanted=wanted if len(wanted) < len(self._reached_by) else None
+            )
         self.on_finish(pattern._replace(given=frozenset(self._given)), inputs or [])
 
 

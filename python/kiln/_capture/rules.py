@@ -4,8 +4,8 @@ import collections
 import contextvars
 import dataclasses
 import enum
-import inspect
 import functools
+import inspect
 import logging
 import operator
 import struct
@@ -167,9 +167,11 @@ def slot_values(slots: list[Any], instance: Any) -> tuple[Any, ...]:
 
 
 def _slot_words(cls: type) -> tuple[int, ...]:
-    """Slots follow the native base's own fields, among pointers to a dict and to weak references."""
+    """Slots follow the native base's fields, among pointers to a dict and weak references."""
     offsets = range(native_base(cls).__basicsize__, cls.__basicsize__, _WORD)
-    return tuple(at // _WORD for at in offsets if at not in (cls.__dictoffset__, cls.__weakrefoffset__))
+    return tuple(
+        at // _WORD for at in offsets if at not in (cls.__dictoffset__, cls.__weakrefoffset__)
+    )
 
 
 def _native_rule(cls: type) -> Rule:

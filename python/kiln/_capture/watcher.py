@@ -71,6 +71,8 @@ class Watcher:
             return _native.Profiler.KNOWN if file == _SKIPPED else _native.Profiler.MUTED
         if not self._is_looking():
             return _native.Profiler.ASK_AGAIN
+        if eager.enters_dynamo(code):
+            self._tape.refuse(Refusal("it calls a function that torch.compile has compiled"))
         self.runs_backward |= code is torch.autograd.backward.__code__
         try:
             with self._tape.paused():

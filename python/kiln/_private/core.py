@@ -8,7 +8,7 @@ import torch
 from torch.utils import _python_dispatch, _pytree
 
 OpOverload = torch._ops.OpOverload
-Operator = torch._ops.OperatorBase | torch._ops.OpOverloadPacket
+Operator = torch._ops.OperatorBase | torch._ops.OpOverloadPacket | torch.library.CustomOpDef
 storage_address = torch._C._storage_id
 free_weak_reference = torch.UntypedStorage._free_weak_ref
 flatten = _pytree.tree_flatten

@@ -87,6 +87,10 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+def enters_dynamo(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:
     marks = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
     return any(vars(tensor).get(mark) for mark in marks)
@@ -115,6 +119,20 @@ def without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     finally:
         for hooks, items in saved:
             hooks.update(items)
+
+
+def spare_hooks_none(tensor: torch.Tensor) -> None:
+    """For the rest of this backward pass. Autograd would call them though no gradient arrives."""
+    hooks: Any = tensor._backward_hooks
+    if not hooks:
+        return
+    originals = dict(hooks)
+    for key, hook in originals.items():
+        hooks[key] = lambda gradient, hook=hook: None if gradient is None else hook(gradient)
+    wrapped = dict(hooks)
+    after_backward(
+        lambda: hooks.update({k: v for k, v in originals.items() if hooks.get(k) is wrapped[k]})
+    )
 
 
 def sequence_number(node: Node) -> int:

@@ -6,8 +6,6 @@
 namespace kiln::python::guards {
 namespace {
 
-
-
 // A getter makes its numbers and bytes anew on each call.
 bool is_same(PyObject* a, PyObject* b) {
   if (a == b) return true;
@@ -35,6 +33,13 @@ void Stamps::add_type(PyObject* object) {
 }
 
 void Stamps::add_attributes(PyObject* object, PyObject* dict) {
+  // Where the interpreter manages an object's dict, the pointer comes before the object.
+  constexpr unsigned long kHasManagedDict = 1 << 4;
+  constexpr int kManagedDict = -3;
+  const bool is_managed = (PyType_GetFlags(Py_TYPE(object)) & kHasManagedDict) != 0;
+  if (is_managed && types_.fields().dict_version != 0 &&
+      follow(words(object), kManagedDict) == words(dict))
+    return add_field(object, kManagedDict);
   attributes_.emplace_back(object, dict);
 }
 
@@ -97,7 +102,8 @@ bool Stamps::has_items(const Range& list) const {
 bool Stamps::have_tokens(const Tensors& tensors) const {
   Tokens now;
   now.reserve(tensors.tokens.size());
-  return std::ranges::all_of(tensors.objects, [&](PyObject* t) { return types_.describe(t, now); }) &&
+  return std::ranges::all_of(tensors.objects,
+                             [&](PyObject* t) { return types_.describe(t, now); }) &&
          now == tensors.tokens;
 }
 
@@ -110,15 +116,17 @@ bool Stamps::read_tensors() {
   for (PyObject* tensor : readable_.objects) {
     const intptr_t* impl = follow(words(tensor), fields.tensor_impl);
     const intptr_t* autograd = follow(impl, fields.impl_autograd);
-    const std::array<intptr_t, 2> tracking{autograd != nullptr ? autograd[fields.autograd_flags] : 0,
-                                           autograd != nullptr ? autograd[fields.autograd_grad_fn] : 0};
-    for (const auto part : {std::span(impl + Fields::kImplBegin, count), std::span<const intptr_t>(tracking)}) {
+    const std::array<intptr_t, 2> tracking{
+        autograd != nullptr ? autograd[fields.autograd_flags] : 0,
+        autograd != nullptr ? autograd[fields.autograd_grad_fn] : 0};
+    for (const auto part :
+         {std::span(impl + Fields::kImplBegin, count), std::span<const intptr_t>(tracking)}) {
       is_current = is_current && std::equal(part.begin(), part.end(), next);
- if (!is_current) std::ranges::copy(part, next);
+      if (!is_current) std::ranges::copy(part, next);
       next += part.size();
     }
   }
- return is_current;
+  return is_current;
 }
 
 bool Stamps::hold() {
