@@ -8,9 +8,11 @@ import argparse
 import ctypes
 import fcntl
 import gc
+import os
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -49,6 +51,16 @@ def kiln_stats() -> dict[str, Any]:
     return dict(kiln.stats())
 
 
+def compile_with(compiler: str, forward: Forward) -> Forward:
+    if compiler == "kiln":
+        import kiln
+
+        return kiln.compile(forward)
+    if compiler == results.GRAPHS:
+        return torch.compile(forward, mode=compiler)
+    return torch.compile(forward, backend="kiln" if compiler == results.BACKEND else compiler)
+
+
 class Bench:
     """A workload under eager and the compilers started so far, and the figures taken of each."""
 
@@ -67,7 +79,8 @@ class Bench:
             with torch.no_grad():
                 return forward(*self.work.inputs)
         self.work.model.zero_grad()
-        loss = forward(*self.work.inputs)
+        result = forward(*self.work.inputs)
+        loss: torch.Tensor = getattr(result, "loss", result)
         loss.backward()
         return loss
 
@@ -87,13 +100,12 @@ class Bench:
         """Compiles, and returns what the first four calls cost beyond four settled ones."""
         self.synchronize()
         began = time.perf_counter()
-        settings = {"mode": compiler} if compiler == results.GRAPHS else {"backend": compiler}
-        self.forwards[compiler] = torch.compile(self.work.forward, **settings)
+        self.forwards[compiler] = compile_with(compiler, self.work.forward)
         self.seconds(compiler, 4)
         first_calls = time.perf_counter() - began
         return first_calls - 4 * min(self.seconds(compiler, 1) for _ in range(2))
 
-    def record_peak_memory(self, runner: str) -> None:
+    def record_peak_memory(self, runner: str, key: str = "peak_mib") -> None:
         self.work.model.zero_grad()
         gc.collect()
         if self.cuda:
@@ -108,7 +120,7 @@ class Bench:
             Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
             self.step(runner)
             peak_bytes = int(proc_field("/proc/self/status", "VmHWM").split()[0]) * 1024
-        self.figures[runner]["peak_mib"] = peak_bytes / 2**20
+        self.figures[runner][key] = peak_bytes / 2**20
 
     def outcome(self, runner: str) -> torch.Tensor:
         """The gradients in training, and otherwise the result."""
@@ -145,12 +157,25 @@ class Bench:
 def run_stage(bench: Bench, stage: str, lock: int) -> None:
     kiln, inductor = bench.figures["kiln"], bench.figures["inductor"]
     if stage == "kiln_cold":
+        slow = {"torch._dynamo", "torch._inductor"}.difference(sys.modules)
         kiln.update(cold_s=bench.start("kiln"), stats=kiln_stats())
+        kiln.update(imported=sorted(slow.intersection(sys.modules)))
+    elif stage == "backend_cold":
+        os.environ["KILN_CACHE_DIR"] += "_of_the_backend"
+        bench.figures[results.BACKEND].update(
+            cold_s=bench.start(results.BACKEND), stats=kiln_stats()
+        )
+        bench.record_peak_memory(results.BACKEND)
     elif stage == "inductor_cold":
         inductor.update(cold_s=bench.start("inductor"))
     elif stage == "inductor_warm":
         inductor.update(warm_s=bench.start("inductor"))
         bench.record_peak_memory("inductor")
+    elif stage == "whole_output" and bench.work.whole_output:
+        bench.forwards["eager"] = bench.work.forward = bench.work.whole_output
+        bench.record_peak_memory("eager", "whole_peak_mib")
+        bench.start("kiln")
+        bench.record_peak_memory("kiln", "whole_peak_mib")
     elif stage == "graphs_memory":
         bench.start(results.GRAPHS)
         bench.record_peak_memory(results.GRAPHS)
@@ -161,14 +186,15 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
         else:
             kiln.update(warm_s=bench.start("kiln"), warm_stats=kiln_stats())
         bench.record_peak_memory("kiln")
+        kiln.update(settled_stats=kiln_stats())
         if stage == "race":
+            bench.start(results.BACKEND)
             bench.start("inductor")
             if bench.cuda:
                 bench.start(results.GRAPHS)
         bench.record_errors()
         fcntl.flock(lock, fcntl.LOCK_EX)
         bench.record_run_times()
-        kiln.update(final_stats=kiln_stats())
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from results import GRAPHS, Result, own_stages
+from results import BACKEND, GRAPHS, Result, own_stages
 
 ALLOWED_FALLBACK = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|mv|addmv|dot|matmul|linear|_?convolution"
@@ -28,9 +28,9 @@ def figure(runner: str, key: str) -> Value:
     return lambda result: result.figures[runner].get(key)
 
 
-def gain_over(peer: str, key: str) -> Value:
+def gain_over(peer: str, key: str, runner: str = "kiln") -> Value:
     def ratio(result: Result) -> float | None:
-        theirs, ours = figure(peer, key)(result), figure("kiln", key)(result)
+        theirs, ours = figure(peer, key)(result), figure(runner, key)(result)
         return theirs / ours if theirs and ours else None
 
     return ratio
@@ -46,24 +46,33 @@ TABLES = {
         Column("Eager ms", figure("eager", "ms"), "{:.2f}"),
         Column("Inductor ms", figure("inductor", "ms"), "{:.2f}"),
         Column("With reduce-overhead ms", figure(GRAPHS, "ms"), "{:.2f}"),
+        Column("Back end ms", figure(BACKEND, "ms"), "{:.2f}"),
         Column("Kiln ms", figure("kiln", "ms"), "{:.2f}"),
         Column("Speed-up over eager", gain_over("eager", "ms"), "{:.2f}x"),
         Column("Speed-up over Inductor", gain_over("inductor", "ms"), "{:.2f}x"),
         Column("Over reduce-overhead", gain_over(GRAPHS, "ms"), "{:.2f}x"),
     ],
-    "Start-up": [
-        Column("Inductor cold s", figure("inductor", "cold_s"), "{:.1f}"),
-        Column("Kiln cold s", figure("kiln", "cold_s"), "{:.1f}"),
-        Column("Cold speed-up", gain_over("inductor", "cold_s"), "{:.2f}x"),
+    "Cold start": [
+        Column("Inductor s", figure("inductor", "cold_s"), "{:.1f}"),
+        Column("Back end s", figure(BACKEND, "cold_s"), "{:.1f}"),
+        Column("Kiln s", figure("kiln", "cold_s"), "{:.2f}"),
         Column("Kiln's own stages s", own_compile_seconds, "{:.3f}"),
-        Column("Inductor warm s", figure("inductor", "warm_s"), "{:.1f}"),
-        Column("Kiln warm s", figure("kiln", "warm_s"), "{:.1f}"),
+        Column("Back end's speed-up", gain_over("inductor", "cold_s", BACKEND), "{:.1f}x"),
+        Column("Kiln's speed-up", gain_over("inductor", "cold_s"), "{:.1f}x"),
+    ],
+    "Warm start": [
+        Column("Inductor s", figure("inductor", "warm_s"), "{:.1f}"),
+        Column("Kiln s", figure("kiln", "warm_s"), "{:.2f}"),
+        Column("Kiln's speed-up", gain_over("inductor", "warm_s"), "{:.1f}x"),
     ],
     "Peak memory and error": [
         Column("Eager MiB", figure("eager", "peak_mib"), "{:.0f}"),
         Column("Inductor MiB", figure("inductor", "peak_mib"), "{:.0f}"),
         Column("With reduce-overhead MiB", figure(GRAPHS, "peak_mib"), "{:.0f}"),
+        Column("Back end MiB", figure(BACKEND, "peak_mib"), "{:.0f}"),
         Column("Kiln MiB", figure("kiln", "peak_mib"), "{:.0f}"),
+        Column("Whole output: eager MiB", figure("eager", "whole_peak_mib"), "{:.0f}"),
+        Column("Whole output: Kiln MiB", figure("kiln", "whole_peak_mib"), "{:.0f}"),
         Column("Inductor error", figure("inductor", "error"), "{:.1e}", has_mean=False),
         Column("Kiln error", figure("kiln", "error"), "{:.1e}", has_mean=False),
     ],
@@ -123,6 +132,10 @@ def problems(result: Result) -> list[str]:
         found.append(f"a second process compiled {rebuilt} kernels")
     if not kiln["stats"]["compiled_runs"]:
         found.append("Kiln ran nothing compiled")
+    if (eager_runs := kiln["settled_stats"]["eager_runs"]) > 2:
+        found.append(f"{eager_runs} calls ran eagerly")
+    found += [f"it was handed over, since {reason}" for reason in kiln["stats"]["hand_overs"]]
+    found += [f"Kiln imported {module}" for module in kiln.get("imported", ())]
     for op, count in kiln["stats"]["fallbacks"].items():
         if not ALLOWED_FALLBACK.fullmatch(op):
             found.append(f"{op} falls back to PyTorch in {count} steps")

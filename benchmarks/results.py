@@ -6,10 +6,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 GRAPHS = "reduce-overhead"  # Inductor with CUDA graphs
-RUNNERS = ("eager", "inductor", GRAPHS, "kiln")
+BACKEND = "backend"  # torch.compile(backend="kiln"); "kiln" is kiln.compile
+RUNNERS = ("eager", "inductor", GRAPHS, BACKEND, "kiln")
 
 # A workload's processes, in order. The race starts Kiln first, which gives Kiln's warm start.
-STAGES = ("kiln_cold", "inductor_cold", "inductor_warm", "graphs_memory", "race")
+STAGES = (
+    "kiln_cold",
+    "backend_cold",
+    "inductor_cold",
+    "inductor_warm",
+    "graphs_memory",
+    "race",
+    "whole_output",
+)
 
 Figures = dict[str, Any]
 

@@ -65,8 +65,10 @@ def run_sharing_machine(command: list[str], environment: dict[str, str]) -> int:
 def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         environment = os.environ | {name: f"{caches}/{name.lower()}" for name in CACHE_VARIABLES}
-        for stage in ["quick"] if args.quick else results.STAGES:
+        for stage in ["quick", "whole_output"] if args.quick else results.STAGES:
             if stage == "graphs_memory" and args.device != "cuda":
+                continue
+            if stage == "whole_output" and not workload.endswith("_train"):
                 continue
             key = results.Key(run, args.device, workload, stage)
             command = [sys.executable, str(HERE / "measure.py"), str(args.results), *key]

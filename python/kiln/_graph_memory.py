@@ -41,17 +41,21 @@ class _Lane:
         self._workspaces = Pool(device)
         self._scratch: Callable[[], Pool | None] = lambda: None
 
-    def capture(self, record: Callable[[int], None]) -> Pool:
-        scratch = self._scratch() or Pool(self._device)
+    def capture(self, size: int, multiplies: bool, record: Callable[[int], None]) -> Pool:
+        known = self._scratch()
+        scratch = known or Pool(self._device)
         self._scratch = weakref.ref(scratch)
         with torch.cuda.stream(self._stream):
-            # cuBLAS takes a workspace for each thread and stream, which any code may free at any
-            # time. Taken from a pool, its memory stays the graphs' all the same.
-            with self._workspaces.in_use():
-                square = torch.empty(16, 16, device=self._device)
-                torch.addmm(square[0], square, square)
-                torch.mm(square, square)
+            # PyTorch takes a workspace for each thread and stream that multiplies, which any code
+            # may free at any time. Taken from a pool, its memory stays the graphs' all the same.
+            if multiplies or not torch.backends.cudnn.enabled:
+                with self._workspaces.in_use():
+                    square = torch.empty(16, 16, device=self._device)
+                    torch.addmm(square[0], square, square)
+                    torch.mm(square, square)
             with scratch.in_use():
+                if not known:
+                    torch.empty(size, dtype=torch.uint8, device=self._device)
                 record(self._stream.cuda_stream)
         return scratch
 
@@ -60,7 +64,9 @@ _lock = threading.Lock()
 _lanes: dict[tuple[int, int], _Lane] = {}
 
 
-def capture(device: int, stream: int, record: Callable[[int], None]) -> Pool | str | None:
+def capture(
+    device: int, stream: int, size: int, multiplies: bool, record: Callable[[int], None]
+) -> Pool | str | None:
     """The graph's memory; or why it failed; or None if another capture is under way."""
     if _lock.locked():
         return None
@@ -68,7 +74,7 @@ def capture(device: int, stream: int, record: Callable[[int], None]) -> Pool | s
         try:
             if (device, stream) not in _lanes:
                 _lanes[device, stream] = _Lane(device)
-            return _lanes[device, stream].capture(record)
+            return _lanes[device, stream].capture(size, multiplies, record)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
             log.info("a segment runs without a CUDA graph, since its capture failed: %s", reason)

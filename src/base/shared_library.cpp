@@ -17,8 +17,13 @@ std::unique_ptr<SharedLibrary> SharedLibrary::open(const std::string& path) {
   return adopt(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL));
 }
 
-std::unique_ptr<SharedLibrary> SharedLibrary::already_loaded(const std::string& name) {
-  return adopt(dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD));
+std::unique_ptr<SharedLibrary> SharedLibrary::find(std::initializer_list<const char*> names) {
+  for (const int flags : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW | RTLD_LOCAL}) {
+    for (const char* name : names) {
+      if (auto library = adopt(dlopen(name, flags))) return library;
+    }
+  }
+  return nullptr;
 }
 
 std::string SharedLibrary::last_error() {

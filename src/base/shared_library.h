@@ -10,7 +10,10 @@ class SharedLibrary {
  public:
   // Each returns null on failure; last_error() says why.
   static std::unique_ptr<SharedLibrary> open(const std::string& path);
-  static std::unique_ptr<SharedLibrary> already_loaded(const std::string& name);
+
+  // The first of these that is loaded already, since PyTorch's copy suits its driver; or else the
+  // first that can be opened.
+  static std::unique_ptr<SharedLibrary> find(std::initializer_list<const char*> names);
   static std::string last_error();
 
   explicit SharedLibrary(void* handle) : handle_(handle) {}

@@ -8,13 +8,10 @@
 namespace kiln {
 namespace {
 
-// PyTorch's own copy suits its driver, so one that is already loaded comes first.
 std::unique_ptr<SharedLibrary> open_nvrtc() {
-  for (const auto opener : {SharedLibrary::already_loaded, SharedLibrary::open}) {
-    for (const char* name : {"libnvrtc.so.14", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}) {
-      if (auto library = opener(name)) return library;
-    }
-  }
+  if (auto library = SharedLibrary::find(
+          {"libnvrtc.so.14", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}))
+    return library;
   fail(
       Fault::kEnvironment,
       "Kiln needs NVRTC for GPU kernels, and cannot find libnvrtc. PyTorch's CUDA wheels bring it; "

@@ -38,7 +38,7 @@ class ProgramBuilder {
       if (argument.kind != Argument::Kind::kTensor) return;
       Buffer& buffer = program_.buffers[step.operands[argument.number]];
       if (!call.borrows && buffer.storage == Storage::kScratch) buffer.storage = Storage::kTensor;
-      buffer.is_addressed |= argument.layout || call.name == builtin::kRead;
+      buffer.is_addressed |= argument.layout || builtin::serves(call);
     });
     for (const Node* result : results_of_[&node]) {
       step.results.resize(std::max<size_t>(step.results.size(), result->number + 1), kNoBuffer);

@@ -161,12 +161,13 @@ class PythonHost final : public Host {
 
   int64_t library_settings() override { return nb::cast<int64_t>(library_settings_()); }
 
-  HostValue capture(Device device, void* stream, const std::function<void(void*)>& body,
-                    std::string& failure) override {
+  HostValue capture(Device device, void* stream, const CaptureNeeds& needs,
+                    const std::function<void(void*)>& body, std::string& failure) override {
     const nb::object record =
         nb::cpp_function([&](uintptr_t side_stream) { body(std::bit_cast<void*>(side_stream)); });
     nb::object outcome =
-        services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream), record);
+        services_.attr("capture")(device.cuda_index, reinterpret_cast<uintptr_t>(stream),
+                                  needs.bytes, needs.multiplies, record);
     if (nb::isinstance<nb::str>(outcome)) failure = nb::cast<std::string>(outcome);
     return outcome.is_none() || !failure.empty() ? HostValue() : own(std::move(outcome));
   }

@@ -136,6 +136,16 @@ TensorInfo Bindings::evaluate_type(const Buffer& buffer, const Shape& sizes, con
   return {nullptr, buffer.dtype, buffer.device, both.first(sizes.size()), both.last(sizes.size())};
 }
 
+TensorInfo Bindings::locate(int id, const std::optional<Layout>& layout,
+                            std::vector<int64_t>& storage) const {
+  const Buffer& buffer = program_.buffers[id];
+  TensorInfo info = layout ? evaluate_type(buffer, layout->sizes, layout->strides, storage)
+                           : evaluate_type(buffer, buffer.sizes, buffer.strides, storage);
+  info.data = static_cast<char*>(data(id)) +
+              (layout ? evaluate(layout->offset, sizes_) : 0) * bytes_of(buffer.dtype);
+  return info;
+}
+
 void Bindings::create(int id) {
   const Buffer& buffer = program_.buffers[id];
   Bound& bound = bound_[id];

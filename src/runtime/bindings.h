@@ -46,7 +46,9 @@ class Bindings {
     return bound_[id].stand_in ? bound_[id].stand_in.handle() : original(id);
   }
 
-  // The result points into `storage`.
+  // A buffer, or a window on it. Like the next, the result points into `storage`.
+  TensorInfo locate(int id, const std::optional<Layout>& layout,
+                    std::vector<int64_t>& storage) const;
   TensorInfo evaluate_type(const Buffer& buffer, const Shape& sizes, const Exprs& strides,
                            std::vector<int64_t>& storage) const;
 

@@ -62,9 +62,10 @@ inline constexpr std::string_view kDraw = "kiln.draw";
 // (number, number): a miss unless they are equal.
 inline constexpr std::string_view kExpect = "kiln.expect";
 
-inline bool serves(const Call& call) {
-  return call.name == kRead || call.name == kAssert || call.name == kDraw || call.name == kExpect;
-}
+// (left, right, addend or None, workspace, alpha, beta, allows TF32), on a GPU: see Product.
+inline constexpr std::string_view kProduct = "kiln.product";
+
+inline bool serves(const Call& call) { return call.name.starts_with("kiln.") && call.function < 0; }
 }  // namespace builtin
 
 // Calls `visitor` on each argument that is not a list.

@@ -1,5 +1,5 @@
-// The parts of the CUDA driver and of NVRTC that Kiln opens at run time, declared here so that
-// building needs no CUDA toolkit. tests/cpp/cuda_api_test.cpp holds them against the real headers.
+// The parts of the CUDA driver, NVRTC and cuBLASLt that Kiln opens at run time, declared here so
+// that building needs no toolkit. tests/cpp/cuda_api_test.cpp holds them against the real headers.
 #pragma once
 
 #include <array>
@@ -48,6 +48,22 @@
   X(nvrtcGetCUBIN, void*, char*)                                                   \
   X(nvrtcDestroyProgram, void**)
 
+#define KILN_CUBLAS(X)                                                                    \
+  X(cublasLtCreate, void**)                                                               \
+  X(cublasLtMatmulDescCreate, void**, int, int)                                           \
+  X(cublasLtMatmulDescSetAttribute, void*, int, const void*, size_t)                      \
+  X(cublasLtMatmulDescDestroy, void*)                                                     \
+  X(cublasLtMatrixLayoutCreate, void**, int, uint64_t, uint64_t, int64_t)                 \
+  X(cublasLtMatrixLayoutSetAttribute, void*, int, const void*, size_t)                    \
+  X(cublasLtMatrixLayoutDestroy, void*)                                                   \
+  X(cublasLtMatmulPreferenceCreate, void**)                                               \
+  X(cublasLtMatmulPreferenceSetAttribute, void*, int, const void*, size_t)                \
+  X(cublasLtMatmulPreferenceDestroy, void*)                                               \
+  X(cublasLtMatmulAlgoGetHeuristic, void*, void*, void*, void*, void*, void*, void*, int, \
+    kiln::CublasChoice*, int*)                                                            \
+  X(cublasLtMatmul, void*, void*, const void*, const void*, void*, const void*, void*,    \
+    const void*, const void*, void*, void*, void*, const void*, void*, size_t, void*)
+
 #define KILN_DECLARE_FUNCTION(symbol, ...) int (*symbol)(__VA_ARGS__) = nullptr;
 #define KILN_BIND_FUNCTION(symbol, ...) library->bind(symbol, #symbol);
 
@@ -63,6 +79,40 @@ struct CudaKernelNode {
   void* kernel;
   void* context;
 };
+
+struct CublasChoice {
+  std::array<uint64_t, 8> algorithm;
+  size_t workspace_bytes;
+  int status;
+  float waves;
+  std::array<int, 4> reserved;
+};
+
+// X(our name, the header's, value)
+#define KILN_CUBLAS_CONSTANTS(X)                                      \
+  X(kF32, CUDA_R_32F, 0)                                              \
+  X(kF16, CUDA_R_16F, 2)                                              \
+  X(kBF16, CUDA_R_16BF, 14)                                           \
+  X(kComputeF32, CUBLAS_COMPUTE_32F, 68)                              \
+  X(kComputeTf32, CUBLAS_COMPUTE_32F_FAST_TF32, 77)                   \
+  X(kTransposesA, CUBLASLT_MATMUL_DESC_TRANSA, 3)                     \
+  X(kTransposesB, CUBLASLT_MATMUL_DESC_TRANSB, 4)                     \
+  X(kEpilogue, CUBLASLT_MATMUL_DESC_EPILOGUE, 7)                      \
+  X(kBiasPointer, CUBLASLT_MATMUL_DESC_BIAS_POINTER, 8)               \
+  X(kAddsBias, CUBLASLT_EPILOGUE_BIAS, 4)                             \
+  X(kBatchCount, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 5)               \
+  X(kBatchStride, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, 6)     \
+  X(kWorkspaceBytes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 1)     \
+  X(kReductionSchemes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, 3) \
+  X(kReducesInComputeType, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, 2) \
+  X(kAlignmentOfA, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 5)     \
+  X(kAlignmentOfD, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)
+
+namespace cublas {
+#define KILN_DEFINE_CONSTANT(ours, theirs, value) inline constexpr int ours = value;
+KILN_CUBLAS_CONSTANTS(KILN_DEFINE_CONSTANT)
+#undef KILN_DEFINE_CONSTANT
+}  // namespace cublas
 
 inline constexpr unsigned kCudaStreamNonBlocking = 1;
 inline constexpr int kCudaCaptureThreadLocal = 1;

@@ -44,6 +44,11 @@ struct TensorInfo {
   Extents strides;
 };
 
+struct CaptureNeeds {
+  int64_t bytes = 0;        // of one block, from which the graph's large buffers can all be cut
+  bool multiplies = false;  // through PyTorch, which keeps a workspace for that
+};
+
 class Host {
  public:
   Host() = default;
@@ -82,8 +87,8 @@ class Host {
   // Runs `body(side_stream)` with that stream current, and with this thread allocating from memory
   // that only graphs launched on `stream` use. Returns what keeps that memory alive. That is null
   // if `body` threw, which sets `failure`, or if another thread is capturing.
-  virtual HostValue capture(Device device, void* stream, const std::function<void(void*)>& body,
-                            std::string& failure) = 0;
+  virtual HostValue capture(Device device, void* stream, const CaptureNeeds& needs,
+                            const std::function<void(void*)>& body, std::string& failure) = 0;
 
   // Runs `body`, which must not use the host, while other threads may.
   virtual void while_blocked(const std::function<void()>& body) = 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/capture_needs.h"
+
 namespace kiln {
 
 int64_t span_bytes(const TensorInfo& tensor) {
@@ -145,7 +147,9 @@ std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Se
     made->graph_ =
         std::make_unique<CudaGraph>(CudaDevice::get(copier.device), side_stream, enqueue);
   };
-  made->memory_ = loaded.host->capture(copier.device, stream, record, failure);
+  made->memory_ = loaded.host->capture(copier.device, stream,
+                                       find_capture_needs(loaded.program, copier.device, values),
+                                       record, failure);
   return made->memory_ ? std::move(made) : nullptr;
 }
 

@@ -51,7 +51,12 @@ LoadedProgram::LoadedProgram(Program loaded, std::unique_ptr<Host> own_host,
       code(program.steps.size()) {
   for (size_t k = 0; k < code.size(); ++k) {
     const auto* launch = std::get_if<Launch>(&program.steps[k].action);
-    if (launch == nullptr) continue;
+    if (launch == nullptr) {
+      if (std::get<Call>(program.steps[k].action).name != builtin::kProduct) continue;
+      const Device device = program.buffers[program.steps[k].operands[0]].device;
+      if (!products.contains(device)) products[device] = std::make_unique<GpuProducts>(device);
+      continue;
+    }
     code[k] = launch->device.is_cuda()
                   ? launch->binary->cuda_kernel(launch->device, launch->name)
                   : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
@@ -128,7 +133,9 @@ void StepRunner::serve(const Step& step, const Call& call) {
   const auto give = [&](size_t k, int64_t value) {
     values_.bind_size(loaded_.program.buffers[step.results[k]].number, value, "the data");
   };
-  if (call.name == builtin::kRead) {
+  if (call.name == builtin::kProduct) {
+    multiply(step, call);
+  } else if (call.name == builtin::kRead) {
     give(0, read_number(step, call.arguments[0]));
   } else if (call.name == builtin::kDraw) {
     const auto [seed, offset] = host_.draw({static_cast<int>(number(0))}, number(1));
@@ -144,9 +151,7 @@ void StepRunner::serve(const Step& step, const Call& call) {
 int64_t StepRunner::read_number(const Step& step, const Argument& tensor) {
   const Buffer& buffer = loaded_.program.buffers[step.operands[0]];
   const size_t bytes = bytes_of(buffer.dtype);
-  const int64_t offset = tensor.layout ? evaluate(tensor.layout->offset, values_.sizes()) : 0;
-  const char* element =
-      static_cast<const char*>(values_.data(step.operands[0])) + offset * bytes_of(buffer.dtype);
+  const void* element = values_.locate(step.operands[0], tensor.layout, numbers_).data;
   uint64_t raw = 0;
   if (buffer.device.is_cuda()) {
     void* stream = host_.current_stream(buffer.device);
@@ -155,6 +160,24 @@ int64_t StepRunner::read_number(const Step& step, const Argument& tensor) {
     std::memcpy(&raw, element, bytes);
   }
   return number_bits(raw, buffer.dtype);
+}
+
+void StepRunner::multiply(const Step& step, const Call& call) {
+  std::array<std::vector<int64_t>, 5> geometries;
+  const auto operand = [&](size_t k) {
+    const Argument& argument = call.arguments.at(k);
+    return argument.kind != Argument::Kind::kTensor
+               ? TensorInfo()
+               : values_.locate(step.operands[argument.number], argument.layout, geometries[k]);
+  };
+  const auto bits = [&](size_t k) { return evaluate(call.arguments.at(k).expr, values_.sizes()); };
+  const auto real = [&](size_t k) { return static_cast<float>(std::bit_cast<double>(bits(k))); };
+  const Product product{operand(0), operand(1),
+                        operand(2), values_.locate(step.results.at(0), std::nullopt, geometries[4]),
+                        operand(3), real(4),
+                        real(5),    bits(6) != 0};
+  const Device device = product.left.device;
+  loaded_.products.at(device)->enqueue(product, host_.current_stream(device));
 }
 
 void StepRunner::call(int step) {
@@ -197,11 +220,11 @@ void* StepRunner::window(int step, int id, const std::optional<Layout>& layout, 
   const int64_t offset = layout ? evaluate(layout->offset, values_.sizes()) : 0;
   if (!is_scratch && offset == 0 && sizes == buffer.sizes && strides == buffer.strides)
     return values_.tensor(id);
-  TensorInfo info = values_.evaluate_type(buffer, sizes, strides, numbers_);
+  const TensorInfo info = values_.locate(id, layout, numbers_);
   if (!may_borrow)
     return views_.emplace_back(host_.view(values_.tensor(id), info.sizes, info.strides, offset))
         .handle();
-  info.data = static_cast<char*>(values_.data(id)) + offset * bytes_of(buffer.dtype);
+
   borrowed_.resize(loaded_.program.steps.size());
   if (borrowed_[step].size() <= tensors_.size()) borrowed_[step].resize(tensors_.size() + 1);
   // Parameters and scratch memory seldom move, so the last call's tensor usually serves again.

@@ -3,6 +3,7 @@
 
 #include "runtime/bindings.h"
 #include "runtime/cuda_driver.h"
+#include "runtime/gpu_products.h"
 
 namespace kiln {
 
@@ -14,6 +15,7 @@ struct LoadedProgram {
   std::unique_ptr<Host> host;
   std::shared_ptr<ScratchPool> scratch;
   std::vector<void*> code;  // by step
+  std::map<Device, std::unique_ptr<GpuProducts>> products;
 };
 
 // It is kept from one call to the next, along with the tensors that it has borrowed.
@@ -45,6 +47,7 @@ class StepRunner {
   void launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code);
   void serve(const Step& step, const Call& call);
   int64_t read_number(const Step& step, const Argument& tensor);
+  void multiply(const Step& step, const Call& call);
   void call(int step);
   void gather_tensors(int step);
   void* window(int step, int id, const std::optional<Layout>& layout, bool may_borrow);

@@ -1,6 +1,7 @@
-// Holds Kiln's declarations of the CUDA driver and NVRTC against the real headers.
+// Holds Kiln's declarations of the CUDA driver, NVRTC and cuBLASLt against the real headers.
 #include "runtime/cuda_api.h"
 
+#include <cublasLt.h>
 #include <cuda.h>
 #include <gtest/gtest.h>
 #include <nvrtc.h>
@@ -37,6 +38,7 @@ TEST(CudaApi, FunctionsTakeWhatTheHeadersSay) {
   KILN_CUDA_DRIVER(KILN_COMPARE)
   KILN_CUDA_GRAPHS(KILN_COMPARE)
   KILN_NVRTC(KILN_COMPARE)
+  KILN_CUBLAS(KILN_COMPARE)
 }
 
 TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
@@ -45,6 +47,9 @@ TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
   EXPECT_EQ(kCudaComputeCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   EXPECT_EQ(kCudaStreamNonBlocking, CU_STREAM_NON_BLOCKING);
   EXPECT_EQ(kCudaCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+#define KILN_COMPARE_CONSTANT(ours, theirs, value) EXPECT_EQ(cublas::ours, theirs);
+  KILN_CUBLAS_CONSTANTS(KILN_COMPARE_CONSTANT)
+  EXPECT_EQ(sizeof(CublasChoice), sizeof(cublasLtMatmulHeuristicResult_t));
   EXPECT_EQ(sizeof(CudaKernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
   EXPECT_EQ(offsetof(CudaKernelNode, block), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, blockDimX));
   EXPECT_EQ(offsetof(CudaKernelNode, parameters),

@@ -147,7 +147,7 @@ def test_many_forwards_before_one_backward(machine):
 
 def test_calls_that_never_go_back_get_compiled(machine):
     counts = follow(machine, [lambda model, x: [y.detach() for y in model(x)]] * 4 + [left] * 2)
-    assert counts.eager_runs == 3 and counts.compiled_runs >= 4
+    assert (counts.eager_runs, counts.compiled_runs) == (2, 6)
 
 
 def test_what_eager_did_not_save_may_change_before_the_backward(machine):

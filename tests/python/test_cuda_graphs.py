@@ -166,10 +166,12 @@ def test_one_block_serves_every_layer(gpu):
 
 @torch.no_grad()
 def test_failed_capture_leaves_the_program_running(models, monkeypatch, caplog):
-    def waiting(*operands, **named):
-        return torch.addmm(*operands, **named).sum().item()
+    def waiting(*operands):
+        result = torch.convolution(*operands)
+        result.sum().item()
+        return result
 
-    monkeypatch.setitem(_host._BINDINGS, "aten.addmm.default", waiting)
+    monkeypatch.setitem(_host._BINDINGS, "aten.convolution.default", waiting)
     eager, compiled, counts = models
     with caplog.at_level("INFO", "kiln"):
         for x in [batch() for _ in range(8)]:

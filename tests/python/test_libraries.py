@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import randn
@@ -29,7 +30,33 @@ def test_products_are_counted_as_fallbacks(machine):
         return hidden @ hidden.mT
 
     counts = machine.check(layer, randn(3, 5, 8), randn(6, 8), randn(6), kernels=1)
-    assert counts.fallbacks == {"aten.addmm.default": 1, "aten.bmm.default": 1}
+    through_pytorch = {"aten.addmm.default": 1, "aten.bmm.default": 1}
+    assert counts.fallbacks == ({} if machine.name == "cuda" else through_pytorch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_products_of_every_layout_go_to_cublas(gpu, dtype):
+    def products(a, b, row):
+        return (
+            a @ b,
+            a[0].T @ b[0].T,
+            a[1, 1:, 1:] @ b[1, 1:, ::2],
+            a[0].expand(3, -1, -1) @ b,
+            row.expand(5, -1) @ b[0].T,
+            torch.addmm(row, a[0], b[0]),
+            torch.addmm(row[1:], a[0], b[0, :, 1:], alpha=0.5),
+            torch.addmm(a[0, :, :1], a[0], b[0], beta=2),
+            torch.addmm(row / 0, a[0], b[0], beta=0),
+            torch.baddbmm(row, a, b, beta=-1, alpha=2),
+        )
+
+    calls = [
+        [randn(*shape, dtype=dtype) / 8 for shape in [(3, n, k), (3, k, n), (n,)]]
+        for n, k in [(24, 16), (131, 139)]
+    ]
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    for dynamic in (False, True):
+        assert not gpu.check_calls(products, calls, dynamic=dynamic, tolerance=tolerance).fallbacks
 
 
 def test_attention(machine):
@@ -54,10 +81,9 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
         return F.linear(x, weight).float()
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
-    [(shapes, _)] = shapes_given_to(
-        "aten::mm", machine.trace(logits, options=UNCAPTURED), *machine.place(args)
-    )
-    assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
+    if machine.name != "cuda":
+        [(shapes, _)] = shapes_given_to("aten::mm", machine.trace(logits), *machine.place(args))
+        assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
 
 

@@ -1,8 +1,9 @@
-// Matrix products. PyTorch's libraries do the work, except for a product with a vector, which is a
-// reduction like any other.
+// Matrix products. cuBLASLt does the work on a GPU and PyTorch elsewhere, except for a product with
+// a vector, which is a reduction like any other.
 #include <algorithm>
 
 #include "aten/compose.h"
+#include "runtime/gpu_products.h"
 
 namespace kiln::aten {
 namespace {
@@ -88,6 +89,74 @@ Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
   return operand;
 }
 
+bool suits_cublas(const Args& a, const Argument& operand) {
+  const ir::Node& node = *a.importer().graph().nodes()[operand.number];
+  const Shape& sizes = operand.layout ? operand.layout->sizes : node.shape;
+  const Exprs& strides = operand.layout ? operand.layout->strides : *node.strides;
+  const auto runs_along = [&](int inner, int outer) {
+    return strides.end()[inner].is(1) &&
+           sym::is_nonnegative(strides.end()[outer] - sizes.end()[inner]);
+  };
+  return runs_along(-1, -2) || runs_along(-2, -1);
+}
+
+// Only a product with few tiles is worth splitting along its inner dimension, which takes room.
+Argument workspace(const Args& a, const Shape& result) {
+  constexpr int64_t kMebibyte = 1 << 20;
+  constexpr int64_t kBytesForEachElement = 32;
+  const int64_t elements = element_count(a.context(), result)->hint;
+  const int64_t wanted = elements <= 4 * kMebibyte ? elements * kBytesForEachElement : 0;
+  const Shape shape{a.number(std::clamp<int64_t>(wanted / kMebibyte, 1, 32) * kMebibyte)};
+  const ir::Value memory = a.importer().graph().add({.prim = ir::Prim::kEmpty,
+                                                     .dtype = DType::kU8,
+                                                     .device = a.device(),
+                                                     .shape = shape,
+                                                     .strides = contiguous_strides(shape)});
+  return {.kind = Argument::Kind::kTensor, .number = memory->id};
+}
+
+// The same product as a call that the runtime serves. `shape` is the padded result's.
+Call through_cublas(const Args& a, Form form, const Call& call, const Shape& shape) {
+  const auto contiguous = [](Term x) { return library_operand(x, contiguous_strides(x->shape)); };
+  const auto matrix = [&](size_t i) {
+    return suits_cublas(a, call.arguments[i]) ? call.arguments[i] : contiguous(a.tensor(i));
+  };
+  const auto real = [&](double value) {
+    return Argument{.kind = Argument::Kind::kFloat,
+                    .expr = a.number(std::bit_cast<int64_t>(value))};
+  };
+  const double alpha = form.adds ? a.real(4) : 1;
+  const double beta = form.adds ? a.real(3) : 0;
+  Argument addend;
+  if (beta != 0) {
+    const bool is_bias =
+        a.tensor(0)->shape == Shape{a.shape().back()} && shape.size() == 2 && beta == 1;
+    const Term x = is_bias ? a.tensor(0) : broadcast(a.tensor(0), a.shape());
+    Exprs after;
+    for (int dim = -x->rank(); dim < 0; ++dim)
+      after.push_back(shape.end()[dim] - x->shape.end()[dim]);
+    addend = contiguous(pad(x, Exprs(x->rank(), a.number(0)), after));
+  }
+  const bool uses_tf32 = a.dtype() == DType::kF32 && a.settings().allows_tf32;
+  return {.name = std::string(builtin::kProduct),
+          .arguments = {matrix(form.left),
+                        matrix(form.right),
+                        addend,
+                        workspace(a, shape),
+                        real(alpha),
+                        real(beta),
+                        {.kind = Argument::Kind::kBool, .expr = a.number(uses_tf32 ? 1 : 0)}},
+          .borrows = true,
+          .writes_out = true};
+}
+
+bool can_use_cublas(const Args& a, Form form) {
+  const bool has_fixed_factors = !form.adds || (a.at(3).expr && a.at(3).expr.constant() &&
+                                                a.at(4).expr && a.at(4).expr.constant());
+  return a.device().is_cuda() && math_type(a.dtype()) == DType::kF32 && has_fixed_factors &&
+         a.tensor(form.left)->shape.back()->lo > 0 && GpuProducts::is_available();
+}
+
 Term product(const Args& a, Form form) {
   const Term left = a.tensor(form.left);
   if (left->dtype != a.dtype() || a.tensor(form.right)->dtype != a.dtype() ||
@@ -107,6 +176,7 @@ Term product(const Args& a, Form form) {
   Shape shape = a.shape();
   shape.end()[-2] = shape.end()[-2] + rows;
   shape.back() = shape.back() + columns;
+  if (can_use_cublas(a, form)) call = through_cublas(a, form, call, shape);
   const Term whole = a.importer().emit_call(
       std::move(call), {library_result(left, shape, dim_range(0, left->rank()))})[0];
   return view(whole, a.shape(), a.indices(a.shape()));
