@@ -213,7 +213,7 @@ def main() -> None:
     machine = describe_machine(args.device, next(bench.work.model.parameters()).dtype)
     key = results.Key(args.run, args.device, args.workload, args.stage)
     results.append(args.results, key, machine=machine, figures=bench.figures)
-    if args.profile:
+    if args.profile and args.stage == "quick":
         print(f"{args.workload}\n{bench.profile('kiln')}", flush=True)
 
 

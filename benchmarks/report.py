@@ -97,13 +97,15 @@ def table(title: str, columns: list[Column], results: dict[str, Result]) -> str:
         width = max(map(len, texts))
         padded = [text.rjust(width) if index else text.ljust(width) for text in texts]
         grid[index] = [padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]]
+    if len(grid) == 1:
+        return ""
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*grid, strict=True))
 
 
 def render(results: dict[str, Result]) -> str:
     machines = sorted({f"{result.machine}." for result in results.values() if result.machine})
     tables = [table(title, columns, results) for title, columns in TABLES.items()]
-    return "\n\n".join([*machines, *tables])
+    return "\n\n".join([*machines, *filter(None, tables)])
 
 
 def write_section(page: Path, device: str, text: str) -> None:

@@ -11,6 +11,10 @@ void simplify(ir::Graph& graph);
 
 void remove_dead_code(ir::Graph& graph);
 
+// Scatters straight into a sum what would be scattered into zeros and then added to it, as the
+// gradients of a shared embedding are.
+void merge_scattered_sums(ir::Graph& graph);
+
 // Drops each copy whose operand is, or can be, laid out so that a window on it will do.
 void elide_copies(ir::Graph& graph);
 

@@ -1,5 +1,6 @@
 // A run of steps that only enqueue work on one GPU can be a CUDA graph.
 #include <algorithm>
+#include <numeric>
 
 #include "plan/plan.h"
 
@@ -18,18 +19,21 @@ constexpr int64_t kFewestBytesInPart = int64_t{64} << 20;
 // A graph's memory is held between calls. A step that works through a buffer this large takes far
 // longer than its launch, so it stays outside, and the memory is PyTorch's again after it.
 constexpr int64_t kLargestHeldBytes = int64_t{128} << 20;
+// In training, what the graphs hold comes on top of all that is saved, so they hold less.
+constexpr int64_t kHeavyTurnoverBytes = int64_t{1} << 30;
 
 int64_t bytes_in(const Program& program, const Buffer& buffer) {
   return element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
 }
 
-std::optional<Device> capturable_on(const Program& program, const Step& step) {
+std::optional<Device> capturable_on(const Program& program, const Step& step,
+                                    int64_t largest_held) {
   const auto is_too_large = [&](int id) {
     if (id == kNoBuffer) return false;
     const Buffer& buffer = program.buffers[id];
     const bool would_be_held =
         buffer.storage == Buffer::Storage::kScratch || buffer.storage == Buffer::Storage::kResult;
-    return would_be_held && bytes_in(program, buffer) > kLargestHeldBytes;
+    return would_be_held && bytes_in(program, buffer) > largest_held;
   };
   if (std::ranges::any_of(step.operands, is_too_large) ||
       std::ranges::any_of(step.results, is_too_large))
@@ -96,10 +100,12 @@ void add_parts(Program& program, const Segment& run, const std::vector<int64_t>&
 
 void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
   const std::vector<int64_t> bytes = turnover(program);
+  const bool is_heavy = std::reduce(bytes.begin(), bytes.end()) > kHeavyTurnoverBytes;
+  const int64_t largest = kLargestHeldBytes / (is_heavy ? 2 : 1);
   const int count = static_cast<int>(program.steps.size()) - 1;
   for (int begin = 0, end = 0; begin < count; begin = end) {
-    const std::optional<Device> device = capturable_on(program, program.steps[begin]);
-    while (end < count && capturable_on(program, program.steps[end]) == device) ++end;
+    const std::optional<Device> device = capturable_on(program, program.steps[begin], largest);
+    while (end < count && capturable_on(program, program.steps[end], largest) == device) ++end;
     if (device && copiers.contains(*device) && end - begin >= kFewestSteps) {
       add_parts(program, {begin, end, copiers.at(*device)}, bytes);
     } else if (!program.segments.empty() && !program.segments.back().copier) {

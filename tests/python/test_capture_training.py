@@ -186,7 +186,8 @@ def test_gradients_do_not_share_memory(machine):
 
 def saved_bytes(compiled, *args):
     compiled(*args).sum().backward()
-    saved = compiled(*args).grad_fn.saved_tensors
+    result = compiled(*args)
+    saved = result.grad_fn.saved_tensors
     return sum(x.nbytes for x in saved if not any(x is given for given in args))
 
 

@@ -3,11 +3,13 @@
     pytest tests/python/test_conformance.py --every-op -n auto -k "cpu and capture"
 
 An entry runs in each of four dtypes, forward and backward, on a seeded choice of its samples, of
-which every other one is not contiguous. The route `capture` is kiln.compile. The route `compile` is
+which every other one is not contiguous. The route `capture` is kiln.compile, which also takes
+complex numbers and the variants that write in place or to `out`. The route `compile` is
 torch.compile, with static and with dynamic shapes; there a sample that also fails with
 backend="aot_eager" is PyTorch's to fix, and does not count.
 """
 
+import copy
 import functools
 import itertools
 import random
@@ -19,7 +21,7 @@ import torch
 from conformance_exceptions import EXCEPTIONS
 from harness import Counts, duplicate
 from torch.testing._internal import common_methods_invocations as database
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
 ENTRIES = {op.full_name: op for op in database.op_db}
@@ -158,11 +160,32 @@ def choose_samples(op, device, dtype, seed, count):
     return list(itertools.islice((s for s in varied if runs_eagerly(op, s)), count))
 
 
+def with_mutating_variants(op):
+    """A recording meets these as they are, where tracing would have made them functional."""
+
+    def variant(function):
+        own = copy.copy(op)
+        own.op = function
+        return own
+
+    def into_out(*args, **named):
+        with torch.no_grad():
+            out = tree_map_only(torch.Tensor, lambda x: x.new_empty(0), op.op(*args, **named))
+            return op.op(*args, **named, out=out)
+
+    yield op
+    if op.inplace_variant:
+        yield variant(lambda x, *args, **named: op.inplace_variant(x.clone(), *args, **named))
+    if op.supports_out:
+        yield variant(into_out)
+
+
 def check_entry(op, machine, route, count):
     """The failures that are Kiln's."""
-    for dtype, dynamic in itertools.product(
-        DTYPES, (False, True) if route == "compile" else (False,)
-    ):
+    cases = itertools.product(DTYPES, (False, True))
+    if route == "capture":
+        cases = itertools.product((*DTYPES, torch.complex64), [False])
+    for dtype, dynamic in cases:
         if dtype not in op.supported_dtypes(machine.device):
             continue
         samples = choose_samples(
@@ -191,11 +214,13 @@ def test_entry(real_machine, name, route, pytestconfig, monkeypatch):
     monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *args, **named: op(*args, **named))
     before = kiln.stats()
     with warnings.catch_warnings(action="ignore"):
-        failures = list(
-            check_entry(ENTRIES[name], real_machine, route, pytestconfig.getoption("--samples"))
-        )
+        ops = with_mutating_variants(ENTRIES[name]) if route == "capture" else [ENTRIES[name]]
+        count = pytestconfig.getoption("--samples")
+        failures = [one for op in ops for one in check_entry(op, real_machine, route, count)]
     if failures and name in EXCEPTIONS:
         pytest.xfail(EXCEPTIONS[name])
     assert not failures, "\n".join(failures)
+    for reason in Counts.since(before).hand_overs:
+        print(f"{name} was handed over, since {reason}")
     if not Counts.since(before).compiled_runs:
         pytest.skip("PyTorch gives no back end a graph for it")

@@ -75,7 +75,7 @@ def test_changed_and_replaced_parameters(models):
 
 def test_two_forwards_accumulation_and_retained_graphs(models):
     eager, compiled, counts = models
-    for step in range(12):
+    for step in range(21):
         first, second = batch(), batch()
         for model in (eager, compiled):
             if step % 3 == 0:

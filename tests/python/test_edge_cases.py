@@ -45,7 +45,7 @@ def test_edge_case(machine, name, route):
     build, raises_on_call = CASES[name]
     function, calls = build()
     compiled = getattr(machine, route)(function, fullgraph=False)
-    for _ in range(2):
+    for _ in range(3):
         before = kiln.stats()
         for number, args in enumerate(calls):
             if number == raises_on_call:

@@ -95,8 +95,10 @@ def test_custom_ops_mutate_in_order(machine):
         return before, local + x
 
     LOG.clear()
-    machine.check(function, torch.ones(4), fallbacks=["higher_order.auto_functionalized_v2"])
-    assert LOG == [4, 6] * 2
+    functionalized = ["higher_order.auto_functionalized_v2"]
+    machine.check(function, torch.ones(4), fallbacks=functionalized, route="trace")
+    machine.check(function, torch.ones(4), fallbacks=["kiln_tests.bump.default"], route="capture")
+    assert LOG == [4, 6] * 5
 
 
 def test_cond_compiles_its_branches(machine):

@@ -96,3 +96,21 @@ def test_input_is_updated_by_the_kernel_that_reads_it(machine):
         return ()
 
     machine.check(step, randn(300), randn(300), randn(300), kernels=1)
+
+
+def test_gradients_of_a_shared_embedding_go_into_one_table(machine):
+    def tied(table, first, second):
+        hidden = torch.nn.functional.embedding(first, table) * table[second].tanh()
+        return (hidden @ table.T).square()
+
+    rows = [torch.tensor([1, 4, 4, 0, 9]), torch.tensor([4, 2, 2, 7, 1])]
+    machine.check(tied, randn(11, 6, grad=True), *rows, tolerance=1e-4)
+
+
+def test_a_scatter_works_in_a_product_only_if_nothing_else_reads_it(machine):
+    def function(x, rows):
+        kept, lost = x @ x, x.T @ x
+        turned = (x @ x.T).index_add(0, rows, x[:2]).T.contiguous()
+        return kept.index_add(0, rows, x[:2]) + kept, lost.index_add(0, rows, x[:2]), turned
+
+    machine.check(function, randn(6, 6), torch.tensor([3, 3]), tolerance=1e-4)

@@ -79,7 +79,7 @@ class CompiledFunction(rules.Wrapper):
         waiting = []
         try:
             arguments = _native.Arguments(self._types, args, kwargs)
-            variants = self._variants.get(arguments.key, ())
+            variants: Sequence[Variant] = self._variants.get(arguments.key, ())
             for variant in variants:
                 picked = variant.guards.check(arguments)
                 if picked is None:

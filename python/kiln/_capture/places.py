@@ -4,7 +4,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -24,6 +24,10 @@ def _frames() -> Iterator[FrameType]:
 def _is_the_users(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
+
+
+def is_pytorchs(code: CodeType) -> bool:
+    return code.co_filename.startswith(_TORCH)
 
 
 def current_line() -> str:

@@ -70,12 +70,20 @@ class Interface:
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """A finalizer's work is no part of the call, and nor are casts that autocast has kept."""
+    """Keeps all of the call in sight, and nothing else.
+
+    A finalizer's work is no part of it, nor are casts that autocast has kept. Autograd's other
+    threads and TorchScript's fused kernels would hide some of it.
+    """
     collects = gc.isenabled()
     gc.disable()
     torch.clear_autocast_cache()
     try:
-        with scalars.made_visible(), torch.autograd.set_multithreading_enabled(False):
+        with (
+            scalars.made_visible(),
+            torch.autograd.set_multithreading_enabled(False),
+            eager.without_script_fusion(),
+        ):
             yield
     finally:
         torch.clear_autocast_cache()
@@ -94,14 +102,18 @@ class Recording:
         self.picked: list[Any] = []
         self._subject, self._arguments = subject, arguments
         self._settings = Settings()
-        self._tensors = tensors.Tensors(self.tape.recorder)
+        self._tensors = self.tape.tensors
         for value in arguments.objects:
             if isinstance(value, torch.Tensor):
                 self._tensors.add(value, isinstance(value, torch.nn.Parameter))
         self.state = subject.state(arguments.roots, self._tensors.add, earlier)
         if not subject.is_guarded_by_caller:
             self.state.add_arguments(arguments.objects)
+        self.tapped: list[torch.Tensor] = []
         self._positions: dict[int, int] = {}
+        # By id: the objects that the guards can reach, and those that they must pick.
+        self._known: set[int] = set()
+        self._wanted: list[int] = []
 
     @property
     def complaint(self) -> Complaint | None:
@@ -129,6 +141,7 @@ class Recording:
                 self.tape.refuse(refusal)
             finally:
                 state.finish()
+                self._tensors.forget()
         return result
 
     def _check_nothing_changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -180,8 +193,6 @@ class Recording:
             seen.declare_unused()
         recorder.finish_forward(outputs)
         inputs = list(recorder.inputs)
-        recorder.inputs.clear()
-        recorder.unmet.clear()
         for tensor in inputs:
             self._pick(tensor)
         results.locate([self._pick(value) for value in late])
@@ -212,6 +223,8 @@ class Recording:
         self.interface.grad_inputs = [
             k for k, x in enumerate(self.picked) if id(x) not in self._known
         ]
+        owner_of = seen.grad_owners
+        self._wanted = [id(x if id(x) in self._known else owner_of[id(x)]) for x in self.picked]
         if not differentiable:
             return result
         self.backward = BackwardRecording(self.tape, region)
@@ -247,8 +260,7 @@ class Recording:
     def seal(self, irrelevant: Collection[str]) -> State:
         """The guards. They leave out attributes that no code names, if irrelevant or large."""
         state, arguments = self.state, self._arguments
-        owners = self._tensors.grad_owners
-        wanted = [id(x if id(x) in self._known else owners[id(x)]) for x in self.picked]
+        wanted = self._wanted
         if ignored := {*irrelevant, *state.guards.heavy_names} - state.names:
             leaner = self._subject.state(arguments.roots, lambda tensor: None, state, ignored)
             leaner.finish()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._capture import natives, rules, scalars
+from kiln._capture import natives, places, rules, scalars
 from kiln._errors import Refusal
 
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
@@ -67,7 +67,7 @@ class State:
         self.ignored = set(ignored)
         self.guards = _native.Guards(types_, function, roots, {*self.ignored, *scalars.PATCHED})
         # Of attributes, that the code which has run may have used.
-        self.names = {"__call__", *(earlier.names if earlier else ())}
+        self.names: set[str] = {"__call__", *(earlier.names if earlier else ())}
         self.watched: dict[tuple[int, str | None], tuple[Any, str | None]] = {}
         self.hidden: list[tuple[Any, Any]] = []  # objects with hidden state, and that state
         self._on_tensor: Callable[[torch.Tensor], None] | None = on_tensor
@@ -97,7 +97,13 @@ class State:
                 self.names.add(name)
                 for entries in self._unnamed.pop(name, ()):
                     self._watch(entries, name)
+        known = len(self.hidden)
         self._inspect_new_objects()
+        # PyTorch's own counters only make up names.
+        if places.is_pytorchs(code):
+            self.hidden[known:] = [
+                pair for pair in self.hidden[known:] if not hasattr(pair[0], "__next__")
+            ]
 
     def finish(self) -> None:
         """Lets go of all that only the search needed."""

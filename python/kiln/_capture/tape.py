@@ -9,6 +9,7 @@ import torch
 from kiln import _host, _native
 from kiln._capture import draws, ops, places
 from kiln._capture.ops import Kind, Op
+from kiln._capture.tensors import Tensors
 from kiln._errors import Refusal
 from kiln._private import core, eager
 
@@ -34,6 +35,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.recorder = _native.Recorder(_host)
+        self.tensors = Tensors(self.recorder)
         self.literals: list[torch.Tensor] = []
         self.refusal: Complaint | None = None
         self.generators: set[torch.Generator] = set()
@@ -192,6 +194,8 @@ class Tape:
         if op.written:
             self.tell(self.recorder.are_views, args, ())
         results = op.call(*args, **kwargs)
+        if op.name == "set_":
+            self.tell(self.tensors.declare_on_storage_of, source)
         if self.tell(self.recorder.are_views, () if op.written else args, results) is not False:
             return results
         if not op.written:

@@ -1,6 +1,6 @@
 """The tensors among a call's arguments and state, and what the call does to them unseen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,21 +61,34 @@ class Tensors:
             raise Refusal("it writes to an input in a way that autograd tracks")
         return changed
 
-    def declare_unused(self) -> None:
-        """A custom Function may save a tensor that only its backward uses."""
-        taken = {core.storage_address(tensor) for tensor in self._recorder.inputs}
+    def _unused(self) -> Iterator[torch.Tensor]:
         for key in list(self._recorder.unmet):
             tensor, address = self.before[key][:2]
             is_usable = (
                 address and core.is_plain_tensor(tensor) and (tensor.is_cpu or tensor.is_cuda)
             )
-            if (
-                is_usable
-                and key not in self.grad_owners
-                and core.storage_address(tensor) not in taken
-            ):
+            if is_usable and key not in self.grad_owners:
+                yield tensor
+
+    def declare_unused(self) -> None:
+        """A custom Function may save a tensor that only its backward uses."""
+        taken = {core.storage_address(tensor) for tensor in self._recorder.inputs}
+        for tensor in self._unused():
+            if core.storage_address(tensor) not in taken:
                 taken.add(core.storage_address(tensor))
                 self._recorder.are_views(tensor, ())
+
+    def declare_on_storage_of(self, view: torch.Tensor) -> None:
+        """cuDNN's recurrent layers reach their weights through the storage that those share."""
+        for tensor in self._unused():
+            if core.storage_address(tensor) == core.storage_address(view):
+                self._recorder.are_views(tensor, ())
+
+    def forget(self) -> None:
+        self.before.clear()
+        self.grad_owners.clear()
+        self._recorder.inputs.clear()
+        self._recorder.unmet.clear()
 
 
 def describe_grads(types: _native.Types, owners: Sequence[torch.Tensor], grads: list[Any]) -> bytes:

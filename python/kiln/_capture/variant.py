@@ -2,16 +2,16 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kiln import _native
-from kiln._capture import differentiable, draws, tensors
+from kiln._capture import differentiable, draws, places, tensors
 from kiln._capture.plan import Plan, Take
 from kiln._capture.recording import Recording, Subject
 from kiln._capture.region import BackwardRecording, Pattern
 from kiln._capture.state import State
-from kiln._capture.tape import Complaint
+from kiln._capture.tape import Complaint, Tape
 from kiln._capture.watcher import Watcher
 from kiln._errors import KilnError, Refusal
 from kiln._private import eager
@@ -28,7 +28,7 @@ EAGER = Outcome()  # only eager can give its result, or its error
 
 # A region's first backward may come after many more calls, as in a recurrent network.
 _MOST_CALLS_WAITING = 256
-_MOST_PASSES = 4
+_MOST_PASSES, _MOST_REFUSED_PASSES = 4, 2
 
 
 class Variant:
@@ -46,7 +46,7 @@ class Variant:
         self.recordings: weakref.WeakSet[BackwardRecording] = weakref.WeakSet()
         self._compiler = compiler
         self._passes: list[Take] = []
-        self._recorded_calls = self._calls_waiting = 0
+        self._recorded_calls = self._calls_waiting = self._refused_passes = 0
         self._lock = threading.RLock()
         self._has_conditions = bool(
             interface.grad_owners or interface.groups or interface.depends_on_offsets
@@ -163,7 +163,8 @@ class Variant:
         """Adds the pass that the recording will see."""
         self.recordings.add(backward)
         self._recorded_calls += 1
-        tape, states = backward.tape, []
+        tape = backward.tape
+        states: list[State] = []
 
         def state() -> State:
             if not states:
@@ -175,32 +176,39 @@ class Variant:
         def finish(pattern: Pattern | None, gradients: list[int]) -> None:
             watcher.stop()
             if pattern and states and not tape.refusal:
-                self._add_state(states[0], watcher, tape.refuse, roots)
+                self._add_state(states[0], watcher, tape, roots)
             with self._lock:
+                self._recorded_calls -= 1
+                self.recordings.discard(recording())  # type: ignore[arg-type]
                 self._add_pass(Take(tape, pattern, gradients), tape.refusal)
 
-        has_ended = weakref.WeakMethod(backward.has_ended)
-        watcher = Watcher(tape, state, lambda: (has_ended() or (lambda: True))())
+        def has_ended() -> bool:
+            alive = recording()
+            return alive is None or alive.has_ended()
+
+        recording, watcher = weakref.ref(backward), Watcher(tape, state, has_ended)
         backward.on_finish = finish
         if not self.subject.is_guarded_by_caller:
             backward.on_node = watcher.start
 
-    def _add_state(
-        self, state: State, watcher: Watcher, refuse: Callable[[Refusal], None], roots: list[Any]
-    ) -> None:
+    def _add_state(self, state: State, watcher: Watcher, tape: Tape, roots: list[Any]) -> None:
         """What the Python code of a backward pass reads must be guarded too."""
         watcher.check_hidden_state(state)
         state.finish()
-        if state.guards.compare(roots) is not None:
-            refuse(Refusal("its backward pass changes Python state"))
+        if (path := state.guards.compare(roots)) is not None:
+            tape.refuse(Refusal(f"its backward pass changes {places.spell(path)}"))
         elif state.names & state.ignored or not self.guards.extend_from(state.guards):
-            refuse(Refusal("Python state changes between its forward and backward passes"))
+            tape.refuse(Refusal("Python state changes between its forward and backward passes"))
         else:
             self.state.watched, self.state.names = state.watched, state.names
 
     def _add_pass(self, take: Take, complaint: Complaint | None) -> None:
         known: Sequence[Pattern | None] = [other.pattern for other in self._passes]
         if complaint:
+            # Unlike a forward call, a backward pass cannot be shielded from finalizers.
+            self._refused_passes += 1
+            if self._refused_passes < _MOST_REFUSED_PASSES:
+                return
             self.complaint = complaint
         elif take.pattern is None or len(known) == _MOST_PASSES:
             self.is_eager = True

@@ -41,6 +41,7 @@ as_recorded = functools.partial(
         ),
     ),
 )
+without_script_fusion = functools.partial(torch.jit._fuser.optimized_execution, False)
 # A mode runs its ops without this, on which some kernels rely.
 with_conjugation = functools.partial(_C._SetExcludeDispatchKeyGuard, _Key.Conjugate, False)
 with_modes = functools.partial(_C._SetExcludeDispatchKeyGuard, _Key.Python, False)
