@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     model = nn.Sequential(*(Block() for _ in range(LAYERS))).to(device)
     x = torch.randn(64 if device.type == "cuda" else 4, LENGTH, WIDTH, device=device)
     runs_before = kiln.stats()["compiled_runs"]
-    compiled = torch.compile(model, backend="kiln")
+    compiled = kiln.compile(model)
 
     with torch.no_grad():
         expected = model(x)

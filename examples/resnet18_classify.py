@@ -44,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     runs_before = kiln.stats()["compiled_runs"]
     with torch.no_grad():
         expected = top_five("eager", model(batch))
-        classes = top_five("kiln", torch.compile(model, backend="kiln")(batch))
+        compiled = kiln.compile(model)
+        compiled(batch)  # The first call is recorded.
+        classes = top_five("kiln", compiled(batch))
 
     if kiln.stats()["compiled_runs"] == runs_before:
         print("Kiln ran nothing compiled.", file=sys.stderr)

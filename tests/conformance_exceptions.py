@@ -1,6 +1,14 @@
-"""The OpInfo entries that pass with backend="aot_eager" and not with Kiln, with their causes."""
+"""The OpInfo entries that Kiln is known to get wrong, by route, with their causes."""
 
 EXCEPTIONS = {
-    "__rmod__": "on a GPU, an integer remainder by zero is undefined; Kiln gives 0",
-    "index_fill": "PyTorch 2.11 traces a size of 1 for `unique` in the backward, and Kiln raises",
+    "compile": {
+        "__rmod__": "on a GPU, an integer remainder by zero is undefined; Kiln gives 0",
+        "index_fill": "PyTorch 2.11 traces a size of 1 for `unique` in the backward; Kiln raises",
+    },
+    "capture": {
+        "__rmod__": "as above",
+        "addbmm": "`addbmm_` that resizes its operand is handed over, and Dynamo rejects it",
+        "linalg.matrix_rank": "under any dispatch mode, PyTorch leaves its `out` unwritten",
+        "linalg.matrix_rank.hermitian": "as above",
+    },
 }

@@ -1,6 +1,5 @@
 """kiln.compile."""
 
-import copy
 import functools
 import sys
 import types
@@ -9,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from kiln import _native, _options, _stats
+from kiln import _module, _native, _options, _stats
 from kiln._capture.function import CompiledFunction
 from kiln._programs import ProgramCompiler
 
@@ -48,7 +47,7 @@ class Recipe:
 
     def apply(self, function: Callable[..., Any]) -> Any:
         if isinstance(function, torch.nn.Module):
-            return _compile_module(function, self)
+            return _module.compile_module(function, self.apply)
         if not callable(function):
             raise TypeError(
                 f"kiln.compile takes a function or a module, not {type(function).__name__}"
@@ -78,60 +77,6 @@ class _Function(CompiledFunction):
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (self._recipe.apply, (self.__wrapped__,))
-
-
-def _late_bound(module: torch.nn.Module) -> Callable[..., Any]:
-    """Calls whatever the module's forward is at the time."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return module.forward(*args, **kwargs)
-
-    # Dynamo keeps its programs with the code, and only a few for each.
-    call.__code__ = call.__code__.replace()
-    return functools.update_wrapper(call, module.forward, updated=())
-
-
-class _Forward:
-    """Unlike a method, this comes before the attributes that are shared with the original."""
-
-    def __init__(self, original: Callable[..., Any]) -> None:
-        self._original = original
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
-            return self._original
-        try:
-            return object.__getattribute__(instance, "_kiln_compiled")
-        except AttributeError:  # a replica, which is made without any constructor
-            return self._original.__get__(instance)
-
-    def __set__(self, instance: Any, value: Any) -> None:
-        object.__setattr__(instance, "_kiln_compiled", value)
-
-
-def _compile_module(module: torch.nn.Module, recipe: Recipe) -> torch.nn.Module:
-    module = getattr(module, "_kiln_original", module)
-    base = type(module)
-    members: dict[str, Any] = {
-        "__slots__": ("_kiln_compiled", "_kiln_original"),
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__reduce_ex__": lambda self, protocol: (recipe.apply, (self._kiln_original,)),
-        "__deepcopy__": lambda self, memo: recipe.apply(copy.deepcopy(self._kiln_original, memo)),
-    }
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        # Its own forward talks to the reducer on each call, and only then runs the model.
-        members["module"] = property(lambda self: self._kiln_compiled)
-        inner = _compile_module(module.module, recipe)
-    else:
-        members["forward"] = _Forward(getattr(base, "forward", module.forward))
-        inner = recipe.apply(_late_bound(module))
-    compiled: torch.nn.Module = object.__new__(type(base)(base.__name__, (base,), members))  # type: ignore[misc]
-    object.__setattr__(compiled, "__dict__", vars(module))
-    object.__setattr__(compiled, "_kiln_compiled", inner)
-    object.__setattr__(compiled, "_kiln_original", module)
-    return compiled
 
 
 @overload

@@ -178,6 +178,18 @@ def test_a_compiled_module_acts_as_the_original():
     assert Counts.since(before).compiled_runs == 2
 
 
+@torch.no_grad()
+def test_a_module_that_changes_its_class():
+    model, x = nn.LazyLinear(3), randn(2, 4)
+    compiled = kiln.compile(model, fullgraph=True)
+    compiled(x)
+    nn.utils.parametrizations.weight_norm(compiled)
+    for _ in range(2):
+        before = kiln.stats()
+        torch.testing.assert_close(compiled(x), model(x))
+    assert isinstance(model, nn.Linear) and Counts.since(before).compiled_runs == 1
+
+
 def through_torch_save(value):
     file = io.BytesIO()
     torch.save(value, file)
@@ -228,7 +240,8 @@ def test_dropping_it_frees_its_memory(holds_itself):
     assert argument() is None
     weight = weakref.ref(model.weight)
     del model, compiled
-    gc.collect()
+    if holds_itself:
+        gc.collect()
     assert weight() is None
 
 

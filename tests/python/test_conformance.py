@@ -217,10 +217,8 @@ def test_entry(real_machine, name, route, pytestconfig, monkeypatch):
         ops = with_mutating_variants(ENTRIES[name]) if route == "capture" else [ENTRIES[name]]
         count = pytestconfig.getoption("--samples")
         failures = [one for op in ops for one in check_entry(op, real_machine, route, count)]
-    if failures and name in EXCEPTIONS:
-        pytest.xfail(EXCEPTIONS[name])
+    if failures and name in EXCEPTIONS[route]:
+        pytest.xfail(EXCEPTIONS[route][name])
     assert not failures, "\n".join(failures)
-    for reason in Counts.since(before).hand_overs:
-        print(f"{name} was handed over, since {reason}")
     if not Counts.since(before).compiled_runs:
         pytest.skip("PyTorch gives no back end a graph for it")

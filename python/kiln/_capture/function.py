@@ -125,10 +125,18 @@ class CompiledFunction(rules.Wrapper):
         family = self._families.get(kind) or _Family()
         if family.is_handed_over and self._substitute:
             return self._substitute(*args, **kwargs)
-        if complaint := self._objection(arguments, family, kind in self._families):
-            keeps = family if kind in self._families else None
-            return self._hand_over(complaint, keeps, args)(*args, **kwargs)
-        self._families[kind] = family
+        given = [x for x in arguments.objects if isinstance(x, torch.Tensor)]
+        complaint: Complaint | None
+        if arguments.has_unusual_tensor or any(type(x) not in _host.TENSOR_TYPES for x in given):
+            complaint = self._complain(
+                "an argument is not a plain tensor on a CPU or an NVIDIA GPU"
+            )
+        elif kind not in self._families and len(self._families) >= _MOST_FAMILIES:
+            complaint = self._complain("the structure of its arguments keeps changing")
+        else:
+            complaint = self._objection(arguments, self._families.setdefault(kind, family), given)
+        if complaint:
+            return self._hand_over(complaint, family, args)(*args, **kwargs)
         is_awaited = any(len(variant.recordings) >= _MOST_AWAITING_BACKWARD for variant in waiting)
         if is_awaited or settings.is_capturing() or not self._recording.acquire(blocking=False):
             return self._run_eagerly(args, kwargs)
@@ -138,7 +146,7 @@ class CompiledFunction(rules.Wrapper):
             self._recording.release()
 
     def _objection(
-        self, arguments: _native.Arguments, family: _Family, is_known: bool
+        self, arguments: _native.Arguments, family: _Family, given: list[torch.Tensor]
     ) -> Complaint | None:
         """Why a call of this kind is not to be recorded."""
         variants = self._variants.get(arguments.key, [])
@@ -146,15 +154,10 @@ class CompiledFunction(rules.Wrapper):
             (v.complaint for v in variants if v.complaint and v.guards.settings_hold()), None
         ):
             return complaint
-        given = [x for x in arguments.objects if isinstance(x, torch.Tensor)]
-        if arguments.has_unusual_tensor or any(type(x) not in _host.TENSOR_TYPES for x in given):
-            return self._complain("an argument is not a plain tensor on a CPU or an NVIDIA GPU")
         if not self._subject.is_guarded_by_caller and any(map(eager.is_marked_dynamic, given)):
             return self._complain("an argument is marked as dynamic")
         if settings.kind_of_call()[-1]:
             return self._complain("it is called under saved-tensor hooks, as by checkpointing")
-        if not is_known and len(self._families) >= _MOST_FAMILIES:
-            return self._complain("the structure of its arguments keeps changing")
         if arguments.key not in family.keys and len(family.keys) >= self._most_shapes:
             return self._complain("its arguments' sizes or numbers keep changing")
         replays = sum(v.hits for key in family.keys for v in self._variants.get(key, ()))

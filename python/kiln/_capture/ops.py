@@ -53,10 +53,12 @@ class Op:
         self.has_sizes_from_data = (
             torch.Tag.dynamic_output_shape in overload.tags or name == "_pack_padded_sequence"
         )
+        has_out = any(own.is_out for own in self.parameters)
+        updates_statistics = name in _WRITE_UNDECLARED or (name in _BATCH_NORMS and has_out)
         self.written = [
             k
             for k, own in enumerate(self.parameters)
-            if own.is_written or (name in _WRITE_UNDECLARED and own.name.startswith("running_"))
+            if own.is_written or (updates_statistics and own.name.startswith("running_"))
         ]
         self.decomposition = eager.decomposition(overload)
         self.kind = self._kind()

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 KILN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 _CHECKPOINTING = os.path.join(_TORCH, "utils", "checkpoint.py")
 
 
@@ -22,7 +22,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _is_the_users(file: str) -> bool:
-    is_standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+    is_standard = file.startswith(_STANDARD) and "site-packages" not in file
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
 
 

@@ -74,7 +74,8 @@ class State:
         self._named_modules: set[int] = set(earlier._named_modules if earlier else ())
         self._unnamed: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
         self._inspectors: dict[type, Callable[[Any], None] | None] = {}
-        self._classes: set[type] = set()
+        # Its counter moves whenever anyone registers a hook.
+        self._classes: set[type] = {torch.utils.hooks.RemovableHandle}
         self._inspected = 0
         for where, name in earlier.watched.values() if earlier else ():
             self._watch(where, name)

@@ -13,6 +13,7 @@ from kiln._capture.region import BackwardRecording, Pattern
 from kiln._capture.state import State
 from kiln._capture.tape import Complaint, Tape
 from kiln._capture.watcher import Watcher
+from kiln._environment import log
 from kiln._errors import KilnError, Refusal
 from kiln._private import eager
 from kiln._programs import ProgramCompiler
@@ -207,6 +208,7 @@ class Variant:
         if complaint:
             # Unlike a forward call, a backward pass cannot be shielded from finalizers.
             self._refused_passes += 1
+            log.info("a backward pass is not kept, since %s", complaint)
             if self._refused_passes < _MOST_REFUSED_PASSES:
                 return
             self.complaint = complaint

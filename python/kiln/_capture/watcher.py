@@ -16,7 +16,7 @@ from kiln._private import eager
 
 _LONGEST_LIST = 64
 # Kiln's code that only passes a call on, and so is watched like the user's.
-_PASSES_THROUGH = places.KILN + "_compile.py"
+_PASSES_THROUGH = places.KILN + "_module.py"
 _SKIPPED = places.KILN + "_capture/function.py"
 
 
