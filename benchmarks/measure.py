@@ -192,9 +192,12 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
             bench.start("inductor")
             if bench.cuda:
                 bench.start(results.GRAPHS)
+        bench.seconds("kiln", 4)  # Dynamo patches nn.Module, which costs one more recording.
+        before = kiln_stats()["eager_runs"]
         bench.record_errors()
         fcntl.flock(lock, fcntl.LOCK_EX)
         bench.record_run_times()
+        kiln.update(late_eager_runs=kiln_stats()["eager_runs"] - before)
 
 
 def main() -> None:

@@ -136,6 +136,8 @@ def problems(result: Result) -> list[str]:
         found.append("Kiln ran nothing compiled")
     if (eager_runs := kiln["settled_stats"]["eager_runs"]) > 2:
         found.append(f"{eager_runs} calls ran eagerly")
+    if kiln["late_eager_runs"]:
+        found.append("a call that was timed or compared ran eagerly")
     found += [f"it was handed over, since {reason}" for reason in kiln["stats"]["hand_overs"]]
     found += [f"Kiln imported {module}" for module in kiln.get("imported", ())]
     for op, count in kiln["stats"]["fallbacks"].items():

@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from kiln import _aot, _host, _native, _options, _stats
-from kiln._capture.function import CompiledFunction
+from kiln._capture.function import RecordedGraph
 from kiln._private import core, tracing
 from kiln._programs import ProgramCompiler
 
@@ -57,8 +57,7 @@ class Backend:
         trace = functools.partial(_aot.compile_traced, compiler, module)
         if not (self._records and _can_be_recorded(module, inputs)):
             return trace(inputs)
-        recorded = CompiledFunction(module.forward, compiler, trace, is_guarded_by_caller=True)
-        return lambda *args: recorded(*args)
+        return RecordedGraph(module.forward, compiler, trace).run
 
 
 backend = Backend()

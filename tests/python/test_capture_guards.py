@@ -275,3 +275,22 @@ def test_modules_as_arguments_share_a_recording():
         for layer in (*layers, copy.deepcopy(layers[0])):
             torch.testing.assert_close(compiled(layer, x), layer(x).relu())
     assert Counts.since(before).eager_runs == 1
+
+
+@torch.no_grad()
+def test_dynamo_at_work_beside_it_changes_nothing():
+    layers, x = nn.ModuleList([nn.Linear(4, 4), nn.Tanh()]), randn(2, 4)
+
+    def function(y):
+        for layer in layers[:2]:  # A slice is a new module, of which Dynamo takes note.
+            y = layer(y)
+        return y
+
+    compiled, peer = (
+        kiln.compile(function, fullgraph=True),
+        torch.compile(function, backend="eager"),
+    )
+    for _ in range(3):
+        before = kiln.stats()
+        torch.testing.assert_close(peer(x), compiled(x))
+    assert Counts.since(before).eager_runs == 0

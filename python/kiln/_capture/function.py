@@ -204,6 +204,9 @@ class CompiledFunction(rules.Wrapper):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        for variant in self._variants.get(arguments.key, ())[:1]:
+            if variant.guards.settings_hold() and (path := variant.guards.difference):
+                log.info("a call is recorded again, since %s has changed", places.spell(path))
         try:
             recording = Recording(self._subject, arguments, family.state)
         except Refusal as refusal:
@@ -260,3 +263,27 @@ class CompiledFunction(rules.Wrapper):
                 key for key, is_attribute in path or () if is_attribute and key not in state.names
             ]
             self._irrelevant.update(unnamed[:1])
+
+
+class RecordedGraph(CompiledFunction):
+    """For a graph of Dynamo's, whose guards hold each of its distinct tensors to one geometry."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        compiler: ProgramCompiler,
+        substitute: Callable[[Sequence[Any]], Callable[..., Any]],
+    ) -> None:
+        super().__init__(function, compiler, substitute, is_guarded_by_caller=True)
+        self._latest: Variant | None = None
+
+    def run(self, *args: torch.Tensor) -> Any:
+        variant = self._latest
+        if variant and variant.plan and variant.guards.settings_hold():
+            result = variant.run([args[k] for k in variant.interface.picks], args, {})
+            if type(result) is not Outcome:
+                return result
+        result = self(*args)
+        variants = self._variants.get(_native.Arguments(self._types, args, {}).key)
+        self._latest = variants[0] if variants and len(set(map(id, args))) == len(args) else None
+        return result

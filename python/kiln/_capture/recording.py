@@ -66,6 +66,8 @@ class Interface:
     # What autograd connects: positions among the outputs, and among the picked.
     differentiable_outputs: list[int] = field(default_factory=list)
     differentiable_inputs: list[int] = field(default_factory=list)
+    # Where each of the picked is among the arguments' objects, followed by the state's.
+    picks: list[int] = field(default_factory=list)
 
 
 @contextlib.contextmanager
@@ -270,5 +272,6 @@ class Recording:
         positions = {id(value): k for k, value in reversed(list(enumerate(objects)))}
         can_be_captured = not (self.tape.generators or self.tape.has_checks)
         settings = self._settings.needed(self.tape.is_all_pointwise, can_be_captured)
-        state.guards.seal(arguments, settings, [positions[key] for key in wanted])
+        self.interface.picks = [positions[key] for key in wanted]
+        state.guards.seal(arguments, settings, self.interface.picks)
         return state

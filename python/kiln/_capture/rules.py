@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kiln import _host, _native
-from kiln._private import core
+from kiln._private import core, eager
 
 DLPACK_API = _host.DLPACK_API
 PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, NAMESPACE, MODULE = range(9)
@@ -185,7 +185,8 @@ def _native_rule(cls: type) -> Rule:
 
 def rule_for(cls: type) -> Rule:
     if issubclass(cls, torch.Tensor):
-        return Rule(TENSOR, has_attributes=True) if cls in _host.TENSOR_TYPES else _OPAQUE
+        plain = Rule(TENSOR, has_attributes=True, skipped=eager.DYNAMOS_NOTES)
+        return plain if cls in _host.TENSOR_TYPES else _OPAQUE
     if issubclass(cls, type | types.ModuleType):
         return Rule(NAMESPACE, by_identity=True)
     if issubclass(cls, Wrapper):

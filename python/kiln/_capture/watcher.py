@@ -73,6 +73,8 @@ class Watcher:
             return _native.Profiler.ASK_AGAIN
         if eager.enters_dynamo(code):
             self._tape.refuse(Refusal("it calls a function that torch.compile has compiled"))
+        if eager.is_dynamos(code):
+            return _native.Profiler.KNOWN
         self.runs_backward |= code is torch.autograd.backward.__code__
         try:
             with self._tape.paused():

@@ -88,8 +88,16 @@ def hide_from_dynamo(code: CodeType) -> None:
     frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+def is_dynamos(code: CodeType) -> bool:
+    """Once it is in use, it keeps books on every module that is made."""
+    return "/torch/_dynamo/" in code.co_filename
+
+
 def enters_dynamo(code: CodeType) -> bool:
-    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+    return is_dynamos(code) and code.co_name == "compile_wrapper"
+
+
+DYNAMOS_NOTES = frozenset(("_dynamo_static_input_type",))
 
 
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:
