@@ -37,7 +37,8 @@ def main() -> None:
     model = hf.LlamaForCausalLM(config).to(device).eval()
     ids = torch.zeros(1, 4, dtype=torch.long, device=device)
     compiled = kiln.compile(lambda y: model(y, use_cache=False).logits, fullgraph=True)
-    compiled(ids)
+    for _ in range(2):
+        compiled(ids)
     [[variant]] = compiled._variants.values()
 
     def guards() -> None:

@@ -37,7 +37,9 @@ def observe(model, inputs, trains):
 def test_inference_and_training_match_eager(real_machine, name, route):
     model, inputs = ARCHITECTURES[name]()
     model, inputs = model.to(real_machine.device), real_machine.place(inputs)
-    compiled = getattr(real_machine, route)(copy.deepcopy(model), fullgraph=route == "capture")
+    # Where DeBERTa's helpers are TorchScript, they make tensors that a recording cannot see.
+    is_whole = route == "capture" and name != "deberta"
+    compiled = getattr(real_machine, route)(copy.deepcopy(model), fullgraph=is_whole)
     for trains in (False, True):
         before = kiln.stats()
         for _ in range(3):

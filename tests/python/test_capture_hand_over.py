@@ -1,5 +1,6 @@
 """Values read from tensors, and what kiln.compile leaves to torch.compile."""
 
+import ctypes
 import functools
 import itertools
 import random
@@ -235,3 +236,17 @@ def test_a_call_of_torch_compile_inside_it(dynamic):
     for call in (inner, inner, compiled, compiled, compiled):
         x = randn(4)
         torch.testing.assert_close(call(x), (x.exp() + 1) * (1 if call is inner else 2))
+
+
+def test_a_tensor_that_native_code_fills_is_not_taken_for_blank():
+    fill = ctypes.CDLL(None).memset
+    fill.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+
+    def function(x):
+        made = torch.empty(2, dtype=torch.uint8)
+        # Called by native code, data_ptr is out of the profiler's sight too.
+        fill(*map(torch.Tensor.data_ptr, [made]), 7, 2)
+        return x + made
+
+    with pytest.raises(kiln.KilnError, match="native code fills a tensor"):
+        kiln.compile(function, fullgraph=True)(torch.zeros(2))

@@ -49,6 +49,7 @@ class Op:
         self.is_custom = overload.namespace not in ("aten", "prims")
         self.is_lowered = self.signature.name in _LOWERED
         self.may_draw = torch.Tag.nondeterministic_seeded in overload.tags
+        self.allocates = name.startswith(("empty", "new_empty"))
         self.takes_offset = name.startswith("as_strided") or name == "set_"
         self.has_sizes_from_data = (
             torch.Tag.dynamic_output_shape in overload.tags or name == "_pack_padded_sequence"

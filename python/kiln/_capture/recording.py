@@ -193,6 +193,7 @@ class Recording:
         region = Region([outputs[k] for k in differentiable], known, first_node)
         if any(map(eager.is_written_in_python, region.nodes)):
             seen.declare_unused()
+        self.tape.blanks.finish()
         recorder.finish_forward(outputs)
         inputs = list(recorder.inputs)
         for tensor in inputs:

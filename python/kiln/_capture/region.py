@@ -194,6 +194,7 @@ class BackwardRecording:
         self._task = None
         if self.tape.has_checks:
             self.tape.refuse(Refusal("its backward pass depends on a tensor's data"))
+        self.tape.tell(self.tape.blanks.finish)
         inputs = self.tape.tell(self.tape.recorder.finish_backward)
         if pattern.wanted is not None:
             # Autograd does not say whether it wanted those that it could not reach.

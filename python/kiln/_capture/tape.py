@@ -8,6 +8,7 @@ import torch
 
 from kiln import _host, _native
 from kiln._capture import draws, ops, places
+from kiln._capture.blanks import Blanks
 from kiln._capture.ops import Kind, Op
 from kiln._capture.tensors import Tensors
 from kiln._errors import Refusal
@@ -36,6 +37,7 @@ class Tape:
     def __init__(self) -> None:
         self.recorder = _native.Recorder(_host)
         self.tensors = Tensors(self.recorder)
+        self.blanks = Blanks()
         self.literals: list[torch.Tensor] = []
         self.refusal: Complaint | None = None
         self.generators: set[torch.Generator] = set()
@@ -126,6 +128,11 @@ class Tape:
                 eager.pop_mode()
         self.is_all_pointwise &= op.signature.is_pointwise
         arguments = op.arguments(args, kwargs)
+        self.tell(self.blanks.use, arguments)
+        if op.allocates and kind is Kind.FUNCTIONAL:
+            made = self._add(op, arguments, op.call(*args, **kwargs))
+            self.blanks.add(made)
+            return made
         if kind is Kind.BATCH_NORM:
             return self._batch_norm(op, arguments)
         if op.may_draw and op.signature.has_effect(args, kwargs):
