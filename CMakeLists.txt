@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(kiln LANGUAGES C CXX)
+project(kiln VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_SANITIZE "Build with ASan and UBSan" OFF)
@@ -28,11 +28,24 @@ endif()
 find_package(Threads REQUIRED)
 
 # The runtime needs nothing of the compiler.
-file(GLOB runtime_sources CONFIGURE_DEPENDS src/base/*.cpp src/sym/*.cpp src/runtime/*.cpp)
-add_library(kiln_runtime STATIC ${runtime_sources})
-target_include_directories(kiln_runtime PUBLIC src)
-target_compile_options(kiln_runtime PUBLIC ${KILN_WARNINGS})
-target_link_libraries(kiln_runtime PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+file(GLOB core_sources CONFIGURE_DEPENDS
+     src/base/*.cpp src/sym/*.cpp src/runtime/*.cpp src/package/*.cpp)
+add_library(kiln_core STATIC ${core_sources})
+target_include_directories(kiln_core PUBLIC src include)
+target_compile_options(kiln_core PUBLIC ${KILN_WARNINGS})
+target_link_libraries(kiln_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB standalone_sources CONFIGURE_DEPENDS src/standalone/*.cpp)
+add_library(kiln_runtime SHARED ${standalone_sources})
+target_link_libraries(kiln_runtime PRIVATE kiln_core)
+target_link_options(kiln_runtime PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+# In a wheel, these go inside the Python package.
+set(prefix "$<$<BOOL:${SKBUILD}>:kiln/>")
+install(TARGETS kiln_runtime LIBRARY DESTINATION ${prefix}lib)
+install(DIRECTORY include/kiln DESTINATION ${prefix}include)
+install(FILES src/libtorch/torch_host.cc DESTINATION ${prefix}share/kiln)
+install(FILES cmake/kiln-config.cmake DESTINATION ${prefix}lib/cmake/kiln)
 
 file(GLOB preludes CONFIGURE_DEPENDS src/*/prelude/*)
 add_custom_command(
@@ -54,7 +67,7 @@ file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
      src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/kernel/*.cpp src/cpu/*.cpp src/cuda/*.cpp
      src/plan/*.cpp src/compile/*.cpp src/capture/*.cpp)
 add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp build_id.cpp)
-target_link_libraries(kiln_compiler PUBLIC kiln_runtime)
+target_link_libraries(kiln_compiler PUBLIC kiln_core)
 
 if(KILN_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module

@@ -8,7 +8,7 @@ export PATH := $(VENV)/bin:$(PATH)
 # Without bytecode, each of the tests' processes would spend seconds importing PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-CXX_FILES = $(shell git ls-files '*.cpp' '*.h' '*.c' '*.cu')
+CXX_FILES = $(shell git ls-files '*.cpp' '*.cc' '*.h' '*.hpp' '*.c' '*.cu')
 
 .PHONY: build demo test test-cpp test-python sanitize lint format benchmark
 
@@ -48,7 +48,7 @@ lint: test-cpp
 	ruff format --check --quiet
 	ruff check --quiet
 	mypy --cache-dir "$(WORK)/mypy" python
-	git ls-files '*.cpp' | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p "$(WORK)/build"
+	git ls-files 'src/*.cpp' 'tests/cpp/*.cpp' | xargs -P $(JOBS) -n 4 clang-tidy --quiet -p "$(WORK)/build"
 
 format: $(VENV)/.ready
 	clang-format -i $(CXX_FILES)

@@ -83,7 +83,7 @@ def cells(column: Column, results: list[Result]) -> list[str]:
     """A cell for each result, then the geometric mean unless a value is missing from it."""
     values = [column.value(result) for result in results]
     positive = [value for value in values if value is not None and value > 0]
-    complete = column.has_mean and len(positive) == len(values)
+    complete = column.has_mean and 0 < len(positive) == len(values)
     values.append(statistics.geometric_mean(positive) if complete else None)
     return ["" if value is None else column.template.format(value) for value in values]
 
@@ -102,9 +102,9 @@ def table(title: str, columns: list[Column], results: dict[str, Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*grid, strict=True))
 
 
-def render(results: dict[str, Result]) -> str:
+def render(results: dict[str, Result], layout: dict[str, list[Column]] = TABLES) -> str:
     machines = sorted({f"{result.machine}." for result in results.values() if result.machine})
-    tables = [table(title, columns, results) for title, columns in TABLES.items()]
+    tables = [table(title, columns, results) for title, columns in layout.items()]
     return "\n\n".join([*machines, *filter(None, tables)])
 
 

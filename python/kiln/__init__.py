@@ -2,6 +2,7 @@
 
 from kiln._compile import compile
 from kiln._errors import KilnError, KilnIndexError
+from kiln._package.api import cmake_prefix_path, export, load
 from kiln._stats import stats
 
-__all__ = ["KilnError", "KilnIndexError", "compile", "stats"]
+__all__ = ["KilnError", "KilnIndexError", "cmake_prefix_path", "compile", "export", "load", "stats"]

@@ -85,6 +85,9 @@ class GraphImporter:
             elif node.op != "placeholder":
                 raise ValueError(f"Kiln takes graphs of functions, but {node.name} is a {node.op}")
 
+    def size_text(self, size: int | torch.SymInt) -> str:
+        return str(self._symbols.size(size))
+
     def compile_subgraphs(self, compile_one: Callable[[GraphModule], Any]) -> None:
         once_each = functools.cache(compile_one)
         for number in self._subgraphs:

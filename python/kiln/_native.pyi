@@ -77,14 +77,53 @@ class Compiler:
         self,
         graph: Graph,
         is_prepared: bool,
-        services: ModuleType,
-        constants: list[Any],
         cpu_threads: int,
         dump_prefix: str,
         cache_folder: str,
         cache_bytes: int,
-        cuda_graphs: bool,
+        cpu_level: int,
+        gpu_architecture: int,
     ) -> Program: ...
+    def load(
+        self, program: Program, services: ModuleType, constants: list[Any], cuda_graphs: bool
+    ) -> None: ...
+
+class SourceKind(enum.Enum):
+    INPUT = 0
+    WEIGHT = 1
+    STATE = 2
+    SIZE = 3
+
+_Type = tuple[int, int]
+_Port = tuple[str, _Type, int, list[str]]
+
+class Package:
+    cpu_level: str
+    gpu_architecture: int
+    structure: str
+    inputs: list[tuple[str, str, _Type, int, list[int]]]
+    outputs: list[tuple[str, str, _Type, int, list[int]]]
+    sources: list[tuple[SourceKind, int, str, _Type, int, int, int, list[int], list[int]]]
+    constants: list[tuple[str, str]]
+    pytorch_ops: list[str]
+    def __init__(self, address: int, size: int, /) -> None: ...
+    def check_machine(self) -> None: ...
+    def check_inputs(self, inputs: list[tuple[_Type, int, Sequence[int]]], /) -> list[int]: ...
+    def program(self) -> Program: ...
+
+def write_package(
+    path: str,
+    program: Program,
+    cpu_level: int,
+    gpu_architecture: int,
+    inputs: list[_Port],
+    outputs: list[_Port],
+    sources: list[tuple[SourceKind, int, str, _Type, int, int]],
+    constants: list[tuple[str, str]],
+    structure: str,
+    /,
+) -> None: ...
+def cpu_levels() -> tuple[list[str], int]: ...
 
 class Origin(enum.Enum):
     INPUT = 1

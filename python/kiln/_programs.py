@@ -48,19 +48,33 @@ class ProgramCompiler:
         part: _native.Graph | None = None,
     ) -> _native.Program:
         """The importer's graph, or a part that it has been split into."""
+        return self.load(self.build(importer, import_seconds, part), constants)
+
+    def build(
+        self,
+        importer: _native.Importer,
+        import_seconds: float,
+        part: _native.Graph | None = None,
+        cpu_level: int = 0,
+        gpu_architecture: int = 0,
+    ) -> _native.Program:
+        """For this machine, unless another is named. The program cannot run until it is loaded."""
         number = next(_numbers)
         program = self.native.compile(
             part or importer.graph,
             part is not None,
-            _host,
-            constants,
             cpu_threads=torch.get_num_threads(),
             dump_prefix=_environment.dump_prefix(number),
             cache_folder=_environment.cache_folder() if self.options.cache else "",
             cache_bytes=_environment.cache_bytes(),
-            cuda_graphs=self.options.cuda_graphs,
+            cpu_level=cpu_level,
+            gpu_architecture=gpu_architecture,
         )
         _report(number, program, importer, [("import", import_seconds), *program.seconds])
+        return program
+
+    def load(self, program: _native.Program, constants: list[Any]) -> _native.Program:
+        self.native.load(program, _host, constants, self.options.cuda_graphs)
         return program
 
 

@@ -45,15 +45,6 @@ constexpr DType math_type(DType dtype) { return is_half(dtype) ? DType::kF32 : d
 
 inline void append(std::string& out, DType dtype) { out += traits(dtype).name; }
 
-// The enumerator whose row in `table` has this name.
-template <typename Enum, typename Table>
-std::optional<Enum> find_named(const Table& table, std::string_view name) {
-  for (size_t row = 0; row < table.size(); ++row) {
-    if (table[row].name == name) return static_cast<Enum>(row);
-  }
-  return std::nullopt;
-}
-
 struct Device {
   int cuda_index = -1;  // negative for the CPU
 

@@ -55,6 +55,11 @@ Number Scanner::number(std::string_view what) {
 }
 
 int64_t Scanner::integer() { return number<int64_t>("an integer"); }
+int64_t Scanner::integer_after(std::string_view keyword) {
+  expect(keyword);
+  return integer();
+}
+
 double Scanner::real() { return number<double>("a number"); }
 
 std::string Scanner::string_literal() {

@@ -17,6 +17,7 @@ class Scanner {
   void expect(std::string_view token);
   std::string_view word();
   int64_t integer();
+  int64_t integer_after(std::string_view keyword);
   double real();
   std::string string_literal();
 
@@ -29,6 +30,16 @@ class Scanner {
     item();
     while (accept(",")) item();
     expect(close);
+  }
+
+  // The enumerator whose row in `table` has the next word as its name.
+  template <typename Enum, typename Table>
+  Enum named(const Table& table) {
+    const std::string_view name = word();
+    for (size_t row = 0; row < table.size(); ++row) {
+      if (table[row].name == name) return static_cast<Enum>(row);
+    }
+    reject("unknown name " + std::string(name));
   }
 
   [[noreturn]] void reject(std::string_view why) const;

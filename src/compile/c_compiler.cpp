@@ -11,6 +11,7 @@
 #include <sstream>
 #include <vector>
 
+#include "base/cpu_levels.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "compile/toolchain.h"
@@ -26,12 +27,16 @@ constexpr std::string_view kAdvice =
 // compiler's vectoriser would only cost time.
 constexpr std::string_view kFlags =
     "-O2 -fPIC -pipe -w -Wno-psabi -ffp-contract=off -fwrapv -fno-strict-aliasing "
-    "-fno-math-errno -fno-trapping-math -fno-tree-vectorize "
+    "-fno-math-errno -fno-trapping-math -fno-tree-vectorize";
+
+std::string machine_flags(int level) {
+  const std::string_view name = level != 0 ? kCpuLevels.at(level - 1).name : "native";
 #if defined(__x86_64__)
-    "-march=native -mprefer-vector-width=512";
+  return cat("-march=", name, " -mprefer-vector-width=512");
 #else
-    "-mcpu=native";
+  return cat(level != 0 ? "-march=" : "-mcpu=", name);
 #endif
+}
 
 std::vector<std::string> words(const std::string& text) {
   std::istringstream in(text);
@@ -87,12 +92,14 @@ std::string c_compiler_command() {
   return chosen == nullptr || words(chosen).empty() ? "cc" : chosen;
 }
 
-std::string compile_c(const std::string& source) { return translate(source, "-shared -lm"); }
+std::string compile_c(const std::string& source, int level) {
+  return translate(source, machine_flags(level) + " -shared -lm");
+}
 
 // The predefined macros give the version, and every instruction set that -march=native turns on.
 std::string identify_c_compiler() {
   std::vector<std::string> macros;
-  std::istringstream lines(translate("", "-E -dM"));
+  std::istringstream lines(translate("", machine_flags(0) + " -E -dM"));
   for (std::string line; std::getline(lines, line);) macros.push_back(line);
   std::ranges::sort(macros);
   return cat(c_compiler_command(), gnu_get_libc_version(), join(macros));

@@ -18,7 +18,7 @@ constexpr Target kEmulatedGpu{.is_gpu = true, .processors = 4, .architecture = 9
 
 std::string build_natively(const Unit& unit) {
   return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
-                            : compile_c(unit.source);
+                            : compile_c(unit.source, unit.target.architecture);
 }
 
 std::set<std::string> distinct_kernels(const Program& program) {
@@ -41,9 +41,11 @@ class Compiler::Job {
         disk_(compiler.emulates_gpu_ ? "" : options.cache_folder, options.cache_bytes) {
     for (const auto& node : graph.nodes()) {
       if (!targets_.contains(node->device)) {
-        targets_[node->device] = compiler.emulates_gpu_
-                                     ? kEmulatedGpu
-                                     : detect_target(node->device, options.cpu_threads);
+        targets_[node->device] =
+            compiler.emulates_gpu_ ? kEmulatedGpu
+                                   : detect_target(node->device, options.cpu_threads,
+                                                   node->device.is_cuda() ? options.gpu_architecture
+                                                                          : options.cpu_level);
       }
       // A program that leaves a device to PyTorch needs no compiler for it.
       const bool is_computed = !node->is_external() && !node->call;
@@ -108,7 +110,7 @@ class Compiler::Job {
     plan::cut_segments(program, copiers);
     plan::plan_memory(program, targets_);
     dump("plan.txt", [&] { return print(program); });
-    plan::verify(program);
+    verify(program);
     finished("plan");
   }
 
@@ -154,7 +156,7 @@ class Compiler::Job {
     try {
       result_.program = parse_program(
           *text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
-      plan::verify(result_.program);
+      verify(result_.program);
     } catch (const Error&) {
       return false;
     }

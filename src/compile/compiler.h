@@ -16,6 +16,9 @@ struct CompileOptions {
   int64_t cache_bytes = 0;
   // The graph has been through passes::prepare, as the parts of a joint graph have.
   bool is_prepared = false;
+  // See Target::architecture.
+  int cpu_level = 0;
+  int gpu_architecture = 0;
 };
 
 struct Compilation {

@@ -17,8 +17,9 @@ constexpr size_t kSmallestUnit = 4000;
 
 // Kernels of one family can share a unit.
 std::string family_of(const KernelStore::Request& request) {
-  return request.target.is_gpu ? cat("sm", request.target.architecture)
-                               : cat("lanes", request.source->width);
+  return request.target.is_gpu
+             ? cat("sm", request.target.architecture)
+             : cat("lanes", request.source->width, " level", request.target.architecture);
 }
 
 size_t usable_cores() {

@@ -8,7 +8,7 @@
 namespace kiln {
 
 // A shared object.
-std::string compile_c(const std::string& source);
+std::string compile_c(const std::string& source, int level);
 // A cubin.
 std::string compile_cuda(const std::string& source, int architecture);
 
@@ -20,6 +20,7 @@ std::string identify_nvrtc();
 // A digest of Kiln's own sources.
 std::string_view build_id();
 
-Target detect_target(Device device, int cpu_threads);
+// `architecture` is as in Target, and 0 for that of this machine.
+Target detect_target(Device device, int cpu_threads, int architecture);
 
 }  // namespace kiln

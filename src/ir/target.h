@@ -11,7 +11,8 @@ struct Target {
   bool is_gpu = false;
   int processors = 1;     // threads on a CPU, multiprocessors on a GPU
   int vector_bytes = 16;  // the widest register of a CPU, or access of a GPU
-  int architecture = 0;   // a GPU's compute capability, such as 90
+  // A GPU's compute capability, such as 90. For a CPU, a level, or 0 for this very machine.
+  int architecture = 0;
 
   // How many simple instructions on elements take as long as starting one more kernel.
   double launch_cost() const { return is_gpu ? 5e5 * processors : 2e4; }

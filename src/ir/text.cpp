@@ -66,19 +66,6 @@ class Parser {
   }
 
  private:
-  template <typename Enum, typename Table>
-  Enum named(const Table& table) {
-    const std::string_view name = in_.word();
-    const auto found = find_named<Enum>(table, name);
-    if (!found) in_.reject(cat("unknown name ", name));
-    return *found;
-  }
-
-  int64_t integer_after(std::string_view keyword) {
-    in_.expect(keyword);
-    return in_.integer();
-  }
-
   Exprs exprs(const sym::VariableLookup& variable = {}) {
     Exprs list;
     in_.list("[", "]", [&] { list.push_back(sym::parse(in_, graph_.context(), variable)); });
@@ -86,17 +73,18 @@ class Parser {
   }
 
   void node() {
-    if (integer_after("%") != std::ssize(graph_)) in_.reject("values must be numbered in order");
+    if (in_.integer_after("%") != std::ssize(graph_))
+      in_.reject("values must be numbered in order");
     in_.expect("=");
-    Node node{.prim = named<Prim>(kPrims)};
+    Node node{.prim = in_.named<Prim>(kPrims)};
     if (node.prim == Prim::kPointwise || has_reducer(node)) in_.expect(".");
-    if (node.prim == Prim::kPointwise) node.op = named<Op>(kOps);
-    if (has_reducer(node)) node.reducer = named<Reducer>(kReducers);
-    node.dtype = named<DType>(kDTypes);
+    if (node.prim == Prim::kPointwise) node.op = in_.named<Op>(kOps);
+    if (has_reducer(node)) node.reducer = in_.named<Reducer>(kReducers);
+    node.dtype = in_.named<DType>(kDTypes);
     node.shape = exprs();
-    if (!in_.accept("cpu")) node.device.cuda_index = static_cast<int>(integer_after("cuda:"));
+    if (!in_.accept("cpu")) node.device.cuda_index = static_cast<int>(in_.integer_after("cuda:"));
     in_.list("(", ")", [&] {
-      const int64_t id = integer_after("%");
+      const int64_t id = in_.integer_after("%");
       if (id < 0 || id >= std::ssize(graph_)) in_.reject("operand is not defined yet");
       node.operands.push_back(graph_.nodes()[id].get());
     });
@@ -127,7 +115,7 @@ class Parser {
       if (in_.accept(name)) node.*member = exprs(variable);
     }
     for (const auto& [name, member] : kFlags) node.*member = in_.accept(name);
-    if (node.accumulates) node.reducer = named<Reducer>(kReducers);
+    if (node.accumulates) node.reducer = in_.named<Reducer>(kReducers);
     if (in_.accept("strides")) node.strides = exprs();
     if (in_.accept("call")) node.call = std::make_shared<Call>(parse_call(in_, graph_.context()));
   }

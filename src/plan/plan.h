@@ -26,8 +26,4 @@ void cut_segments(Program& program, const std::map<Device, Launch>& copiers);
 // Fills in each step's `creates` and `releases`, and gives scratch buffers their slots.
 void plan_memory(Program& program, const Targets& targets);
 
-// Checks that each step uses only buffers and sizes that are defined and still alive, and that no
-// two live buffers share a slot, and that no slot is used outside its segment.
-void verify(const Program& program);
-
 }  // namespace kiln::plan

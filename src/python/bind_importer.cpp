@@ -84,6 +84,7 @@ void bind_size(nb::module_& module) {
       return Size{a.context, f(a.expr, b.expr)};
     });
   }
+  size.def("__str__", [](const Size& self) { return cat(self.expr); });
   size.def("as_float",
            [](const Size& bits) { return Argument{.kind = Kind::kFloat, .expr = bits.expr}; });
   size.def("as_bool",

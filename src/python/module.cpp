@@ -8,7 +8,9 @@
 #include "compile/compiler.h"
 #include "compile/toolchain.h"
 #include "python/bind_importer.h"
+#include "python/bind_package.h"
 #include "python/bind_recorder.h"
+#include "python/compiled.h"
 #include "python/guards/bind.h"
 #include "python/profiler.h"
 #include "python/python_host.h"
@@ -27,31 +29,24 @@ struct Session {
   std::shared_ptr<std::atomic<int64_t>> runs = std::make_shared<std::atomic<int64_t>>();
 };
 
-struct Compiled {
-  std::unique_ptr<Executor> executor;
-  Compilation facts;  // its program has moved to the executor
-  std::shared_ptr<std::atomic<int64_t>> runs;
+Compiled compile(Session& session, ir::Graph& graph, bool is_prepared, int cpu_threads,
+                 std::string dump_prefix, std::string cache_folder, int64_t cache_bytes,
+                 int cpu_level, int gpu_architecture) {
+  const nb::gil_scoped_release unlocked;
+  return {.facts = session.compiler.compile(
+              graph, {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes,
+                      is_prepared, cpu_level, gpu_architecture})};
+}
 
-  const Program& program() const { return executor->program(); }
-};
-
-Compiled compile(Session& session, ir::Graph& graph, bool is_prepared, const nb::object& services,
-                 const nb::list& constants, int cpu_threads, std::string dump_prefix,
-                 std::string cache_folder, int64_t cache_bytes, bool cuda_graphs) {
-  Compiled compiled{.runs = session.runs};
-  {
-    const nb::gil_scoped_release unlocked;
-    compiled.facts = session.compiler.compile(
-        graph,
-        {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes, is_prepared});
-  }
+void load(Session& session, Compiled& compiled, const nb::object& services,
+          const nb::list& constants, bool cuda_graphs) {
   std::shared_ptr<ScratchPool> scratch = session.scratch.lock();
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
   auto host = make_host(compiled.facts.program, services, constants);
+  compiled.runs = session.runs;
   compiled.executor = std::make_unique<Executor>(
       LoadedProgram(std::move(compiled.facts.program), std::move(host), scratch),
       cuda_graphs ? session.graph_counts : nullptr);
-  return compiled;
 }
 
 // Empties `arguments`, so that a tensor is freed as soon as the program is done with it. Gives the
@@ -137,6 +132,7 @@ NB_MODULE(_native, module) {
   bind_recorder(module);
   bind_guards(module);
   bind_profiler(module);
+  bind_package(module);
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a)
@@ -147,8 +143,10 @@ NB_MODULE(_native, module) {
                      return nb::make_tuple(self.runs->load(), counts.segments.load(),
                                            counts.captures.load(), counts.replays.load());
                    })
-      .def("compile", compile, "graph"_a, "is_prepared"_a, "services"_a, "constants"_a,
-           "cpu_threads"_a, "dump_prefix"_a, "cache_folder"_a, "cache_bytes"_a, "cuda_graphs"_a);
+      .def("compile", compile, "graph"_a, "is_prepared"_a, "cpu_threads"_a, "dump_prefix"_a,
+           "cache_folder"_a, "cache_bytes"_a, "cpu_level"_a, "gpu_architecture"_a)
+      .def("load", load, "program"_a, "services"_a, "constants"_a, "cuda_graphs"_a);
+
   nb::class_<Compiled>(module, "Program")
       .def("run", run)
       .def("steps", steps)

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "python/numbers.h"
 #include "python/tensors.h"
+#include "runtime/openmp.h"
 
 namespace kiln::python {
 namespace {
@@ -35,21 +36,12 @@ nb::object integers(Extents values) {
   return tuple_of(values, [](int64_t value) { return nb::int_(value); });
 }
 
-// The OpenMP runtime that PyTorch uses, so that its threads are ours too. GNU's and LLVM's both
-// have these entry points.
-struct OpenMp {
-  explicit OpenMp(const std::string& pytorch_library) {
-    void* library = dlopen(pytorch_library.c_str(), RTLD_NOW | RTLD_NOLOAD);
-    parallel = reinterpret_cast<decltype(parallel)>(dlsym(library, "GOMP_parallel"));
-    thread = reinterpret_cast<decltype(thread)>(dlsym(library, "omp_get_thread_num"));
-    threads = reinterpret_cast<decltype(threads)>(dlsym(library, "omp_get_num_threads"));
-    if (library != nullptr) dlclose(library);
-  }
-
-  void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
-  int (*thread)();
-  int (*threads)();
-};
+OpenMp openmp_of(const std::string& loaded_library) {
+  void* library = dlopen(loaded_library.c_str(), RTLD_NOW | RTLD_NOLOAD);
+  const OpenMp openmp(library);
+  if (library != nullptr) dlclose(library);
+  return openmp;
+}
 
 class PythonHost final : public Host {
  public:
@@ -59,7 +51,7 @@ class PythonHost final : public Host {
         view_(services.attr("view")),
         thread_count_(services.attr("thread_count")),
         library_settings_(services.attr("library_settings")),
-        openmp_(nb::cast<std::string>(services.attr("CPU_LIBRARY"))),
+        openmp_(openmp_of(nb::cast<std::string>(services.attr("CPU_LIBRARY")))),
         api_(&exchange_api(services.attr("DLPACK_API"))) {
     for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
       const auto* call = std::get_if<Call>(&step.action);
@@ -180,9 +172,7 @@ class PythonHost final : public Host {
   void on_all_threads(const std::function<void(int, int)>& body) override {
     const auto count = nb::cast<unsigned>(thread_count_());
     const nb::gil_scoped_release unlocked;
-    if (count == 1 || openmp_.parallel == nullptr) return body(0, 1);
-    auto each = [&] { body(openmp_.thread(), openmp_.threads()); };
-    openmp_.parallel([](void* task) { (*static_cast<decltype(each)*>(task))(); }, &each, count, 0);
+    openmp_.run(count, body);
   }
 
  private:

@@ -19,6 +19,12 @@
   X(cuModuleLoadData, void**, const void*)                                                       \
   X(cuModuleGetFunction, void**, void*, const char*)                                             \
   X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)                              \
+  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*)                        \
+  X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)                                    \
+  X(cuMemPoolSetAttribute, void*, int, void*)                                                    \
+  X(cuMemPoolTrimTo, void*, size_t)                                                              \
+  X(cuMemAllocFromPoolAsync, unsigned long long*, size_t, void*, void*)                          \
+  X(cuMemFreeAsync, unsigned long long, void*)                                                   \
   X(cuStreamSynchronize, void*)                                                                  \
   X(cuStreamCreate, void**, unsigned)                                                            \
   X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
@@ -80,6 +86,14 @@ struct CudaKernelNode {
   void* context;
 };
 
+struct CudaPoolProperties {
+  int allocation_type = 1;  // pinned
+  int handle_types = 0;
+  int location_type = 1;  // a device
+  int device = 0;
+  std::array<uint64_t, 9> unused{};
+};
+
 struct CublasChoice {
   std::array<uint64_t, 8> algorithm;
   size_t workspace_bytes;
@@ -116,6 +130,7 @@ KILN_CUBLAS_CONSTANTS(KILN_DEFINE_CONSTANT)
 
 inline constexpr unsigned kCudaStreamNonBlocking = 1;
 inline constexpr int kCudaCaptureThreadLocal = 1;
+inline constexpr int kCudaPoolReleaseThreshold = 4;
 inline constexpr int kCudaMultiprocessorCount = 16;
 inline constexpr int kCudaComputeCapabilityMajor = 75;
 inline constexpr int kCudaComputeCapabilityMinor = 76;

@@ -1,5 +1,7 @@
 #include "runtime/cuda_driver.h"
 
+#include <bit>
+
 #include "base/error.h"
 
 namespace kiln {
@@ -116,6 +118,44 @@ void CudaDevice::read(void* to, const void* from, size_t bytes, void* stream) co
   driver().check(driver().cuMemcpyDtoHAsync_v2(to, as_parameter(from), bytes, stream),
                  "reading a value");
   driver().check(driver().cuStreamSynchronize(stream), "reading a value");
+}
+
+void CudaDevice::write(void* to, const void* from, size_t bytes, void* stream) const {
+  const Current current(*this);
+  driver().check(driver().cuMemcpyHtoDAsync_v2(as_parameter(to), from, bytes, stream),
+                 "copying to the device");
+  driver().check(driver().cuStreamSynchronize(stream), "copying to the device");
+}
+
+std::shared_ptr<void> CudaDevice::allocate(size_t bytes, void* stream) const {
+  const Current current(*this);
+  // The default pool gives its memory back at every synchronisation.
+  std::call_once(has_pool_, [&] {
+    const CudaPoolProperties properties{.device = handle_};
+    void* pool = nullptr;
+    uint64_t kept = UINT64_MAX;
+    driver().check(driver().cuMemPoolCreate(&pool, &properties), "making a memory pool");
+    driver().cuMemPoolSetAttribute(pool, kCudaPoolReleaseThreshold, &kept);
+    pool_ = pool;
+  });
+  unsigned long long address = 0;
+  driver().check(driver().cuMemAllocFromPoolAsync(&address, bytes, pool_, stream),
+                 cat("allocating ", bytes, " bytes"));
+  return {std::bit_cast<void*>(address), [this, address, stream](void*) {
+            try {
+              const Current own(*this);
+              driver().cuMemFreeAsync(address, stream);
+            } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down
+            }
+          }};
+}
+
+void CudaDevice::release_idle_memory() const {
+  if (pool_ == nullptr) return;
+  const Current current(*this);
+  // The pool counts memory as free only once a wait has seen it so.
+  driver().cuStreamSynchronize(nullptr);
+  driver().cuMemPoolTrimTo(pool_, 0);
 }
 
 void* CudaDevice::new_stream() const {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -39,8 +40,13 @@ class CudaDevice {
   void* find_kernel(void* module, const std::string& name) const;
   // Does nothing without blocks.
   void launch(const GpuLaunch& launch, void* stream) const;
-  // Waits for the stream.
+  // These two wait for the stream.
   void read(void* to, const void* from, size_t bytes, void* stream) const;
+  void write(void* to, const void* from, size_t bytes, void* stream) const;
+  // For use in the stream's order, in which it is freed too.
+  std::shared_ptr<void> allocate(size_t bytes, void* stream) const;
+  // What `allocate` has freed is kept for later calls, until this.
+  void release_idle_memory() const;
   // One that no other stream waits for. It is never destroyed.
   void* new_stream() const;
 
@@ -65,6 +71,8 @@ class CudaDevice {
 
   int handle_ = 0;
   mutable std::atomic<void*> context_ = nullptr;
+  mutable std::once_flag has_pool_;
+  mutable std::atomic<void*> pool_ = nullptr;
 };
 
 struct CudaDriver {

@@ -75,16 +75,8 @@ class Parser {
   }
 
  private:
-  template <typename Enum, typename Table>
-  Enum named(const Table& table) {
-    const auto found = find_named<Enum>(table, in_.word());
-    if (!found) in_.reject("unknown name");
-    return *found;
-  }
-
   int integer_after(std::string_view keyword) {
-    in_.expect(keyword);
-    return static_cast<int>(in_.integer());
+    return static_cast<int>(in_.integer_after(keyword));
   }
 
   Expr expr_after(std::string_view keyword) {
@@ -108,7 +100,8 @@ class Parser {
   Buffer buffer() {
     if (in_.integer() != std::ssize(program_.buffers))
       in_.reject("buffers must be numbered in order");
-    Buffer buffer{.storage = named<Buffer::Storage>(kStorages), .dtype = named<DType>(kDTypes)};
+    Buffer buffer{.storage = in_.named<Buffer::Storage>(kStorages),
+                  .dtype = in_.named<DType>(kDTypes)};
     buffer.sizes = exprs();
     buffer.strides = exprs();
     buffer.device = device();

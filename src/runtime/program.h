@@ -84,6 +84,11 @@ struct Program {
   std::vector<Segment> segments;  // cover all steps but the last
 };
 
+// Checks that each number names something, that each step uses only buffers and sizes that are
+// defined and still alive, that no two live buffers share a slot, and that no slot is used outside
+// its segment.
+void verify(const Program& program);
+
 // The printed form is complete but for machine code, which it names by id.
 std::string print(const Program& program);
 using BinaryLookup = std::function<std::shared_ptr<Binary>(const std::string& id)>;

@@ -8,6 +8,8 @@
 namespace kiln::sym {
 namespace {
 
+// Building a sum takes time by the square of its length.
+constexpr int kMostFactors = 2048;
 constexpr std::string_view kRoleLetters = "sixale";
 
 struct Function {
@@ -71,9 +73,14 @@ std::string print(Expr e, const std::function<std::string(Expr)>& special) {
 void append(std::string& out, Expr e) { out += print(e, {}); }
 
 Expr parse(Scanner& in, Context& context, const VariableLookup& variable) {
+  int factors = 0;
+  const auto factor = [&] {
+    if (++factors > kMostFactors) in.reject("the expression is too long");
+    return parse_factor(in, context, variable);
+  };
   const auto product = [&] {
-    Expr value = parse_factor(in, context, variable);
-    while (in.accept("*")) value = value * parse_factor(in, context, variable);
+    Expr value = factor();
+    while (in.accept("*")) value = value * factor();
     return value;
   };
   Expr total = product();
@@ -90,16 +97,12 @@ std::string print_sizes(const Context& context) {
 }
 
 void parse_sizes(Scanner& in, Context& context) {
-  const auto integer_after = [&](std::string_view keyword) {
-    in.expect(keyword);
-    return in.integer();
-  };
   while (in.accept("size")) {
     in.expect(cat('s', context.sizes().size()));
-    const int64_t lo = integer_after("from");
-    const int64_t hi = integer_after("to");
+    const int64_t lo = in.integer_after("from");
+    const int64_t hi = in.integer_after("to");
     if (lo > hi) in.reject("empty range");
-    context.new_size(lo, hi, integer_after("hint"));
+    context.new_size(lo, hi, in.integer_after("hint"));
   }
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "base/min_cut.h"
+#include "base/text.h"
 #include "capture/geometry.h"
 
 namespace kiln::capture {

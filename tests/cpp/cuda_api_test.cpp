@@ -49,6 +49,11 @@ TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
   EXPECT_EQ(kCudaCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 #define KILN_COMPARE_CONSTANT(ours, theirs, value) EXPECT_EQ(cublas::ours, theirs);
   KILN_CUBLAS_CONSTANTS(KILN_COMPARE_CONSTANT)
+  EXPECT_EQ(kCudaPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+  EXPECT_EQ(sizeof(CudaPoolProperties), sizeof(CUmemPoolProps));
+  EXPECT_EQ(offsetof(CudaPoolProperties, device), offsetof(CUmemPoolProps, location.id));
+  EXPECT_EQ(CudaPoolProperties().allocation_type, CU_MEM_ALLOCATION_TYPE_PINNED);
+  EXPECT_EQ(CudaPoolProperties().location_type, CU_MEM_LOCATION_TYPE_DEVICE);
   EXPECT_EQ(sizeof(CublasChoice), sizeof(cublasLtMatmulHeuristicResult_t));
   EXPECT_EQ(sizeof(CudaKernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
   EXPECT_EQ(offsetof(CudaKernelNode, block), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, blockDimX));

@@ -32,7 +32,7 @@ Program random_program(unsigned seed) {
   program.arguments = {add_buffer(Storage::kArgument, kGpu, free)};
   for (int k = below(120); k >= 0; --k) {
     const Device device = below(12) == 0 ? Device() : kGpu;
-    Step step{Launch{.device = device}};
+    Step step{Launch{.device = device, .work = free[0], .cost = free[0]}};
     if (below(15) == 0) step.action = Call{.name = "effect", .has_effect = true, .borrows = true};
     for (int operand = below(3); operand >= 0; --operand)
       step.operands.push_back(below(program.buffers.size()));
@@ -76,7 +76,7 @@ TEST(Plan, LiveBuffersNeverShareMemory) {
   for (unsigned seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     const Program program = random_program(seed);
-    plan::verify(program);
+    verify(program);
     std::vector<int> busy_until(program.slots.size(), -1);
     for (int id = 0; id < std::ssize(program.buffers); ++id) {
       const Buffer& buffer = program.buffers[id];
@@ -112,7 +112,7 @@ TEST(Plan, SegmentsHoldOnlyWhatCanBeCaptured) {
 TEST(Plan, VerifierRejectsAnEarlyRelease) {
   Program program = random_program(1);
   program.steps[0].releases.push_back(program.steps.back().operands.at(0));
-  EXPECT_THROW(plan::verify(program), Error);
+  EXPECT_THROW(verify(program), Error);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "plan/plan.h"
+#include "runtime/program.h"
 
-namespace kiln::plan {
+namespace kiln {
 namespace {
 
 using Storage = Buffer::Storage;
@@ -17,6 +17,7 @@ class Verifier {
         is_occupied_(program.slots.size()) {}
 
   void run() {
+    check_numbers();
     for (const int id : program_.arguments) receive(id);
     for (const int id : program_.arguments) check_received(id);
     for (const Slot& slot : program_.slots) require_bound(slot.bytes);
@@ -33,6 +34,45 @@ class Verifier {
   }
 
  private:
+  static bool is_below(int number, size_t count) {
+    return number >= 0 && static_cast<size_t>(number) < count;
+  }
+
+  void check_numbers() const {
+    const auto is_buffer = [&](int id) { return is_below(id, program_.buffers.size()); };
+    KILN_CHECK(std::ranges::all_of(program_.arguments, is_buffer), "an argument names no buffer");
+    KILN_CHECK(
+        !program_.steps.empty() && std::holds_alternative<Call>(program_.steps.back().action),
+        "the program has no results");
+    for (const Buffer& buffer : program_.buffers) {
+      KILN_CHECK(
+          buffer.sizes.size() == buffer.strides.size() &&
+              (!buffer.number || buffer.number->kind == sym::Kind::kVar) &&
+              (buffer.storage != Storage::kScratch || is_below(buffer.slot, program_.slots.size())),
+          "a buffer is malformed");
+    }
+    for (const Step& step : program_.steps) {
+      const auto is_result = [&](int id) { return id == kNoBuffer || is_buffer(id); };
+      KILN_CHECK(std::ranges::all_of(step.operands, is_buffer) &&
+                     std::ranges::all_of(step.creates, is_buffer) &&
+                     std::ranges::all_of(step.releases, is_buffer) &&
+                     std::ranges::all_of(step.results, is_result),
+                 "a step names no buffer");
+      if (const auto* launch = std::get_if<Launch>(&step.action)) {
+        KILN_CHECK(launch->work && launch->cost, "a launch has no extent");
+        continue;
+      }
+      for_each_leaf(std::get<Call>(step.action).arguments, [&](const Argument& argument) {
+        KILN_CHECK(argument.kind != Argument::Kind::kTensor ||
+                       is_below(argument.number, step.operands.size()),
+                   "an argument names no operand");
+        KILN_CHECK(
+            !argument.layout || argument.layout->sizes.size() == argument.layout->strides.size(),
+            "a window is malformed");
+      });
+    }
+  }
+
   void require_bound(const Exprs& exprs) const {
     for (const Expr whole : exprs) {
       if (!whole || whole.constant()) continue;
@@ -131,4 +171,4 @@ class Verifier {
 
 void verify(const Program& program) { Verifier(program).run(); }
 
-}  // namespace kiln::plan
+}  // namespace kiln

@@ -1,0 +1,70 @@
+// The C API with destructors and exceptions. It needs C++17.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kiln/kiln.h"
+
+namespace kiln {
+inline namespace v1 {
+
+struct FreeTensor {
+  void operator()(DLManagedTensor* tensor) const { tensor->deleter(tensor); }
+};
+
+using Output = std::unique_ptr<DLManagedTensor, FreeTensor>;
+
+inline void throw_if(KilnError* error) {
+  const std::unique_ptr<KilnError, void (*)(KilnError*)> owned(error, kiln_error_free);
+  if (owned) throw std::runtime_error(kiln_error_message(error));
+}
+
+class Model {
+ public:
+  explicit Model(const std::string& path, const KilnHost* host = nullptr) {
+    KilnModel* loaded = nullptr;
+    throw_if(kiln_model_load(path.c_str(), host, &loaded));
+    model_.reset(loaded, kiln_model_free);
+  }
+
+  size_t input_count() const { return kiln_model_input_count(get()); }
+  size_t output_count() const { return kiln_model_output_count(get()); }
+  const KilnPort& input(size_t position) const { return at(kiln_model_input(get(), position)); }
+  const KilnPort& output(size_t position) const { return at(kiln_model_output(get(), position)); }
+  const KilnModel* get() const { return model_.get(); }
+
+ private:
+  static const KilnPort& at(const KilnPort* port) {
+    if (port == nullptr) throw std::out_of_range("the model has no such input or output");
+    return *port;
+  }
+
+  std::shared_ptr<KilnModel> model_;
+};
+
+class Instance {
+ public:
+  explicit Instance(const Model& model) : output_count_(model.output_count()) {
+    KilnInstance* made = nullptr;
+    throw_if(kiln_instance_create(model.get(), &made));
+    instance_.reset(made);
+  }
+
+  std::vector<Output> run(const std::vector<DLTensor>& inputs, void* stream = nullptr) {
+    std::vector<DLManagedTensor*> outputs(output_count_);
+    throw_if(kiln_instance_run(instance_.get(), inputs.data(), inputs.size(), outputs.data(), outputs.size(), stream));
+    return {outputs.begin(), outputs.end()};
+  }
+
+  void reset(void* stream = nullptr) { throw_if(kiln_instance_reset(instance_.get(), stream)); }
+
+ private:
+  size_t output_count_;
+  std::unique_ptr<KilnInstance, void (*)(KilnInstance*)> instance_{nullptr, kiln_instance_free};
+};
+
+}  // namespace v1
+}  // namespace kiln

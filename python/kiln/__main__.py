@@ -1,0 +1,107 @@
+"""Exports, inspects, runs and times .kiln packages."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import kiln
+from kiln._package import tensor_files
+from kiln._package.load import LoadedModel
+from kiln._package.summary import summarize
+
+
+def _inputs(model: LoadedModel, files: Sequence[str]) -> list[torch.Tensor]:
+    names, given = model.input_names, {}
+    for text in files:
+        name, _, rest = text.partition("=")
+        content = tensor_files.read(Path(rest if name in names else text))
+        if isinstance(content, dict):
+            given.update(content)
+        else:
+            given[name if name in names else next((n for n in names if n not in given), text)] = (
+                content
+            )
+    if given.keys() != set(names):
+        raise kiln.KilnError(f"the model takes {names}, but the files give {list(given)}")
+    return [
+        given[name].to(like.device)
+        for name, like in zip(names, model.example_inputs(), strict=True)
+    ]
+
+
+def _export(args: argparse.Namespace) -> None:
+    print(
+        kiln.export(
+            args.program, path=args.output or args.program.with_suffix(".kiln"), target=args.target
+        )
+    )
+
+
+def _run(args: argparse.Namespace) -> None:
+    model, path = kiln.load(args.package), args.output
+    outputs = dict(zip(model.output_names, model.run(_inputs(model, args.inputs)), strict=True))
+    if path and path.suffix.lower() != ".npy":
+        tensor_files.write_safetensors(path, outputs)
+    for name, tensor in outputs.items():
+        if path and path.suffix.lower() == ".npy":
+            own = f"{path.stem}.{name.replace('/', '_')}.npy"
+            tensor_files.write_npy(path if len(outputs) == 1 else path.with_name(own), tensor)
+        print(f"{name}: {tensor.dtype} {list(tensor.shape)}" if path else f"{name}: {tensor}")
+
+
+def _bench(args: argparse.Namespace) -> None:
+    model = kiln.load(args.package)
+    inputs = _inputs(model, args.inputs) if args.inputs else model.example_inputs()
+
+    def milliseconds() -> float:
+        start = time.perf_counter()
+        if any(output.is_cuda for output in model.run(inputs)):
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3
+
+    times = [milliseconds() for _ in range(4 + max(args.runs, 1))][4:]
+    print(
+        f"median {statistics.median(times):.3f} ms, best {min(times):.3f} ms, of {len(times)} runs"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("kiln", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    export = commands.add_parser("export", help="compile a .pt2 file into a package")
+    export.add_argument("program", type=Path, help="as torch.export.save wrote it")
+    export.add_argument("-o", "--output", type=Path)
+    export.add_argument("--target", action="append", help="such as x86-64-v3, native or sm_90")
+    export.set_defaults(action=_export)
+    inspect = commands.add_parser("inspect", help="show a package's inputs, outputs and needs")
+    inspect.set_defaults(action=lambda args: print(summarize(args.package)))
+    run = commands.add_parser("run", help="run a package on tensors from files")
+    run.add_argument("-o", "--output", type=Path, help="a .safetensors or .npy file")
+    run.set_defaults(action=_run)
+    bench = commands.add_parser("bench", help="time a package, on zeros if no files are given")
+    bench.add_argument("--runs", type=int, default=20)
+    bench.set_defaults(action=_bench)
+    for command in (inspect, run, bench):
+        command.add_argument("package", type=Path)
+    for command in (run, bench):
+        command.add_argument("inputs", nargs="*", help=".safetensors files, or [NAME=]FILE.npy")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.action(args)
+    except (RuntimeError, OSError, ValueError) as error:
+        print(f"kiln: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+// The instruction sets that kernels for other machines can be compiled to.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace kiln {
+
+struct CpuLevel {
+  std::string_view name;  // as -march takes it
+  int vector_bytes;
+};
+
+// Level k is row k - 1. Each includes those before it.
+#if defined(__x86_64__)
+inline constexpr std::array<CpuLevel, 4> kCpuLevels{
+    {{"x86-64", 16}, {"x86-64-v2", 16}, {"x86-64-v3", 32}, {"x86-64-v4", 64}}};
+#else
+inline constexpr std::array<CpuLevel, 1> kCpuLevels{{{"armv8-a", 16}}};
+#endif
+
+// The highest that this processor has.
+inline int detect_cpu_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("sse4.2") || !__builtin_cpu_supports("popcnt")) return 1;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !__builtin_cpu_supports("bmi2"))
+    return 2;
+  const bool has_avx512 = __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512cd");
+  return has_avx512 ? 4 : 3;
+#else
+  return 1;
+#endif
+}
+
+}  // namespace kiln

@@ -1,0 +1,148 @@
+#include <algorithm>
+#include <deque>
+
+#include "base/error.h"
+#include "kiln/kiln.h"
+#include "standalone/model.h"
+
+using kiln::standalone::Instance;
+using kiln::standalone::Model;
+
+struct KilnError {
+  std::string message;
+};
+
+struct KilnModel {
+  std::shared_ptr<Model> model;
+  std::vector<KilnPort> inputs;
+  std::vector<KilnPort> outputs;
+  // What the ports point at.
+  std::deque<std::string> descriptions;
+  std::deque<std::vector<int64_t>> sizes;
+};
+
+struct KilnInstance : Instance {
+  using Instance::Instance;
+};
+
+namespace {
+
+// For when not even an error can be allocated.
+KilnError out_of_memory{"out of memory"};
+
+KilnError* new_error(const char* context, const char* message) noexcept {
+  try {
+    return new KilnError{context != nullptr ? kiln::cat(context, ": ", message) : message};
+  } catch (...) {
+    return &out_of_memory;
+  }
+}
+
+template <typename Body>
+KilnError* guarded(const Body& body, const char* context = nullptr) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return new_error(context, error.what());
+  } catch (...) {
+    return new_error(context, "unknown error");
+  }
+}
+
+void require(const void* pointer, std::string_view name) {
+  if (pointer == nullptr) kiln::fail(kiln::Fault::kInput, name, " is null");
+}
+
+KilnPort publish(const kiln::package::Port& port, KilnModel& owner) {
+  std::vector<int64_t>& least = owner.sizes.emplace_back();
+  std::vector<int64_t>& most = owner.sizes.emplace_back();
+  for (const kiln::Expr size : port.sizes) {
+    least.push_back(std::max<int64_t>(size->lo, 0));
+    most.push_back(size->hi);
+  }
+  return {port.name.c_str(),
+          owner.descriptions.emplace_back(describe(port)).c_str(),
+          kiln::standalone::dl_type(port.type),
+          kiln::standalone::dl_device(port.device),
+          static_cast<int32_t>(least.size()),
+          least.data(),
+          most.data()};
+}
+
+}  // namespace
+
+const char* kiln_error_message(const KilnError* error) {
+  return error != nullptr ? error->message.c_str() : "";
+}
+
+void kiln_error_free(KilnError* error) {
+  if (error != &out_of_memory) delete error;
+}
+
+KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** model) {
+  const auto load = [&] {
+    require(static_cast<const void*>(model), "model");
+    *model = nullptr;
+    require(path, "path");
+    auto made = std::make_unique<KilnModel>();
+    made->model = std::make_shared<Model>(path, host);
+    for (const auto& port : made->model->package.inputs)
+      made->inputs.push_back(publish(port, *made));
+    for (const auto& port : made->model->package.outputs)
+      made->outputs.push_back(publish(port, *made));
+    *model = made.release();
+  };
+  return guarded(load, path);
+}
+
+void kiln_model_free(KilnModel* model) { delete model; }
+
+size_t kiln_model_input_count(const KilnModel* model) {
+  return model != nullptr ? model->inputs.size() : 0;
+}
+
+size_t kiln_model_output_count(const KilnModel* model) {
+  return model != nullptr ? model->outputs.size() : 0;
+}
+
+const KilnPort* kiln_model_input(const KilnModel* model, size_t position) {
+  return position < kiln_model_input_count(model) ? &model->inputs[position] : nullptr;
+}
+
+const KilnPort* kiln_model_output(const KilnModel* model, size_t position) {
+  return position < kiln_model_output_count(model) ? &model->outputs[position] : nullptr;
+}
+
+KilnError* kiln_instance_create(const KilnModel* model, KilnInstance** instance) {
+  return guarded([&] {
+    require(static_cast<const void*>(instance), "instance");
+    *instance = nullptr;
+    require(model, "model");
+    *instance = new KilnInstance(model->model);
+  });
+}
+
+void kiln_instance_free(KilnInstance* instance) { delete instance; }
+
+KilnError* kiln_instance_reset(KilnInstance* instance, void* stream) {
+  return guarded([&] {
+    require(instance, "instance");
+    instance->reset(stream);
+  });
+}
+
+KilnError* kiln_instance_run(KilnInstance* instance, const DLTensor* inputs, size_t input_count,
+                             DLManagedTensor** outputs, size_t output_count, void* stream) {
+  return guarded([&] {
+    if (output_count != 0) require(static_cast<const void*>(outputs), "outputs");
+    std::fill_n(outputs, output_count, nullptr);
+    require(instance, "instance");
+    if (input_count != 0) require(inputs, "inputs");
+    if (const size_t wanted = instance->model().package.outputs.size(); output_count != wanted)
+      kiln::fail(kiln::Fault::kInput, "the model has ", wanted, " outputs, but there is room for ",
+                 output_count);
+    const auto results = instance->run({inputs, input_count}, stream);
+    std::ranges::transform(results, outputs, &kiln::standalone::Tensor::lend);
+  });
+}

@@ -1,0 +1,157 @@
+#include "standalone/model.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+#include "runtime/cuda_driver.h"
+#include "standalone/native_host.h"
+
+namespace kiln::standalone {
+namespace {
+
+using Kind = package::Source::Kind;
+
+std::pair<std::shared_ptr<const void>, size_t> map_file(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) fail(Fault::kInput, "cannot open it: ", std::strerror(errno));
+  struct stat status{};
+  const size_t bytes = fstat(file, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
+  void* memory = bytes != 0 ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
+  const int error = errno;
+  close(file);
+  if (memory == MAP_FAILED) fail(Fault::kEnvironment, "cannot map it: ", std::strerror(error));
+  return {{memory, [bytes](void* own) { munmap(own, bytes); }}, bytes};
+}
+
+void find_ops(Model& model) {
+  const std::vector<std::string> needed = model.package.pytorch_ops();
+  if (!needed.empty() && model.host == nullptr) {
+    fail(Fault::kEnvironment, "it needs the libtorch host for ", join(needed),
+         ". Link kiln::torch, and load it with kiln::torch_host().");
+  }
+  for (const Step& step : model.package.program.steps) {
+    const auto* call = std::get_if<Call>(&step.action);
+    if (call == nullptr || call->name.empty() || builtin::serves(*call)) continue;
+    const void* op = model.ops[{call->name, call->writes_out}] =
+        model.host->find(call->name.c_str(), call->writes_out ? 1 : 0);
+    if (op == nullptr)
+      fail(Fault::kEnvironment, "the host has no op ", call->name,
+           ". Load the library that defines it first.");
+  }
+}
+
+// Tied weights share their bytes in the file, and so their memory here.
+class Placer {
+ public:
+  void place(Tensor& tensor, std::string_view bytes, void* stream) {
+    const auto [entry, is_new] = placed_.try_emplace({bytes.data(), tensor.bytes(), tensor.device});
+    if (is_new) {
+      tensor.allocate(stream);
+      upload(tensor, bytes, stream);
+      entry->second = tensor;
+    }
+    tensor.owner = entry->second.owner;
+    tensor.data = entry->second.data;
+  }
+
+ private:
+  std::map<std::tuple<const char*, int64_t, Device>, Tensor> placed_;
+};
+
+}  // namespace
+
+Model::Model(const std::string& path, const KilnHost* given_host) : host(given_host) {
+  size_t bytes = 0;
+  std::tie(mapping, bytes) = map_file(path);
+  package = package::read({static_cast<const char*>(mapping.get()), bytes});
+  check_machine(package);
+  find_ops(*this);
+  for (const Buffer& buffer : package.program.buffers) gpu = std::max(gpu, buffer.device);
+  Placer placer;
+  weights.resize(package.sources.size());
+  for (size_t k = 0; k < weights.size(); ++k) {
+    const package::Source& source = package.sources[k];
+    if (source.kind != Kind::kWeight && source.kind != Kind::kState) continue;
+    const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
+    Tensor& weight =
+        weights[k] = {mapping, const_cast<char*>(source.data.data()), source.type, buffer.device};
+    for (const Expr size : buffer.sizes) weight.sizes.push_back(size->value);
+    for (const Expr stride : buffer.strides) weight.strides.push_back(stride->value);
+    if (source.kind == Kind::kWeight && buffer.device.is_cuda())
+      placer.place(weight, source.data, nullptr);
+  }
+}
+
+Model::~Model() {
+  if (!gpu.is_cuda()) return;
+  weights.clear();
+  try {
+    CudaDevice::get(gpu).release_idle_memory();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): without a driver there is no memory
+  }
+}
+
+Instance::Instance(std::shared_ptr<Model> model)
+    : model_(std::move(model)),
+      tensors_(model_->weights),
+      executor_(LoadedProgram(model_->package.program, std::make_unique<NativeHost>(*model_),
+                              model_->scratch),
+                nullptr),
+      host_(static_cast<NativeHost&>(executor_.host())) {
+  for (size_t k = 0; k < tensors_.size(); ++k) {
+    if (model_->package.sources[k].kind == Kind::kState) tensors_[k].allocate(nullptr);
+  }
+  reset(nullptr);
+}
+
+void Instance::reset(void* stream) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t k = 0; k < tensors_.size(); ++k) {
+    const package::Source& source = model_->package.sources[k];
+    if (source.kind == Kind::kState) upload(tensors_[k], source.data, stream);
+  }
+}
+
+std::vector<Tensor> Instance::run(std::span<const DLTensor> inputs, void* stream) {
+  const package::Package& package = model_->package;
+  std::vector<Tensor> given;
+  std::vector<package::Given> described;
+  given.reserve(inputs.size());
+  for (const DLTensor& input : inputs) {
+    try {
+      const Tensor& own = given.emplace_back(Tensor::over(input));
+      described.push_back({own.type, own.device, own.sizes});
+    } catch (const Error& error) {
+      const size_t k = given.size();
+      fail(Fault::kInput, "input ",
+           k < package.inputs.size() ? quoted(package.inputs[k].name) : cat(k), ' ', error.what());
+    }
+  }
+  const std::vector<int64_t> sizes = check_inputs(package, described);
+
+  const std::scoped_lock lock(mutex_);
+  host_.stream = stream;
+  std::vector<HostValue> arguments;
+  arguments.reserve(tensors_.size());
+  for (size_t k = 0; k < tensors_.size(); ++k) {
+    const package::Source& source = package.sources[k];
+    const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
+    if (source.kind == Kind::kSize) {
+      arguments.push_back(host_.own(sizes[buffer.number->value]));
+    } else {
+      arguments.push_back(
+          host_.own(source.kind == Kind::kInput ? given[source.number] : tensors_[k]));
+    }
+  }
+  const HostValue results = executor_.run(std::move(arguments)).results;
+  if (!results) fail(Fault::kInput, "an op returned other sizes than it was exported with");
+  return NativeHost::unpack(results);
+}
+
+}  // namespace kiln::standalone

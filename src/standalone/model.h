@@ -1,0 +1,47 @@
+// A package that is ready to run, and its instances.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "kiln/kiln.h"
+#include "runtime/executor.h"
+#include "standalone/tensor.h"
+#include "standalone/thread_pool.h"
+
+namespace kiln::standalone {
+
+// What instances share.
+struct Model {
+  Model(const std::string& path, const KilnHost* given_host);
+  ~Model();
+
+  std::shared_ptr<const void> mapping;
+  package::Package package;
+  const KilnHost* host;
+  std::map<std::pair<std::string, bool>, const void*> ops;  // by name, and whether it writes out
+  std::vector<Tensor> weights;                              // by argument; state has no memory here
+  Device gpu;                                               // that it uses, if any
+  std::shared_ptr<ScratchPool> scratch = std::make_shared<ScratchPool>();
+  ThreadPool threads;
+};
+
+class NativeHost;
+
+class Instance {
+ public:
+  explicit Instance(std::shared_ptr<Model> model);
+
+  const Model& model() const { return *model_; }
+  void reset(void* stream);
+  std::vector<Tensor> run(std::span<const DLTensor> inputs, void* stream);
+
+ private:
+  std::shared_ptr<Model> model_;
+  std::mutex mutex_;
+  std::vector<Tensor> tensors_;  // by argument: the weights, and its own state
+  Executor executor_;
+  NativeHost& host_;
+};
+
+}  // namespace kiln::standalone

@@ -1,0 +1,196 @@
+"""kiln.export, kiln.load and the commands."""
+
+import os
+import struct
+from pathlib import Path
+
+import founding
+import kiln
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers as hf
+from architectures import TEXT
+from harness import Counts, randn, run_python
+from kiln.__main__ import main
+from packages import Tally, export_spectral
+from torch import nn
+from torch.export import Dim
+
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "tally-v1.kiln"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.kiln"
+
+
+@torch.no_grad()
+def test_spectral_from_a_batch_of_one(real_machine, path):
+    model, summary = export_spectral(path, real_machine.device)
+    assert "aten._linalg_eigh.default" in summary.libtorch_ops
+    loaded, device, before = kiln.load(path), real_machine.device, kiln.stats()
+    for x in (randn(1, 6), randn(8, 6), randn(1024, 6), randn(6, 9).T, randn(55)[1:].view(9, 6)):
+        [x] = real_machine.place([x])
+        torch.testing.assert_close(loaded(x), model(x), rtol=1e-3, atol=1e-3)
+    assert Counts.since(before).compiled_runs == 5
+    for x, came in [
+        (randn(1025, 6), r"float32\[1025, 6\]"),
+        (randn(2, 6).double(), "float64"),
+        (randn(6), r"\[6\]"),
+    ]:
+        with pytest.raises(
+            kiln.KilnError, match=rf'"points" must be float32.* from 1 to 1024, but is .*{came}'
+        ):
+            loaded(x.to(device))
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(256, 256, bias=False), nn.Linear(256, 256, bias=False)
+        self.second.weight = self.first.weight
+
+    def forward(self, pair, scale, *, unused):
+        y = self.second(self.first(pair[0]) * scale) + torch.cat([pair[1], pair[1]])
+        return {"y": y, "more": [y[0], None, pair[1]], "weight": self.first.weight[0]}
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@torch.no_grad()
+def test_structure_names_and_tied_weights(real_machine, path, is_dynamic):
+    def arguments(rows):
+        return real_machine.place([(randn(2 * rows, 256), randn(rows, 256)), 0.5])
+
+    model, unused, rows = Nested().to(real_machine.device), randn(3), Dim("rows", max=50)
+    shapes = (({0: 2 * rows}, {0: rows}), None, None) if is_dynamic else None
+    summary = kiln.export(
+        model, arguments(3), kwargs={"unused": unused}, path=path, dynamic_shapes=shapes
+    )
+    assert list(summary.inputs) == ["pair.0", "pair.1", "unused"]
+    assert list(summary.outputs) == ["y", "more.0", "more.2", "weight"]
+    assert summary.file_bytes < 1.9 * model.first.weight.nbytes
+    loaded, given = kiln.load(path), arguments(5 if is_dynamic else 3)
+    for _ in range(2):
+        result = loaded(*given, unused=unused)
+        torch.testing.assert_close(result, model(*given, unused=unused), rtol=1e-4, atol=1e-4)
+        result["weight"].zero_()
+    with pytest.raises(kiln.KilnError, match=r'"scale" was fixed at 0\.5, but is 2'):
+        loaded(given[0], 2, unused=unused)
+    with pytest.raises(kiln.KilnError, match=r'"pair\.[01]" must be'):
+        loaded((given[0][1], given[0][1]), unused=unused)
+
+
+def test_a_size_that_only_a_multiple_shows(path):
+    class Fold(nn.Module):
+        def forward(self, x):
+            return x.view(-1, 2).sum(1)
+
+    kiln.export(Fold(), randn(8), path=path, dynamic_shapes=[{0: 2 * Dim("pairs", max=9)}])
+    assert kiln.load(path)(torch.arange(6.0)).tolist() == [1, 5, 9]
+    with pytest.raises(kiln.KilnError, match=r"but is float32\[7\]"):
+        kiln.load(path)(randn(7))
+
+
+@pytest.mark.parametrize("shapes", [None, [{0: Dim("rows")}]])
+def test_mutable_buffers(real_machine, path, shapes):
+    model, x = Tally().to(real_machine.device), torch.ones(2, 4, device=real_machine.device)
+    summary = kiln.export(model, x, path=path, dynamic_shapes=shapes)
+    assert summary.mutable_buffers == ("total",) and not summary.needs_libtorch
+    first, second = kiln.load(path), kiln.load(path)
+    results = [first(x), first(x), second(x)]
+    first.reset()
+    once, twice = model(x), model(x)
+    torch.testing.assert_close([*results, first(x)], [once, twice, once, once])
+
+
+def test_a_saved_program_whose_library_is_not_imported(path):
+    model, saved = hf.BertModel(hf.BertConfig(**TEXT)).eval(), path.with_suffix(".pt2")
+    ids = torch.randint(99, (2, 7))
+    torch.export.save(torch.export.export(model, (ids,)), saved)
+    done = run_python(f"""
+        import sys
+        from kiln.__main__ import main
+        assert main(["export", "{saved}", "-o", "{path}"]) == 0
+        assert "transformers" not in sys.modules
+    """)
+    assert "output last_hidden_state: float32[2, 7, 32] on cpu" in done.stdout, done.stderr
+    ours, eagers = kiln.load(path)(ids), model(ids)
+    assert type(ours) is type(eagers)
+    torch.testing.assert_close(dict(ours), dict(eagers))
+
+
+def test_commands(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    kiln.export(Tally(), randn(2, 4), path=path)
+    x = randn(2, 4)
+    np.save("x.npy", np.asfortranarray(x.numpy()))
+    safetensors.torch.save_file({"x": x}, "x.safetensors")
+    assert main(["run", str(path), "x=x.npy", "-o", "y.safetensors"]) == 0
+    assert main(["run", str(path), "x.safetensors", "-o", "y.npy"]) == 0
+    results = safetensors.torch.load_file("y.safetensors")["output"], torch.tensor(np.load("y.npy"))
+    torch.testing.assert_close(results, (Tally()(x),) * 2)
+    assert main(["inspect", str(path)]) == main(["bench", str(path)]) == 0
+    said = capsys.readouterr().out
+    assert "runs on libkiln_runtime alone" in said and "median" in said
+    Path("x.npy").write_bytes(Path("x.npy").read_bytes()[:-3])
+    for inputs, message in [(["x.npy"], "cannot read x.npy"), ([], "the model takes ['x']")]:
+        assert main(["run", str(path), *inputs]) == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="its kernels are for x86-64")
+def test_a_version_1_package_still_loads():
+    loaded, model, x = kiln.load(FIXTURE), Tally(), randn(5, 4)
+    for _ in range(2):
+        torch.testing.assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: b"", "not a Kiln package"),
+        (lambda data: b"PK" + data, "not a Kiln package"),
+        (lambda data: data[:20], "truncated"),
+        (lambda data: data[:-64], "truncated"),
+        (lambda data: data + b"\0", "damaged"),
+        (lambda data: data[:-70] + bytes([data[-70] ^ 1]) + data[-69:], "damaged"),
+        (lambda data: data[:8] + struct.pack("<Q", 2) + data[16:], "format version 2"),
+        (lambda data: data[:24] + struct.pack("<Q", 2**60) + data[32:], "declares a text of more"),
+    ],
+)
+def test_a_spoilt_package_is_refused(path, spoil, cause):
+    path.write_bytes(spoil(FIXTURE.read_bytes()))
+    with pytest.raises(kiln.KilnError, match=f"model.kiln: .*{cause}"):
+        kiln.load(path)
+
+
+def test_a_package_for_another_machine_is_refused(real_machine, path):
+    levels, own = kiln._native.cpu_levels()
+    if real_machine.name == "cpu" and own == len(levels):
+        pytest.skip("this processor has every level")
+    is_older = real_machine.name == "cuda" and torch.cuda.get_device_capability()[0] < 9
+    target = levels[-1] if real_machine.name == "cpu" else "sm_90" if is_older else "sm_80"
+    kiln.export(
+        Tally().to(real_machine.device),
+        randn(2, 4).to(real_machine.device),
+        path=path,
+        target=target,
+    )
+    with pytest.raises(kiln.KilnError, match=f"compiled for {target}"):
+        kiln.load(path)
+
+
+def test_a_failed_export_leaves_the_file_alone(path):
+    class Branching(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    path.write_text("old")
+    with pytest.raises(kiln.KilnError, match=r"needs Python .* higher_order\.cond"):
+        kiln.export(Branching(), randn(3), path=path)
+    with pytest.raises(ValueError, match="no target 'avx'"):
+        kiln.export(founding.Spectral(), randn(3, 6), path=path, target="avx")
+    with pytest.raises(kiln.KilnError, match="cannot write"):
+        kiln.export(Tally(), randn(2, 4), path=path.parent)
+    assert path.read_text() == "old" and not list(path.parent.parent.glob("**/*.partial"))

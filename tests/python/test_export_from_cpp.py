@@ -1,0 +1,115 @@
+"""Packages from programs that have no Python: examples/cpp, built against the installed Kiln."""
+
+import subprocess
+from pathlib import Path
+
+import kiln
+import torch
+import transformers as hf
+from architectures import TEXT
+from harness import randn
+from packages import Tally, export_spectral
+from torch.export import Dim
+
+PROJECT = Path(__file__).parents[1] / "from_cpp"
+
+
+@torch.library.custom_op("from_cpp::shift", mutates_args=())
+def shift(x: torch.Tensor, by: float, more: list[int]) -> torch.Tensor:
+    return x + (by + more[1])
+
+
+shift.register_fake(lambda x, by, more: torch.empty_like(x))
+
+
+class Shifted(torch.nn.Module):
+    def forward(self, x):
+        return shift(x.sin(), 2, [1, 3]) * x
+
+
+def build(folder):
+    prefixes = f"-DCMAKE_PREFIX_PATH={kiln.cmake_prefix_path()};{Path(torch.__file__).parent}"
+    for command in (["-S", PROJECT, "-B", folder, "-G", "Ninja", prefixes], ["--build", folder]):
+        done = subprocess.run(["cmake", *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+
+
+# One test, since building takes most of its time.
+@torch.no_grad()
+def test_examples(tmp_path):
+    def run(program, *inputs):
+        """The first output, or the error."""
+        files = []
+        for k, x in enumerate(inputs):
+            x.cpu().numpy().tofile(tmp_path / f"{k}.in")
+            files.append(f"{tmp_path}/{k}.in:{'x'.join(map(str, x.shape))}")
+        done = subprocess.run(
+            [tmp_path / "examples" / program, path, tmp_path, *files],
+            capture_output=True,
+            text=True,
+        )
+        first = tmp_path / f"{next(iter(summary.outputs))}.bin"
+        return (
+            done.stderr
+            if done.returncode
+            else torch.frombuffer(bytearray(first.read_bytes()), dtype=torch.float32)
+        )
+
+    def check(program, expected, *inputs):
+        torch.testing.assert_close(
+            run(program, *inputs), expected.cpu().flatten(), rtol=1e-3, atol=1e-3
+        )
+
+    def check_odd_inputs(device, *alone):
+        said = subprocess.check_output([tmp_path / "odd_inputs", path, *alone], text=True)
+        outcomes = dict(line.split(": ", 1) for line in said.splitlines())
+        [(name, wanted)] = summary.inputs.items()
+        expected = {"unaligned": "same", "strided": "same", "shifted": "other"}
+        came = {"dtype": "float64[8, ", "rank": "float32["}
+        if device == "cuda":
+            expected["streams"], came["device"] = "same", "float32[8, "
+        for kind, start in came.items():
+            assert outcomes.pop(kind).startswith(f'input "{name}" must be {wanted}, but is {start}')
+        assert outcomes == expected
+
+    build(tmp_path)
+    path, x = tmp_path / "model.kiln", randn(70_000, 4) / 100
+    summary = kiln.export(Tally(), x, path=path)
+    check("run_alone", Tally()(x), x)
+    needed = subprocess.check_output(["ldd", tmp_path / "examples/run_alone"], text=True)
+    assert "libtorch" not in needed and "libpython" not in needed
+    assert (
+        subprocess.check_output([tmp_path / "list_inputs", path]) == b"float32[70000, 4] on cpu\n"
+    )
+
+    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        summary = kiln.export(Tally().to(device), randn(8, 4).to(device), path=path)
+        check_odd_inputs(device, "alone")
+        summary = kiln.export(Shifted(), randn(8, 4).to(device), path=path)
+        check_odd_inputs(device)
+        assert "the host has no op from_cpp.shift.default" in run("run_with_torch", randn(8, 4))
+
+        model, summary = export_spectral(path, device)
+        check_odd_inputs(device)
+        assert "needs the libtorch host for aten._linalg_eigh.default" in run(
+            "run_alone", randn(8, 6)
+        )
+        for batch in (1, 8, 1024):
+            x = randn(batch, 6).to(device)
+            check("run_with_torch", model(x), x)
+        assert "from 1 to 1024, but is float32[1025, 6]" in run("run_with_torch", randn(1025, 6))
+
+        model = hf.BertModel(hf.BertConfig(**TEXT)).to(device).eval()
+        ids, shapes = (
+            torch.randint(99, (3, 9), device=device),
+            [{0: Dim("batch"), 1: Dim("length", max=512)}],
+        )
+        summary = kiln.export(model, ids[:1, :5], path=path, dynamic_shapes=shapes)
+        check("run_with_torch", model(ids).last_hidden_state, ids)
+
+        model, x = (
+            torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).to(device),
+            randn(2, 3, 8, 8).to(device),
+        )
+        summary = kiln.export(model, x, path=path)
+        check("run_with_torch", model(x) if device == "cpu" else model.cpu()(x.cpu()), x)
