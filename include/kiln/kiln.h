@@ -65,6 +65,7 @@ typedef struct KilnValue {
 
 /* Runs the ops that are not Kiln's own. kiln/torch.hpp has one over libtorch. */
 typedef struct {
+  size_t bytes; /* sizeof(KilnHost), so that later releases can add to it */
   /* Null if there is no such op. `op` is such as "aten.sort.default". With `writes_out`, it will be
    * given its result as a last argument. */
   const void* (*find)(const char* op, int writes_out);
@@ -75,6 +76,12 @@ typedef struct {
                       void* receiver);
   /* Of its OpenMP runtime, which Kiln's kernels then share. */
   int (*thread_count)(void);
+  /* For CUDA graphs; all three may be null. From a begin that returns nonzero until the end, ops
+   * on `stream` allocate from `*memory`, which nothing else uses until it is freed. The first
+   * begin finds `*memory` null, and makes it. */
+  int (*begin_capture)(void** memory, DLDevice device, void* stream);
+  void (*end_capture)(void* memory);
+  void (*free_graph_memory)(void* memory);
 } KilnHost;
 
 /* `host` may be null if the package needs none, and must outlive the model. */

@@ -14,6 +14,8 @@
 #include "kiln/torch.hpp"
 
 #ifdef KILN_TORCH_HAS_CUDA
+#include <ATen/cuda/MemPool.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -174,10 +176,45 @@ const char* call(const void* op, const KilnValue* arguments, size_t count, DLDev
   return message.c_str();
 }
 
+#ifdef KILN_TORCH_HAS_CUDA
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+// Each begin takes a reference to the pool. Only the first is kept.
+struct GraphPool {
+  c10::DeviceIndex device;
+  c10::MempoolId_t id = at::cuda::MemPool::graph_pool_handle();
+  bool is_held = false;
+};
+
+int begin_capture(void** memory, DLDevice device, void* stream) try {
+  if (*memory == nullptr) *memory = new GraphPool{static_cast<c10::DeviceIndex>(device.device_id)};
+  const GraphPool& pool = *static_cast<GraphPool*>(*memory);
+  allocator::beginAllocateToPool(pool.device, pool.id, [stream](cudaStream_t own) { return own == stream; });
+  return 1;
+} catch (const std::exception&) {
+  return 0;
+}
+
+void end_capture(void* memory) {
+  GraphPool& pool = *static_cast<GraphPool*>(memory);
+  allocator::endAllocateToPool(pool.device, pool.id);
+  if (std::exchange(pool.is_held, true)) allocator::releasePool(pool.device, pool.id);
+}
+
+void free_graph_memory(void* memory) {
+  const std::unique_ptr<GraphPool> pool(static_cast<GraphPool*>(memory));
+  if (pool->is_held) allocator::releasePool(pool->device, pool->id);
+}
+#endif
+
 }  // namespace
 
 const KilnHost* torch_host() {
-  static const KilnHost host{find, call, [] { return at::get_num_threads(); }};
+  static const KilnHost host{sizeof(KilnHost), find, call, [] { return at::get_num_threads(); },
+#ifdef KILN_TORCH_HAS_CUDA
+                             begin_capture, end_capture, free_graph_memory
+#endif
+  };
   return &host;
 }
 

@@ -20,6 +20,9 @@
   X(cuModuleGetFunction, void**, void*, const char*)                                             \
   X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)                              \
   X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*)                        \
+  X(cuMemAlloc_v2, unsigned long long*, size_t)                                                  \
+  X(cuMemFree_v2, unsigned long long)                                                            \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                     \
   X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)                                    \
   X(cuMemPoolSetAttribute, void*, int, void*)                                                    \
   X(cuMemPoolTrimTo, void*, size_t)                                                              \
@@ -130,6 +133,8 @@ KILN_CUBLAS_CONSTANTS(KILN_DEFINE_CONSTANT)
 
 inline constexpr unsigned kCudaStreamNonBlocking = 1;
 inline constexpr int kCudaCaptureThreadLocal = 1;
+inline constexpr int kCudaCaptureRelaxed = 2;
+inline constexpr uintptr_t kCudaStreamPerThread = 2;
 inline constexpr int kCudaPoolReleaseThreshold = 4;
 inline constexpr int kCudaMultiprocessorCount = 16;
 inline constexpr int kCudaComputeCapabilityMajor = 75;

@@ -141,21 +141,33 @@ std::shared_ptr<void> CudaDevice::allocate(size_t bytes, void* stream) const {
   unsigned long long address = 0;
   driver().check(driver().cuMemAllocFromPoolAsync(&address, bytes, pool_, stream),
                  cat("allocating ", bytes, " bytes"));
-  return {std::bit_cast<void*>(address), [this, address, stream](void*) {
+  return own(address, [=] { driver().cuMemFreeAsync(address, stream); });
+}
+
+std::shared_ptr<void> CudaDevice::allocate_lasting(size_t bytes) const {
+  const Current current(*this);
+  unsigned long long address = 0;
+  int mode = kCudaCaptureRelaxed;
+  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  const int status = driver().cuMemAlloc_v2(&address, bytes);
+  driver().cuThreadExchangeStreamCaptureMode(&mode);
+  driver().check(status, cat("allocating ", bytes, " bytes"));
+  return own(address, [=] { driver().cuMemFree_v2(address); });
+}
+
+std::shared_ptr<void> CudaDevice::own(unsigned long long address,
+                                      std::function<void()> release) const {
+  return {std::bit_cast<void*>(address), [this, release = std::move(release)](void*) {
             try {
-              const Current own(*this);
-              driver().cuMemFreeAsync(address, stream);
+              const Current current(*this);
+              release();
             } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down
             }
           }};
 }
 
 void CudaDevice::release_idle_memory() const {
-  if (pool_ == nullptr) return;
-  const Current current(*this);
-  // The pool counts memory as free only once a wait has seen it so.
-  driver().cuStreamSynchronize(nullptr);
-  driver().cuMemPoolTrimTo(pool_, 0);
+  if (pool_ != nullptr) driver().cuMemPoolTrimTo(pool_, 0);
 }
 
 void* CudaDevice::new_stream() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -45,6 +46,8 @@ class CudaDevice {
   void write(void* to, const void* from, size_t bytes, void* stream) const;
   // For use in the stream's order, in which it is freed too.
   std::shared_ptr<void> allocate(size_t bytes, void* stream) const;
+  // For any stream, even during a capture. Freeing it waits for the device.
+  std::shared_ptr<void> allocate_lasting(size_t bytes) const;
   // What `allocate` has freed is kept for later calls, until this.
   void release_idle_memory() const;
   // One that no other stream waits for. It is never destroyed.
@@ -66,6 +69,7 @@ class CudaDevice {
  private:
   friend struct CudaDriver;
 
+  std::shared_ptr<void> own(unsigned long long address, std::function<void()> release) const;
   int attribute(int which) const;
   void* context() const;
 

@@ -49,11 +49,11 @@ void find_ops(Model& model) {
 // Tied weights share their bytes in the file, and so their memory here.
 class Placer {
  public:
-  void place(Tensor& tensor, std::string_view bytes, void* stream) {
+  void place(Tensor& tensor, std::string_view bytes) {
     const auto [entry, is_new] = placed_.try_emplace({bytes.data(), tensor.bytes(), tensor.device});
     if (is_new) {
-      tensor.allocate(stream);
-      upload(tensor, bytes, stream);
+      tensor.allocate();
+      upload(tensor, bytes, nullptr);
       entry->second = tensor;
     }
     tensor.owner = entry->second.owner;
@@ -67,6 +67,9 @@ class Placer {
 }  // namespace
 
 Model::Model(const std::string& path, const KilnHost* given_host) : host(given_host) {
+  if (host != nullptr && (host->bytes < sizeof *host || host->find == nullptr ||
+                          host->call == nullptr || host->thread_count == nullptr))
+    fail(Fault::kInput, "the host is incomplete");
   size_t bytes = 0;
   std::tie(mapping, bytes) = map_file(path);
   package = package::read({static_cast<const char*>(mapping.get()), bytes});
@@ -83,8 +86,7 @@ Model::Model(const std::string& path, const KilnHost* given_host) : host(given_h
         weights[k] = {mapping, const_cast<char*>(source.data.data()), source.type, buffer.device};
     for (const Expr size : buffer.sizes) weight.sizes.push_back(size->value);
     for (const Expr stride : buffer.strides) weight.strides.push_back(stride->value);
-    if (source.kind == Kind::kWeight && buffer.device.is_cuda())
-      placer.place(weight, source.data, nullptr);
+    if (source.kind == Kind::kWeight && buffer.device.is_cuda()) placer.place(weight, source.data);
   }
 }
 
@@ -102,10 +104,10 @@ Instance::Instance(std::shared_ptr<Model> model)
       tensors_(model_->weights),
       executor_(LoadedProgram(model_->package.program, std::make_unique<NativeHost>(*model_),
                               model_->scratch),
-                nullptr),
+                std::make_shared<GraphCounts>()),
       host_(static_cast<NativeHost&>(executor_.host())) {
   for (size_t k = 0; k < tensors_.size(); ++k) {
-    if (model_->package.sources[k].kind == Kind::kState) tensors_[k].allocate(nullptr);
+    if (model_->package.sources[k].kind == Kind::kState) tensors_[k].allocate();
   }
   reset(nullptr);
 }

@@ -6,6 +6,7 @@
 
 #include "kiln/kiln.h"
 #include "runtime/executor.h"
+#include "standalone/graph_memory.h"
 #include "standalone/tensor.h"
 #include "standalone/thread_pool.h"
 
@@ -24,6 +25,8 @@ struct Model {
   Device gpu;                                               // that it uses, if any
   std::shared_ptr<ScratchPool> scratch = std::make_shared<ScratchPool>();
   ThreadPool threads;
+  std::mutex capturing;
+  std::map<std::pair<Device, void*>, GraphMemory> graph_memory;  // by stream
 };
 
 class NativeHost;

@@ -102,7 +102,10 @@ int64_t NativeHost::number_bits(void* number) { return std::get<int64_t>(content
 
 HostValue NativeHost::allocate(const TensorInfo& type) {
   Tensor tensor = borrowed(type);
-  tensor.allocate(stream);
+  tensor.allocate([&](int64_t bytes) {
+    return capture_ != nullptr ? capture_->take(bytes)
+                               : CudaDevice::get(type.device).allocate(bytes, stream);
+  });
   return own(std::move(tensor));
 }
 
@@ -164,6 +167,25 @@ HostValue NativeHost::pack(const Call& /*call*/, std::span<void* const> tensors,
 
 std::pair<int64_t, int64_t> NativeHost::draw(Device /*device*/, int64_t /*count*/) {
   fail(Fault::kInput, "a package leaves its random numbers to libtorch");
+}
+
+HostValue NativeHost::capture(Device device, void* users_stream, const CaptureNeeds& /*needs*/,
+                              const std::function<void(void*)>& body, std::string& failure) {
+  const std::unique_lock lock(model_.capturing, std::try_to_lock);
+  const KilnHost* host = model_.ops.empty() ? nullptr : model_.host;
+  // That handle names another stream on each thread, and those could not share memory.
+  if (!lock || std::bit_cast<uintptr_t>(users_stream) == kCudaStreamPerThread ||
+      (host != nullptr && host->begin_capture == nullptr))
+    return {};
+  try {
+    capture_ = &model_.graph_memory.try_emplace({device, users_stream}, device, host).first->second;
+    capture_->record([&](void* side_stream) { body(stream = side_stream); });
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  capture_ = nullptr;
+  stream = users_stream;
+  return failure.empty() ? own({}) : HostValue();
 }
 
 void NativeHost::on_all_threads(const std::function<void(int, int)>& body) {

@@ -34,12 +34,9 @@ class NativeHost final : public Host {
   void while_blocked(const std::function<void()>& body) override { body(); }
   void on_all_threads(const std::function<void(int, int)>& body) override;
 
-  // It makes no CUDA graphs.
   int64_t library_settings() override { return 0; }
-  HostValue capture(Device /*device*/, void* /*stream*/, const CaptureNeeds& /*needs*/,
-                    const std::function<void(void*)>& /*body*/, std::string& /*failure*/) override {
-    return {};
-  }
+  HostValue capture(Device device, void* users_stream, const CaptureNeeds& needs,
+                    const std::function<void(void*)>& body, std::string& failure) override;
 
   void* stream = nullptr;  // of the call under way
 
@@ -49,6 +46,7 @@ class NativeHost final : public Host {
 
   Model& model_;
   OpenMp openmp_;
+  GraphMemory* capture_ = nullptr;  // that is under way
 };
 
 }  // namespace kiln::standalone

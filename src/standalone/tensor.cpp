@@ -91,11 +91,14 @@ Tensor Tensor::adopt(DLManagedTensor* tensor) {
   return adopted;
 }
 
-void Tensor::allocate(void* stream) {
+void Tensor::allocate(const std::function<std::shared_ptr<void>(int64_t)>& on_gpu) {
   const int64_t rounded = (bytes() / kAlignment + 1) * kAlignment;
-  const std::shared_ptr<void> memory =
-      device.is_cuda() ? CudaDevice::get(device).allocate(rounded, stream)
-                       : std::shared_ptr<void>(std::aligned_alloc(kAlignment, rounded), std::free);
+  std::shared_ptr<void> memory;
+  if (device.is_cuda()) {
+    memory = on_gpu ? on_gpu(rounded) : CudaDevice::get(device).allocate_lasting(rounded);
+  } else {
+    memory.reset(std::aligned_alloc(kAlignment, rounded), std::free);
+  }
   if (!memory) fail(Fault::kEnvironment, "out of memory: cannot allocate ", rounded, " bytes");
   data = memory.get();
   owner = memory;

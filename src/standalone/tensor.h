@@ -20,8 +20,8 @@ struct Tensor {
   // Borrows the memory. Throws, saying what is wrong, if the description makes no sense.
   static Tensor over(const DLTensor& tensor);
   static Tensor adopt(DLManagedTensor* tensor);
-  // Allocates memory for the type, sizes and strides that it has.
-  void allocate(void* stream);
+  // Allocates memory for the type, sizes and strides that it has. By default, a GPU's is lasting.
+  void allocate(const std::function<std::shared_ptr<void>(int64_t bytes)>& on_gpu = {});
 
   TensorInfo info() const;
   // From its first element to its last.

@@ -6,6 +6,7 @@
 #include <gtest/gtest.h>
 #include <nvrtc.h>
 
+#include <bit>
 #include <string>
 #include <type_traits>
 
@@ -49,6 +50,8 @@ TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
   EXPECT_EQ(kCudaCaptureThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
 #define KILN_COMPARE_CONSTANT(ours, theirs, value) EXPECT_EQ(cublas::ours, theirs);
   KILN_CUBLAS_CONSTANTS(KILN_COMPARE_CONSTANT)
+  EXPECT_EQ(kCudaCaptureRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
+  EXPECT_EQ(kCudaStreamPerThread, std::bit_cast<uintptr_t>(CU_STREAM_PER_THREAD));
   EXPECT_EQ(kCudaPoolReleaseThreshold, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
   EXPECT_EQ(sizeof(CudaPoolProperties), sizeof(CUmemPoolProps));
   EXPECT_EQ(offsetof(CudaPoolProperties, device), offsetof(CUmemPoolProps, location.id));

@@ -37,6 +37,16 @@ int main(int argc, char** argv) {
   attempt("unaligned", [&] { return run(x); });
   attempt("strided", [&] { return run(x.t().contiguous().t()); });
   attempt("shifted", [&] { return run(x.add(1).square()); });
+  attempt("repeated", [&] {
+    // Later calls replay CUDA graphs, and must leave an earlier result alone.
+    kiln::TorchRunner runner(model);
+    std::vector<at::Tensor> results;
+    for (int k = 0; k < 12; ++k) {
+      runner.reset();
+      results.push_back(runner.run({x.add(k - 9)})[0]);
+    }
+    return results[9].cpu();
+  });
   attempt("dtype", [&] { return run(x.to(at::kDouble)); });
   attempt("rank", [&] { return run(x.flatten()); });
   if (!device.is_cuda()) return 0;

@@ -64,7 +64,7 @@ def test_examples(tmp_path):
         said = subprocess.check_output([tmp_path / "odd_inputs", path, *alone], text=True)
         outcomes = dict(line.split(": ", 1) for line in said.splitlines())
         [(name, wanted)] = summary.inputs.items()
-        expected = {"unaligned": "same", "strided": "same", "shifted": "other"}
+        expected = {"unaligned": "same", "strided": "same", "repeated": "same", "shifted": "other"}
         came = {"dtype": "float64[8, ", "rank": "float32["}
         if device == "cuda":
             expected["streams"], came["device"] = "same", "float32[8, "
