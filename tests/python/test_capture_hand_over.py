@@ -113,6 +113,11 @@ def with_(value, function):
     return lambda: (lambda own: lambda x: function(own, x))(value())
 
 
+def scaled_by_first(numbers, x):
+    for number in numbers:
+        return x * number
+
+
 UNREPLAYABLE = {
     "keeps changing": counting,
     "which tensor": rebinding,
@@ -126,6 +131,7 @@ UNREPLAYABLE = {
     ),
     "count": with_(itertools.count, lambda own, x: x * next(own)),
     "cycle": with_(lambda: itertools.cycle([1, 2]), lambda own, x: x * next(own)),
+    "advances a generator": with_(lambda: (k for k in range(99)), scaled_by_first),
     "print": lambda: lambda x: (print(end=""), x + 1)[1],
     "Tensor.numpy": lambda: lambda x: x * float(x.numpy().sum()),
     "manual_seed": lambda: lambda x: (torch.default_generator.manual_seed(1), x + torch.rand(2))[1],
@@ -151,6 +157,16 @@ def test_what_cannot_be_replayed_is_handed_over(reason):
     assert reason in said and __file__ in said
     with pytest.raises(kiln.KilnError, match=f"{reason}.*test_capture_hand_over.py:"):
         results(kiln.compile(build(), fullgraph=True))
+
+
+def test_generator_that_the_call_leaves_alone_is_no_obstacle():
+    own = {"batches": (k for k in range(9)), "scales": [2]}
+    compiled = kiln.compile(lambda x: x * next(iter(own["scales"])), fullgraph=True)
+    before = kiln.stats()
+    for _ in range(3):
+        assert compiled(torch.ones(1)).item() == 2
+        next(own["batches"])
+    assert Counts.since(before).eager_runs == 1
 
 
 def test_lazy_set_up_is_recorded_again():

@@ -128,7 +128,7 @@ _SKIPPED = {
 }
 
 
-_NEVER_CHANGED = enum.Enum | core.Operator | dataclasses.Field | inspect.Signature
+_NEVER_CHANGED = (enum.Enum, core.Operator, dataclasses.Field, inspect.Signature)
 
 
 def can_change(cls: type) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class Watcher:
     ) -> None:
         self._tape, self._state, self._has_ended = tape, state, has_ended
         self._calls_next = False
+        self._codes: set[CodeType] = set()
         self.runs_backward = False
 
     def start(self) -> None:
@@ -50,8 +51,13 @@ class Watcher:
 
     def check_hidden_state(self, state: State) -> None:
         for value, before in state.hidden:
-            if (before is None and self._calls_next) or natives.hidden_state(value) != before:
+            if self._may_have_advanced(value, before):
                 self._tape.refuse(Refusal(f"it advances a {type(value).__name__}"))
+
+    def _may_have_advanced(self, value: Any, before: Any) -> bool:
+        if isinstance(value, GeneratorType):
+            return value.gi_code in self._codes
+        return (before is None and self._calls_next) or natives.hidden_state(value) != before
 
     def _is_looking(self) -> bool:
         if self._has_ended():
@@ -75,6 +81,7 @@ class Watcher:
             self._tape.refuse(Refusal("it calls a function that torch.compile has compiled"))
         if eager.is_dynamos(code):
             return _native.Profiler.KNOWN
+        self._codes.add(code)
         self.runs_backward |= code is torch.autograd.backward.__code__
         try:
             with self._tape.paused():
