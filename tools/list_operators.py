@@ -12,10 +12,9 @@ INTRODUCTION = """# Operators
 `python tools/list_operators.py` writes this page.
 
 These {count} overloads have lowerings. Any other op is handed to PyTorch, and counted in
-`kiln.stats()["fallbacks"]`. So are matrix products on a CPU (unless one operand is a vector),
-convolutions, ops on complex, sparse, quantized or 8-bit float tensors, and the few uses that a
-lowering declines, such as indexing by a boolean mask or dropout on a CPU. `KILN_LOG=info` gives the
-reason for each.
+`kiln.stats()["fallbacks"]`. So are convolutions and attention on a GPU, ops on complex, sparse,
+quantized or 8-bit float tensors, and the few uses that a lowering declines, such as a float64
+product, indexing by a boolean mask or dropout on a CPU. `KILN_LOG=info` gives the reason for each.
 
 | Op | Overloads |
 |---|---|

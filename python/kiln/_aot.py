@@ -52,6 +52,9 @@ def compile_traced(
     # Only the backward reads what is saved for it, so those tensors can stay channels-last.
     orders: dict[str, list[int]] = {}
     stable: set[str] = set()
+    is_inference = not torch.is_grad_enabled() or not any(
+        isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
+    )
 
     def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
         placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
@@ -61,7 +64,8 @@ def compile_traced(
         saved = [
             k for k, node in enumerate(results) if isinstance(node, Node) and _SAVED in node.meta
         ]
-        compiled = compile_graph(compiler, graph, Boundary(stable=stable, any_layout=saved))
+        boundary = Boundary(stable=stable, any_layout=saved, is_inference=is_inference)
+        compiled = compile_graph(compiler, graph, boundary)
         for k in saved:
             if results[k].op != "placeholder":
                 orders[results[k].name] = compiled.program.result_order(k)

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from kiln import _environment, _native, _strides
+from kiln import _environment, _strides
 from kiln._importer import Boundary, GraphImporter
 from kiln._private import core
-from kiln._programs import ProgramCompiler
+from kiln._programs import Program, ProgramCompiler
 
 
 class CompiledGraph:
-    def __init__(self, program: _native.Program, attributes: list[torch.Tensor]) -> None:
+    def __init__(self, program: Program, attributes: list[torch.Tensor]) -> None:
         self.program = program
         self._attributes = attributes
         # Makes the version of a program that draws which may run inside the user's CUDA graph.
@@ -39,11 +39,13 @@ def compile_graph(
     """The graph must be functional, and have example values."""
     start = time.perf_counter()
     _strides.correct_strides(module)
-    graph = GraphImporter(module, boundary or Boundary(), compiler.importer(makes_draws))
+    boundary = boundary or Boundary()
+    graph = GraphImporter(module, boundary, compiler.importer(makes_draws))
     seconds = time.perf_counter() - start
     graph.compile_subgraphs(functools.partial(compile_graph, compiler, makes_draws=makes_draws))
     compiled = CompiledGraph(
-        compiler.compile(graph.native, graph.constants, seconds), graph.attributes
+        compiler.compile(graph.native, graph.constants, seconds, None, boundary.is_inference),
+        graph.attributes,
     )
     for device in graph.foreign_devices:
         _environment.warn_once(

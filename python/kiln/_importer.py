@@ -54,6 +54,7 @@ class Boundary:
     orders: Mapping[str, list[int]] = field(default_factory=dict)
     # Parameters and their like, whose addresses seldom change.
     stable: Collection[str] = ()
+    is_inference: bool = False
     # The results whose layout Kiln may choose.
     any_layout: Sequence[int] = ()
 

@@ -13,6 +13,7 @@ HONOURED = {
     "triton.cudagraphs": "cuda_graphs",
     "cache": "cache",
     "fx_graph_cache": "cache",
+    "freezing": "freezing",
 }
 
 # Inductor's options for what Kiln always does, or that only permit or tune. See docs/options.md.
@@ -27,7 +28,6 @@ ACCEPTED = (
     "emulate_precision_casts",
     "epilogue_fusion",
     "fallback_random",
-    "freezing",
     "fx_graph_remote_cache",
     "graph_partition",
     "layout_optimization",
@@ -50,6 +50,7 @@ ACCEPTED = (
 class Options:
     cuda_graphs: bool = True
     cache: bool = True
+    freezing: bool = False
 
 
 def _check_choice(kind: str, choice: str, known: Collection[str]) -> None:

@@ -9,10 +9,20 @@ import torch
 
 from kiln import _environment, _host, _native, _stats
 from kiln._environment import log
+from kiln._freezing import FrozenProgram
 from kiln._options import Options
 from kiln._private import core
 
+Program = _native.Program | FrozenProgram
 _numbers = itertools.count()
+
+
+def freeze(
+    importer: _native.Importer, part: _native.Graph | None
+) -> tuple[_native.Graph, list[tuple[_native.Graph, list[int]]]]:
+    """The graph, now prepared, and the two parts that it splits into, if any."""
+    graph = part or importer.graph
+    return graph, _native.freeze(graph, part is not None)
 
 
 def _resident_threads() -> dict[int, int]:
@@ -31,12 +41,13 @@ class ProgramCompiler:
     options: Options
     native: _native.Compiler = _stats.compiler
 
-    def importer(self, makes_draws: bool = True) -> _native.Importer:
+    def importer(self, makes_draws: bool = True, is_for_package: bool = False) -> _native.Importer:
         return _native.Importer(
             default_float=_host.DTYPES.index(torch.get_default_dtype()),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             emulates_gpu=self.native.emulates_gpu,
+            is_for_package=is_for_package,
             resident_threads=_resident_threads() if makes_draws else {},
         )
 
@@ -46,8 +57,19 @@ class ProgramCompiler:
         constants: list[Any],
         import_seconds: float,
         part: _native.Graph | None = None,
-    ) -> _native.Program:
+        is_inference: bool = False,
+    ) -> Program:
         """The importer's graph, or a part that it has been split into."""
+        if self.options.freezing and is_inference:
+            part, parts = freeze(importer, part)
+            if parts:
+                (folding, weights), (rest, sources) = parts
+                return FrozenProgram(
+                    self.load(self.build(importer, 0, folding), constants, False),
+                    weights,
+                    self.load(self.build(importer, import_seconds, rest), constants),
+                    sources,
+                )
         return self.load(self.build(importer, import_seconds, part), constants)
 
     def build(
@@ -73,8 +95,10 @@ class ProgramCompiler:
         _report(number, program, importer, [("import", import_seconds), *program.seconds])
         return program
 
-    def load(self, program: _native.Program, constants: list[Any]) -> _native.Program:
-        self.native.load(program, _host, constants, self.options.cuda_graphs)
+    def load(
+        self, program: _native.Program, constants: list[Any], may_recur: bool = True
+    ) -> _native.Program:
+        self.native.load(program, _host, constants, may_recur and self.options.cuda_graphs)
         return program
 
 

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "aten/lowering.h"
+#include "base/cpu_levels.h"
 
 namespace kiln::aten {
 namespace {
@@ -148,6 +149,12 @@ Term Args::constant(DType dtype, double number, Shape shape) const {
 
 Term Args::index_value(DType dtype, Expr e, Shape shape) const {
   return ir::index_value(importer_.graph(), dtype, device(), e, std::move(shape));
+}
+
+bool Args::multiplies_itself() const {
+  const bool library_is_faster =
+      dtype() == DType::kBF16 && !settings().is_for_package && multiplies_bfloat16();
+  return !targets_gpu() && math_type(dtype()) == DType::kF32 && !library_is_faster;
 }
 
 }  // namespace kiln::aten

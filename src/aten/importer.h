@@ -28,6 +28,7 @@ struct Settings {
   bool deterministic = false;
   bool allows_tf32 = false;
   bool emulates_gpu = false;
+  bool is_for_package = false;  // which may have to run without PyTorch
   // For each GPU whose random numbers Kiln may draw itself, how many threads it holds at once.
   std::map<int, int64_t> resident_threads;
 };

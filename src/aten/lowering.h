@@ -67,6 +67,8 @@ class Args {
 
   // Whether the GPU's generator will compile this op.
   bool targets_gpu() const { return device().is_cuda() || settings().emulates_gpu; }
+  // Whether Kiln's own CPU kernels do this op's products.
+  bool multiplies_itself() const;
   const Settings& settings() const { return importer_.settings(); }
   sym::Context& context() const { return importer_.graph().context(); }
   Importer& importer() const { return importer_; }

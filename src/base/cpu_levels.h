@@ -9,15 +9,25 @@ namespace kiln {
 struct CpuLevel {
   std::string_view name;  // as -march takes it
   int vector_bytes;
+  int vector_registers;
 };
 
 // Level k is row k - 1. Each includes those before it.
 #if defined(__x86_64__)
 inline constexpr std::array<CpuLevel, 4> kCpuLevels{
-    {{"x86-64", 16}, {"x86-64-v2", 16}, {"x86-64-v3", 32}, {"x86-64-v4", 64}}};
+    {{"x86-64", 16, 16}, {"x86-64-v2", 16, 16}, {"x86-64-v3", 32, 16}, {"x86-64-v4", 64, 32}}};
 #else
-inline constexpr std::array<CpuLevel, 1> kCpuLevels{{{"armv8-a", 16}}};
+inline constexpr std::array<CpuLevel, 1> kCpuLevels{{{"armv8-a", 16, 32}}};
 #endif
+
+// Whether this processor has instructions for products of bfloat16, which Kiln does not use.
+inline bool multiplies_bfloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
 
 // The highest that this processor has.
 inline int detect_cpu_level() {

@@ -6,8 +6,10 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "compile/toolchain.h"
+#include "cpu/attention.h"
 #include "cpu/generate.h"
 #include "cuda/generate.h"
+#include "ir/attention.h"
 #include "passes/passes.h"
 #include "plan/plan.h"
 
@@ -48,7 +50,7 @@ class Compiler::Job {
                                                                           : options.cpu_level);
       }
       // A program that leaves a device to PyTorch needs no compiler for it.
-      const bool is_computed = !node->is_external() && !node->call;
+      const bool is_computed = node->call ? ir::attention::is(*node->call) : !node->is_external();
       if (is_computed && !toolchains_.contains(node->device)) {
         toolchains_[node->device] = compiler.identify_toolchain(targets_[node->device]);
       }
@@ -89,7 +91,12 @@ class Compiler::Job {
 
     for (const auto& step : schedule.steps) {
       const auto* kernel = std::get_if<kernel::Kernel>(&step);
-      if (kernel == nullptr) continue;
+      if (kernel == nullptr) {
+        const ir::Node& call = *std::get<const ir::Node*>(step);
+        if (ir::attention::is(*call.call))
+          request(cpu::generate_attention(call, targets_.at(Device())), Device());
+        continue;
+      }
       const Target& target = targets_.at(kernel->device);
       request((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target), kernel->device);
     }

@@ -44,8 +44,10 @@ void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
       std::clamp<size_t>(total / kSmallestUnit, 1, std::min(usable_cores(), family.size()));
   const auto& [example, target, toolchain] = *family[0].request;
   const size_t first = units.size();
-  units.resize(first + count,
-               {target, target.is_gpu ? cuda::prelude() : cpu::prelude(example->width)});
+  const bool has_products = std::ranges::any_of(
+      family, [](const Pending& kernel) { return kernel.request->source->needs_products; });
+  units.resize(first + count, {target, target.is_gpu ? cuda::prelude()
+                                                     : cpu::prelude(example->width, has_products)});
   std::ranges::stable_sort(family, std::greater(), &Pending::size);
   for (Pending& kernel : family) {
     const auto own = std::span(units).subspan(first);

@@ -9,6 +9,7 @@ Target detect_target(Device device, int cpu_threads, int architecture) {
     const int level = architecture != 0 ? architecture : detect_cpu_level();
     return {.processors = cpu_threads,
             .vector_bytes = kCpuLevels.at(level - 1).vector_bytes,
+            .vector_registers = kCpuLevels.at(level - 1).vector_registers,
             .architecture = architecture};
   }
   const CudaDevice& gpu = CudaDevice::get(device);

@@ -1,4 +1,4 @@
-// The loops of a CPU kernel. There are four shapes:
+// The loops of a CPU kernel that is no product. There are four shapes:
 //   elements  vectors along the innermost axis, in blocks that threads share out;
 //   tiles     the same, with loads that run along another axis transposed in registers;
 //   rows      a reduction along memory: one row a work item, vectors along the row;
@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "cpu/product.h"
 #include "cpu/statements.h"
 #include "kernel/axes.h"
 #include "kernel/preludes.h"
@@ -23,6 +24,9 @@ using Names = Statements::Names;
 
 constexpr int64_t kElementBlock = 4096;
 constexpr int64_t kTileBlock = 256;
+constexpr int64_t kLongStream = 1 << 16;
+constexpr int kPrefetchBytes = 2048;
+constexpr int64_t kShortColumn = 128;
 constexpr int64_t kLongRow =
     128;  // pays for several accumulators, which hide an addition's latency
 
@@ -78,7 +82,7 @@ class Generator {
         columns(names, blocks[axis_]);
       }
     });
-    return finish();
+    return finish(kernel_, out_, lanes_);
   }
 
  private:
@@ -91,7 +95,19 @@ class Generator {
 
   bool has_tail() const { return !uses_vectors() || !sym::is_multiple(extent(axis_), lanes_); }
 
+  // The vectors of a block of short columns, if they all fit in registers; or else 0.
+  int64_t column_registers() const {
+    if (!uses_vectors() || sweeps_.count() > 1 || accumulations(0).size() != 1 ||
+        kernel_.row_length()->hint > kShortColumn)
+      return 0;
+    for (const int64_t vectors : {6, 4, 3, 2}) {
+      if (sym::is_multiple(extent(axis_), vectors * lanes_)) return vectors;
+    }
+    return 0;
+  }
+
   int64_t column_block() const {
+    if (column_registers() != 0) return column_registers() * lanes_;
     // Wide blocks stream better, but each thread needs some.
     const int64_t rows = kernel_.row_count()->hint;
     int64_t block = sweeps_.count() > 1 ? 64 : 512;
@@ -184,7 +200,7 @@ class Generator {
     const std::string from = vectors_.address(id, names);
     if (bytes_of(dtype) == 4) {
       return out_.line("transpose_f32((const f32*)(", from, "), ", out_.index(stride),
-                       ", (f32*)tile", id, ");");
+                       ", (f32*)tile", id, ", ", lanes_, ");");
     }
     out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", lanes_, "; ++j) tile",
               id, "[j * ", lanes_, " + k] = (", from, ")[k * (", out_.index(stride), ") + j];");
@@ -250,6 +266,18 @@ class Generator {
                        true);
   }
 
+  // The processor's own prefetching stops at each page. Weights are the most likely to be far away.
+  void prefetch_streams(const Names& names) {
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      const Instruction& load = kernel_.body[id];
+      if (load.code != Code::kLoad || !kernel::dependencies(load).empty()) continue;
+      const Expr step = kernel::stride_along(load.expr, kernel_.axes[axis_].variable);
+      if (step && step.is(1) && element_count(load.buffer)->hint >= kLongStream)
+        out_.line("__builtin_prefetch((const char*)(", vectors_.address(id, names), ") + ",
+                  kPrefetchBytes, ");");
+    }
+  }
+
   void row(Names& names) {
     const int chains = extent(axis_)->hint >= kLongRow ? 4 : 1;
     const auto chain = [](int id, int k) { return cat('v', id, '_', k); };
@@ -265,6 +293,7 @@ class Generator {
         }
       }
       const auto body = [&](Statements& statements, Names inner) {
+        if (sweep == 0 && statements.width() > 1) prefetch_streams(inner);
         sweep_body(statements, sweep, inner, [&](int id, const std::string& value) {
           std::string total = cat('r', id);
           if (statements.width() == 1) {
@@ -304,7 +333,8 @@ class Generator {
 
   void columns(const Names& names, int64_t block) {
     const std::string length = cat("(hi", axis_, " - lo", axis_, ')');
-    const std::string whole = uses_vectors() ? cat(length, " / ", lanes_) : "0";
+    std::string whole = uses_vectors() ? cat(length, " / ", lanes_) : "0";
+    if (column_registers() != 0) whole = cat(column_registers());
     if (uses_vectors()) column_group(vectors_, names, cat("lo", axis_), whole, block / lanes_);
     if (has_tail()) {
       const std::string covered = cat(whole, " * ", lanes_);
@@ -317,11 +347,13 @@ class Generator {
   void column_group(Statements& statements, Names names, const std::string& first,
                     const std::string& count, int64_t capacity) {
     const auto each_column = [&](const auto& body) {
-      out_.block("for (i64 u = 0; u < count; ++u)", [&] {
-        out_.line("const i64 a", axis_, " = first + u * ", statements.width(), ';');
-        Names inner = names;
-        body(inner);
-      });
+      out_.block(
+          cat(column_registers() != 0 ? "KILN_UNROLLED " : "", "for (i64 u = 0; u < count; ++u)"),
+          [&] {
+            out_.line("const i64 a", axis_, " = first + u * ", statements.width(), ';');
+            Names inner = names;
+            body(inner);
+          });
     };
     const auto declare = [&](int id, bool is_vector) {
       out_.line(statements.type(kernel_.body[id].dtype, is_vector), " r", id, '[', capacity, "];");
@@ -375,25 +407,6 @@ class Generator {
     return kept;
   }
 
-  kernel::Source finish() {
-    kernel::Source& source = out_.source();
-    source.width = lanes_;
-    std::string& text = source.definition;
-    text = "(void* const* pointers, const i64* sizes, i64 begin, i64 end) {\n";
-    for (size_t k = 0; k < source.buffers.size(); ++k) {
-      text += cat("  ", out_.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
-    }
-    for (size_t k = 0; k < source.sizes.size(); ++k)
-      text += cat("  const i64 s", k, " = sizes[", k, "];\n");
-    text += out_.body() + "  return 0;\n}\n";
-    for (const Instruction& instruction : kernel_.body) {
-      if (!instruction.is_check()) continue;
-      source.checks.push_back(
-          {cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
-    }
-    return std::move(source);
-  }
-
   const Kernel& kernel_;
   const Target& target_;
   kernel::Sweeps sweeps_;
@@ -410,12 +423,31 @@ class Generator {
 }  // namespace
 
 kernel::Source generate(const Kernel& kernel, const Target& target) {
-  return Generator(kernel, target).run();
+  return kernel.is_product() ? generate_product(kernel, target) : Generator(kernel, target).run();
 }
 
-std::string prelude(int lanes) {
+kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes) {
+  kernel::Source& source = out.source();
+  source.width = lanes;
+  std::string& text = source.definition;
+  text = "(void* const* pointers, const i64* sizes, i64 begin, i64 end, f32* workspace) {\n";
+  for (size_t k = 0; k < source.buffers.size(); ++k)
+    text += cat("  ", out.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
+  for (size_t k = 0; k < source.sizes.size(); ++k)
+    text += cat("  const i64 s", k, " = sizes[", k, "];\n");
+  text += out.body() + "  return 0;\n}\n";
+  for (const Instruction& instruction : kernel.body) {
+    if (instruction.is_check())
+      source.checks.push_back(
+          {cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
+  }
+  return std::move(source);
+}
+
+std::string prelude(int lanes, bool has_products) {
   return cat("#define KILN_LANES ", lanes, '\n', preludes::vector, preludes::vector_math,
-             preludes::scalar_math, preludes::scalar);
+             preludes::scalar_math, preludes::scalar,
+             has_products ? cat(preludes::product, preludes::attention) : "");
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {

@@ -1,5 +1,5 @@
 // C source for CPUs. A kernel does the work items from `begin` to `end`, and holds no threading:
-//   int name(void* const* pointers, const i64* sizes, i64 begin, i64 end)
+//   int name(void* const* pointers, const i64* sizes, i64 begin, i64 end, f32* workspace)
 #pragma once
 
 #include "ir/target.h"
@@ -9,8 +9,11 @@ namespace kiln::cpu {
 
 kernel::Source generate(const kernel::Kernel& kernel, const Target& target);
 
+// Makes a function of the body that `out` holds.
+kernel::Source finish(const kernel::Kernel& kernel, kernel::SourceWriter& out, int lanes);
+
 // What a unit of kernels with this many lanes starts with.
-std::string prelude(int lanes);
+std::string prelude(int lanes, bool has_products);
 std::string function(const std::string& name, const kernel::Source& source);
 
 }  // namespace kiln::cpu

@@ -179,6 +179,24 @@ Term reduce(Reducer reducer, Term x, std::vector<int> dims) {
   return x->graph->add(std::move(node));
 }
 
+Term product(Term left, Term right, std::vector<int> dims) {
+  Node node = derived(Prim::kProduct, left, {left, right});
+  const Shape whole = node.shape = broadcast_shape(left->shape, right->shape);
+  std::erase_if(dims, [&](int dim) { return whole[dim].is(1); });
+  for (const int dim : dims) node.shape[dim] = context_of(left).constant(1);
+  const auto has_rows = [&](Term other) {
+    for (int dim = 0; dim < node.rank(); ++dim) {
+      if (other->shape[dim] != node.shape[dim] && other->shape[dim].is(1)) return true;
+    }
+    return false;
+  };
+  if (dims.empty() || !has_rows(left) || !has_rows(right) ||
+      kiln::element_count(context_of(left), whole).is(0))
+    return sum(left * right, std::move(dims));
+  node.dims = std::move(dims);
+  return left->graph->add(std::move(node));
+}
+
 Term scan(Reducer reducer, Term x, int dim) {
   if (x->rank() == 0 || x->shape[dim].is(1)) return x;
   Node node = derived(Prim::kScan, x, {x});

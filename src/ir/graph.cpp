@@ -21,4 +21,14 @@ Value Graph::put_back(std::unique_ptr<Node> node) {
   return nodes_.emplace_back(std::move(node)).get();
 }
 
+const Node* factor_behind(const Node* operand) {
+  while (!operand->strides && operand->operands.size() == 1) {
+    const bool widens = operand->prim == Prim::kPointwise && operand->op == Op::kCast &&
+                        is_half(operand->operands[0]->dtype);
+    if (!widens && operand->prim != Prim::kView) break;
+    operand = operand->operands[0];
+  }
+  return operand;
+}
+
 }  // namespace kiln::ir

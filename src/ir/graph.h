@@ -27,6 +27,9 @@ enum class Prim : uint8_t {
   kConcat,
   // `reducer` over `dims`, which stay as size one.
   kReduce,
+  // The sum over `dims` of the products of two float32 operands, each of which may have size one
+  // where the other does not. Only a CPU has kernels for it.
+  kProduct,
   // The running `reducer` along dims[0].
   kScan,
   // Operand 0 with element i of operand 1 stored at `map`(i), or, if it `accumulates`, combined by
@@ -51,13 +54,14 @@ struct PrimTraits {
   std::string_view name;
 };
 
-inline constexpr std::array<PrimTraits, 15> kPrims{{{"input"},
+inline constexpr std::array<PrimTraits, 16> kPrims{{{"input"},
                                                     {"constant"},
                                                     {"index"},
                                                     {"pointwise"},
                                                     {"view"},
                                                     {"concat"},
                                                     {"reduce"},
+                                                    {"product"},
                                                     {"scan"},
                                                     {"scatter"},
                                                     {"empty"},
@@ -141,6 +145,10 @@ class Graph {
   std::unordered_set<std::string> origins_;
   std::string_view origin_;
 };
+
+// What a product's operand is read from: all that a product does to an element is find and widen
+// it.
+const Node* factor_behind(const Node* operand);
 
 inline sym::Context& context_of(const Node* value) { return value->graph->context(); }
 inline Expr element_count(const Node* value) {

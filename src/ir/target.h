@@ -11,6 +11,7 @@ struct Target {
   bool is_gpu = false;
   int processors = 1;     // threads on a CPU, multiprocessors on a GPU
   int vector_bytes = 16;  // the widest register of a CPU, or access of a GPU
+  int vector_registers = 16;
   // A GPU's compute capability, such as 90. For a CPU, a level, or 0 for this very machine.
   int architecture = 0;
 

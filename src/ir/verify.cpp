@@ -61,6 +61,8 @@ class Verifier {
       case Prim::kReduce:
       case Prim::kScan:
         return reduction();
+      case Prim::kProduct:
+        return product();
       case Prim::kScatter:
         same_type(operand(0));
         require(operand(1).dtype == node_.dtype, "updates have another dtype");
@@ -141,6 +143,22 @@ class Verifier {
       if (node_.prim == Prim::kReduce) shape[dim] = context_of(&node_).constant(1);
     }
     require(shape == node_.shape, "wrong result shape");
+  }
+
+  void product() const {
+    arity(2);
+    const auto is_dim = [&](int dim) { return dim >= 0 && dim < node_.rank(); };
+    require(!node_.dims.empty() && std::ranges::all_of(node_.dims, is_dim), "bad dims");
+    for (const Node* own : {&node_, &operand(0), &operand(1)})
+      require(own->dtype == DType::kF32 && own->rank() == node_.rank(), "not float32 of one rank");
+    for (int dim = 0; dim < node_.rank(); ++dim) {
+      const Expr left = operand(0).shape[dim];
+      const Expr right = operand(1).shape[dim];
+      require(left == right || left.is(1) || right.is(1), "the operands do not fit together");
+      const bool is_reduced = std::ranges::count(node_.dims, dim) != 0;
+      require(is_reduced ? node_.shape[dim].is(1) : node_.shape[dim] == (left.is(1) ? right : left),
+              "wrong result shape");
+    }
   }
 
   void call() const {

@@ -125,8 +125,9 @@ double vote(const std::vector<Traffic>& all, int a, int b) {
 
 void order_axes(Kernel& kernel) {
   const std::vector<Traffic> traffic = traffic_of(kernel);
-  // Without a reduction, reduced axes stand for an order that must be kept.
-  const bool reduces = kernel.has(Code::kReduce);
+  // Without a reduction, reduced axes stand for an order that must be kept. A product's lowering
+  // has chosen theirs.
+  const bool reduces = kernel.has(Code::kReduce) && !kernel.is_product();
   std::vector<int> order;
   for (int k = 0; k < std::ssize(kernel.axes); ++k) {
     const bool reduced = kernel.axes[k].reduced;

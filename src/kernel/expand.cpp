@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "ir/build.h"
 
 namespace kiln::kernel {
 namespace {
@@ -37,6 +38,24 @@ class Expansion {
       store.accumulates = root_.accumulates;
       store.reducer = root_.reducer;
       index = apply_map(root_, index, kNone, 2);
+    } else if (root_.prim == Prim::kProduct) {
+      index = make_axes(ir::broadcast_shape(root_.operands[0]->shape, root_.operands[1]->shape),
+                        [&](int dim) { return std::ranges::count(root_.dims, dim); });
+      const auto within = [&](const Node& node) {
+        Exprs own = index;
+        for (int dim = 0; dim < node.rank(); ++dim) {
+          if (node.shape[dim].is(1)) own[dim] = context_.constant(0);
+        }
+        return own;
+      };
+      const auto operand = [&](int k) {
+        return value(*root_.operands[k], within(*root_.operands[k]), kNone);
+      };
+      store.per_row = true;
+      store.arguments[0] = out_.add({.code = Code::kReduce,
+                                     .dtype = root_.dtype,
+                                     .arguments = {operand(0), operand(1), kNone}});
+      index = within(root_);
     } else if (root_.prim == Prim::kReduce || root_.prim == Prim::kScan) {
       const Node& source = *root_.operands[0];
       index = make_axes(source.shape, [&](int dim) { return std::ranges::count(root_.dims, dim); });

@@ -128,8 +128,8 @@ class Fusion {
     if (last_check_ != kNone) predecessors.push_back(last_check_);
     if (node.call->checks) last_check_ = task;
     const auto is_on_gpu = [](const Node* operand) { return operand->device.is_cuda(); };
-    const bool is_host_chore =
-        builtin::serves(*node.call) && std::ranges::none_of(node.operands, is_on_gpu);
+    const bool is_host_chore = builtin::serves(*node.call) && !node.call->writes_out &&
+                               std::ranges::none_of(node.operands, is_on_gpu);
     producer_[node.id] = order_.add(predecessors, is_host_chore ? kAtOnce : node.id);
     tasks_.push_back({&node});
   }

@@ -15,7 +15,9 @@ constexpr size_t kMaxAccesses = 128;
 }  // namespace
 
 Group::Group(const Kernel& kernel, int position)
-    : instruction_count_(kernel.body.size()), along_memory_(rows_run_along_memory(kernel)) {
+    : instruction_count_(kernel.body.size()),
+      along_memory_(rows_run_along_memory(kernel)),
+      is_product_(kernel.is_product()) {
   Member member{&kernel, position};
   for (const Axis& axis : kernel.axes) {
     member.loops.push_back({static_cast<int>(loops_.size())});
@@ -87,6 +89,8 @@ class Group::Matching {
     }
     const bool per_row = std::ssize(partner_) < std::ssize(host_.loops_);
     if (!is_complete(per_row)) return std::nullopt;
+    // A product takes only what can be done with each of its sums.
+    if ((host_.is_product_ || guest_.is_product_) && !per_row) return std::nullopt;
     adopt_guest_loops(per_row);
     for (const Link& link : links_) {
       if (!is_dependence(link)) continue;

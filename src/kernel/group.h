@@ -19,7 +19,7 @@ class Group {
   Kernel assemble(const std::function<bool(const ir::Node*)>& is_needed) const;
 
   // Whether elements depend on a reduction of their own row, which therefore cannot be split.
-  bool needs_whole_rows() const { return needs_whole_rows_; }
+  bool needs_whole_rows() const { return needs_whole_rows_ || is_product_; }
 
  private:
   struct Loop {
@@ -53,6 +53,7 @@ class Group {
   std::vector<Access> accesses_;
   size_t instruction_count_;
   bool along_memory_;
+  bool is_product_;
   bool needs_whole_rows_ = false;
 };
 

@@ -49,6 +49,12 @@ bool Kernel::has(Code code) const {
   return std::ranges::find(body, code, &Instruction::code) != body.end();
 }
 
+bool Kernel::is_product() const {
+  return std::ranges::any_of(body, [](const Instruction& own) {
+    return own.code == Code::kReduce && own.arguments[1] != kNone;
+  });
+}
+
 int Kernel::parallel_count() const {
   return static_cast<int>(std::ranges::count(axes, false, &Axis::reduced));
 }

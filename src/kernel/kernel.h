@@ -23,7 +23,7 @@ enum class Code : uint8_t {
   kCondition,  // `expr` >= 0
   kLoad,       // `buffer` at `expr`, or zero where `mask` is false
   kApply,      // `op` on the arguments
-  kReduce,     // `reducer` over the row
+  kReduce,     // `reducer` over the row; of two arguments, the sum of their products
   kScan,       // `reducer` over the row so far
   kBind,       // checks 0 <= argument < `expr` under `mask`, and defines the variable x<own number>
   kNonzero,    // checks an operand of `op` under `mask`
@@ -60,6 +60,8 @@ struct Kernel {
   std::vector<Instruction> body;
 
   bool has(Code code) const;
+  // Whether its reduction has two arguments. It then has no other.
+  bool is_product() const;
   int parallel_count() const;
   Expr row_count() const;
   Expr row_length() const;

@@ -9,6 +9,8 @@ extern const std::string_view scalar;
 extern const std::string_view vector;
 extern const std::string_view vector_math;
 extern const std::string_view scalar_math;
+extern const std::string_view product;
+extern const std::string_view attention;
 extern const std::string_view device;
 
 }  // namespace kiln::preludes

@@ -7,11 +7,12 @@
 namespace kiln::kernel {
 
 struct Source {
-  std::string kind;        // a word for the kernel's name
-  std::string definition;  // from the parameter list on; equal kernels have equal text
-  int width = 0;           // vector lanes on a CPU, threads in a block on a GPU
-  Expr work;               // items that threads share out on a CPU, blocks on a GPU
-  Expr cost;               // simple instructions in all, to decide how many threads pay
+  std::string kind;             // a word for the kernel's name
+  std::string definition;       // from the parameter list on; equal kernels have equal text
+  int width = 0;                // vector lanes on a CPU, threads in a block on a GPU
+  Expr work;                    // items that threads share out on a CPU, blocks on a GPU
+  Expr cost;                    // simple instructions in all, to decide how many threads pay
+  bool needs_products = false;  // their preludes, and attention's
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;

@@ -41,6 +41,7 @@ Distances through_view(const Node& view, const Distances& source) {
 
 Distances inherit(const Node& node, const std::vector<Distances>& known) {
   if (node.prim == Prim::kView) return through_view(node, known[node.operands[0]->id]);
+  if (node.prim == Prim::kProduct) return hints(node.shape, contiguous_strides(node.shape));
   Distances best(node.rank());
   const auto opinions = [](const Distances& d) { return std::ssize(d) - std::ranges::count(d, 0); };
   for (const Node* operand : node.operands) {

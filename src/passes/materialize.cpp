@@ -139,21 +139,35 @@ bool widens_a_computed_value(const Node& node) {
   return operand.prim == Prim::kPointwise && bytes_of(operand.dtype) < bytes_of(node.dtype);
 }
 
+// A product fetches each element several times.
+std::vector<bool> find_factors(const ir::Graph& graph) {
+  std::vector<bool> is_factor(graph.size());
+  for (const auto& node : graph.nodes()) {
+    if (node->prim != Prim::kProduct) continue;
+    for (const Node* operand : node->operands) {
+      const Node* factor = ir::factor_behind(operand);
+      is_factor[factor->id] = !factor->operands.empty();
+    }
+  }
+  return is_factor;
+}
+
 }  // namespace
 
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets) {
   const std::vector<Demand> demands = find_demands(graph);
+  const std::vector<bool> is_multiplied = find_factors(graph);
   std::vector<bool> kept(graph.size());
   std::vector<Cost> costs(graph.size());
   const auto keep = [&](const Node& node) {
     Cost& cost = costs[node.id];
     kept[node.id] = true;
     cost = {{{node.id, 0, static_cast<double>(bytes_of(node.dtype))}},
-            node.prim == Prim::kReduce || cost.reads_reduction};
+            node.prim == Prim::kReduce || node.prim == Prim::kProduct || cost.reads_reduction};
   };
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;
-    if (is_forced(*node) || demands[node->id].is_returned) {
+    if (is_forced(*node) || demands[node->id].is_returned || is_multiplied[node->id]) {
       keep(*node);
       continue;
     }

@@ -35,8 +35,8 @@ bool can_recompute(const Node& node) {
   }
 }
 
-int64_t cost_to_recompute(const Node& node, bool goes_to_a_call) {
-  if (goes_to_a_call) return 2 * bytes(node) + kBytesPerTensor;
+int64_t cost_to_recompute(const Node& node, bool needs_memory) {
+  if (needs_memory) return 2 * bytes(node) + kBytesPerTensor;
   const int instructions = node.prim == Prim::kPointwise ? traits(node.op).cost : 0;
   return count(node) * instructions / kInstructionsPerByte;
 }
@@ -58,14 +58,18 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
   const int sink = source + 1;
   FlowNetwork network(sink + 1);
   std::vector<bool> is_needed(end);
-  std::vector<bool> goes_to_a_call(end);
+  std::vector<bool> needs_memory(end);
   for (const auto& user : nodes | std::views::drop(end + 1)) {
     for (const Node* operand : user->operands) {
       if (operand->id >= end) continue;
       if (!is_needed[operand->id])
         network.connect(2 * operand->id + 1, sink, FlowNetwork::kUncuttable);
       is_needed[operand->id] = true;
-      if (user->call) goes_to_a_call[operand->id] = true;
+      if (user->call) needs_memory[operand->id] = true;
+    }
+    for (size_t k = 0; user->prim == Prim::kProduct && k < 2; ++k) {
+      const Node* factor = ir::factor_behind(user->operands[k]);
+      if (factor->id < end) needs_memory[factor->id] = true;
     }
   }
   for (int id = end; id-- > 0;) {
@@ -76,7 +80,7 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
       network.connect(source, 2 * id, FlowNetwork::kUncuttable);
       continue;
     }
-    network.connect(source, 2 * id, cost_to_recompute(node, goes_to_a_call[id]));
+    network.connect(source, 2 * id, cost_to_recompute(node, needs_memory[id]));
     for (const Node* operand : node.operands) {
       is_needed[operand->id] = true;
       network.connect(2 * operand->id + 1, 2 * id, FlowNetwork::kUncuttable);

@@ -54,7 +54,8 @@ bool is_zero(const ir::Node& node) { return node.prim == Prim::kConstant && node
 // Whether it is a sum that began at zero. Such a one is never -0, which adding zero would change.
 bool is_sum(const ir::Node* node) {
   while (sums_into(*node)) node = node->operands[0];
-  return is_zero(*node) || is_product(*node);
+  while (node->is_plain_view()) node = node->operands[0];
+  return is_zero(*node) || is_product(*node) || node->prim == Prim::kProduct;
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ class PartBuilder {
         part_{std::make_unique<ir::Graph>(joint.shared_context())},
         copies_(joint.size()),
         is_visited_(joint.size()),
-        goes_to_a_call_(joint.size()) {}
+        needs_memory_(joint.size()) {}
 
   // Adds the nodes of a phase, but for its return. What it takes from an earlier one is computed
   // just before its first use.
@@ -31,8 +31,10 @@ class PartBuilder {
   void add_phase(int begin, int end, const Added& added) {
     begin_ = begin;
     for (int id = begin; id <= end; ++id) {
-      if (!node(id).call) continue;
-      for (const Node* operand : node(id).operands) goes_to_a_call_[operand->id] = true;
+      for (const Node* operand : node(id).operands) {
+        if (node(id).call) needs_memory_[operand->id] = true;
+        if (node(id).prim == Prim::kProduct) needs_memory_[ir::factor_behind(operand)->id] = true;
+      }
     }
     for (int id = begin; id <= end; ++id) {
       add_missing_operands(node(id));
@@ -95,7 +97,7 @@ class PartBuilder {
 
   void add(const Node& original) {
     Value& made = copies_[original.id];
-    const bool is_only_read_by_kernels = original.id < begin_ && !goes_to_a_call_[original.id];
+    const bool is_only_read_by_kernels = original.id < begin_ && !needs_memory_[original.id];
     if (saved_[original.id] >= 0) {
       part_.graph->set_origin("");
       made = add_input({.prim = Prim::kInput,
@@ -123,7 +125,7 @@ class PartBuilder {
   // By id in the joint graph.
   std::vector<Value> copies_;
   std::vector<bool> is_visited_;
-  std::vector<bool> goes_to_a_call_;
+  std::vector<bool> needs_memory_;
 };
 
 std::vector<int> find_returns(const ir::Graph& graph) {

@@ -28,4 +28,8 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
 // Prepares the graph first, so the parts are prepared.
 Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved);
 
+// Splits a prepared graph in the same way: into what depends on its weights alone, and the rest,
+// which takes the first part's results. Gives no parts if there is nothing to fold.
+std::vector<Part> freeze(ir::Graph& graph);
+
 }  // namespace kiln::passes

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/attention.h"
 #include "plan/plan.h"
 
 namespace kiln::plan {
@@ -112,7 +113,8 @@ Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
   ProgramBuilder builder(graph, targets);
   auto next_kernel = kernels.begin();
   for (const auto& step : schedule.steps) {
-    if (const auto* call = std::get_if<const Node*>(&step)) {
+    const auto* call = std::get_if<const Node*>(&step);
+    if (call != nullptr && !ir::attention::is(*(*call)->call)) {
       builder.add_call(**call);
     } else {
       builder.add_kernel(std::move(*next_kernel++));

@@ -99,17 +99,17 @@ void bind_importer(nb::module_& module) {
                        "A tensor, or another argument that is not a plain Python value.")
       .def_static("constant",
                   [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
-  nb::class_<ir::Graph>(module, "Graph", "Tensor IR.");
+  const nb::class_<ir::Graph> graph(module, "Graph", "Tensor IR.");
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
           [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
-             bool emulates_gpu, std::map<int, int64_t> resident_threads) {
+             bool emulates_gpu, bool is_for_package, std::map<int, int64_t> resident_threads) {
             new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32,
-                                 emulates_gpu, std::move(resident_threads)});
+                                 emulates_gpu, is_for_package, std::move(resident_threads)});
           },
           "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a,
-          "resident_threads"_a)
+          "is_for_package"_a, "resident_threads"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};

@@ -14,7 +14,7 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using package::ElementType;
+
 using package::Package;
 using package::Port;
 using package::Source;

@@ -11,6 +11,7 @@
 #include "base/digest.h"
 #include "capture/import.h"
 #include "capture/recorder.h"
+#include "passes/passes.h"
 #include "passes/split.h"
 #include "python/numbers.h"
 #include "python/tensors.h"
@@ -174,6 +175,13 @@ class PythonRecorder {
   std::unordered_map<PyObject*, int> numbers_;
 };
 
+nb::list list_parts(std::vector<passes::Part> parts) {
+  nb::list all;
+  for (passes::Part& part : parts)
+    all.append(nb::make_tuple(std::shared_ptr<ir::Graph>(std::move(part.graph)), part.sources));
+  return all;
+}
+
 // Gives the feeds, whether each is read, and for each part its graph and its sources.
 nb::tuple split_traces(aten::Importer& importer,
                        const std::vector<std::pair<std::shared_ptr<capture::Trace>, int>>& traces) {
@@ -182,10 +190,13 @@ nb::tuple split_traces(aten::Importer& importer,
   for (const auto& [trace, first_constant] : traces) recorded.push_back({trace, first_constant});
   capture::Imported imported = capture::import_traces(recorded, importer);
   passes::Split split = passes::split(importer.graph(), imported.unsaved);
-  nb::list parts;
-  for (passes::Part& part : split.parts)
-    parts.append(nb::make_tuple(std::shared_ptr<ir::Graph>(std::move(part.graph)), part.sources));
-  return nb::make_tuple(std::move(imported.feeds), split.is_read, parts);
+  return nb::make_tuple(std::move(imported.feeds), split.is_read,
+                        list_parts(std::move(split.parts)));
+}
+
+nb::list freeze(ir::Graph& graph, bool is_prepared) {
+  if (!is_prepared) passes::prepare(graph);
+  return list_parts(passes::freeze(graph));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -247,6 +258,7 @@ void bind_recorder(nb::module_& module) {
         self.core.finish_forward(sightings);
       });
   module.def("split_traces", split_traces);
+  module.def("freeze", freeze);
 }
 
 }  // namespace kiln::python

@@ -11,8 +11,12 @@
 
 namespace kiln {
 
+// Each thread has this much memory for a kernel's own use, on a 64-byte boundary.
+inline constexpr size_t kWorkspaceBytes = 2 << 20;
+
 // Returns 0, or the position of a failed check counting from 1.
-using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t begin, int64_t end);
+using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t begin, int64_t end,
+                          void* workspace);
 
 class Binary {
  public:

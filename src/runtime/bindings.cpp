@@ -152,7 +152,9 @@ void Bindings::create(int id) {
   if (buffer.storage == Buffer::Storage::kScratch && has_slots_) {
     bound.data = slots_[buffer.slot];
   } else if (!bound.original) {
-    assign(id, host_.allocate(evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_)));
+    const TensorInfo type = evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_);
+    assign(id, host_.allocate(type));
+    if (!buffer.device.is_cuda()) ask_for_huge_pages(bound.data, span_bytes(type));
   }
 }
 

@@ -44,6 +44,16 @@ struct TensorInfo {
   Extents strides;
 };
 
+// From its first element to its last.
+inline int64_t span_bytes(const TensorInfo& tensor) {
+  int64_t last = 0;
+  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
+    if (tensor.sizes[dim] == 0) return 0;
+    last += (tensor.sizes[dim] - 1) * tensor.strides[dim];
+  }
+  return (last + 1) * bytes_of(tensor.dtype);
+}
+
 struct CaptureNeeds {
   int64_t bytes = 0;        // of one block, from which the graph's large buffers can all be cut
   bool multiplies = false;  // through PyTorch, which keeps a workspace for that

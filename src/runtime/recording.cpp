@@ -6,15 +6,6 @@
 
 namespace kiln {
 
-int64_t span_bytes(const TensorInfo& tensor) {
-  int64_t last = 0;
-  for (size_t dim = 0; dim < tensor.sizes.size(); ++dim) {
-    if (tensor.sizes[dim] == 0) return 0;
-    last += (tensor.sizes[dim] - 1) * tensor.strides[dim];
-  }
-  return (last + 1) * bytes_of(tensor.dtype);
-}
-
 // Runs the steps under capture, on bindings of its own, so that a failure leaves the call's alone.
 class Recording::Capture {
  public:

@@ -9,9 +9,6 @@
 
 namespace kiln {
 
-// The bytes from a tensor's first element to its last.
-int64_t span_bytes(const TensorInfo& tensor);
-
 class Recording {
  public:
   // `staged` marks the outside tensors that libraries reach through a copy, so that they may move.

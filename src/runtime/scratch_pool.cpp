@@ -6,6 +6,14 @@
 
 namespace kiln {
 
+void ask_for_huge_pages(void* memory, size_t bytes) {
+  constexpr size_t kHugePage = 2 << 20;
+  const size_t before = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
+  if (bytes >= before + kHugePage)
+    madvise(static_cast<char*>(memory) + before, (bytes - before) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+}
+
 void ScratchPool::Unmap::operator()(char* memory) const { munmap(memory, bytes); }
 
 ScratchPool::Block ScratchPool::take(size_t bytes) {
@@ -17,6 +25,10 @@ ScratchPool::Block ScratchPool::take(size_t bytes) {
       if (block.get_deleter().bytes >= bytes) return block;
     }
   }
+  return map(bytes);
+}
+
+ScratchPool::Block ScratchPool::map(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
     fail(Fault::kEnvironment, "out of memory: cannot allocate ", bytes, " bytes of scratch");

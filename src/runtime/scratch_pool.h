@@ -8,6 +8,9 @@
 
 namespace kiln {
 
+// For the whole ones within this memory, which then takes one fault where it would take 512.
+void ask_for_huge_pages(void* memory, size_t bytes);
+
 class ScratchPool {
  public:
   struct Unmap {
@@ -16,6 +19,8 @@ class ScratchPool {
   };
   using Block = std::unique_ptr<char, Unmap>;
 
+  // New memory, in huge pages where the system has them.
+  static Block map(size_t bytes);
   Block take(size_t bytes);
   void give_back(Block block);
 

@@ -21,6 +21,12 @@ constexpr int64_t kCostPerThread = 100'000;
   fail(Fault::kIndex, check.message, " for a dimension of size ", evaluate(check.bound, sizes));
 }
 
+// One huge page, where the system has them: its lines then spread evenly over the cache.
+void* workspace() {
+  thread_local const ScratchPool::Block memory = ScratchPool::map(2 * kWorkspaceBytes);
+  return memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kWorkspaceBytes;
+}
+
 double widen_f16(uint64_t bits) {
   const int exponent = static_cast<int>(bits >> 10 & 31);
   const auto fraction = static_cast<double>(bits & 1023);
@@ -117,7 +123,7 @@ void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel
     const int64_t shares = std::clamp<int64_t>(useful, 1, threads);
     if (thread >= shares) return;
     const int status = code(pointers_.data(), numbers_.data(), work * thread / shares,
-                            work * (thread + 1) / shares);
+                            work * (thread + 1) / shares, workspace());
     if (status != 0) failed = status;
   };
   if (useful <= 1) {

@@ -110,12 +110,7 @@ TensorInfo Tensor::info() const {
 }
 
 int64_t Tensor::bytes() const {
-  int64_t last = 0;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    if (sizes[dim] == 0) return 0;
-    last += (sizes[dim] - 1) * strides[dim];
-  }
-  return (last + 1) * (type.bits / 8);
+  return span_bytes({.dtype = DType::kU8, .sizes = sizes, .strides = strides}) * (type.bits / 8);
 }
 
 DLManagedTensor* Tensor::lend() const {
@@ -123,11 +118,14 @@ DLManagedTensor* Tensor::lend() const {
     DLManagedTensor managed;
     Tensor tensor;
   };
-  auto* loan = new Loan{{}, *this};
-  loan->managed = {{data, dl_device(device), static_cast<int32_t>(sizes.size()), dl_type(type),
-                    loan->tensor.sizes.data(), loan->tensor.strides.data(), 0},
-                   loan,
-                   [](DLManagedTensor* own) { delete static_cast<Loan*>(own->manager_ctx); }};
+  auto* loan = new Loan{{{data, dl_device(device), static_cast<int32_t>(sizes.size()),
+                          dl_type(type), nullptr, nullptr, 0},
+                         nullptr,
+                         [](DLManagedTensor* own) { delete static_cast<Loan*>(own->manager_ctx); }},
+                        *this};
+  loan->managed.manager_ctx = loan;
+  loan->managed.dl_tensor.shape = loan->tensor.sizes.data();
+  loan->managed.dl_tensor.strides = loan->tensor.strides.data();
   return &loan->managed;
 }
 

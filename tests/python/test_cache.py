@@ -20,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def network(x, activation=torch.tanh):
-    return activation((x + 1).softmax(1) @ x).sum(0)
+    return activation((x + 1).softmax(1).sort(0).values).sum(0)
 
 
 X = randn(20, 20)

@@ -105,7 +105,9 @@ def test_examples(tmp_path):
             [{0: Dim("batch"), 1: Dim("length", max=512)}],
         )
         summary = kiln.export(model, ids[:1, :5], path=path, dynamic_shapes=shapes)
-        check("run_with_torch", model(ids).last_hidden_state, ids)
+        check(
+            "run_alone" if device == "cpu" else "run_with_torch", model(ids).last_hidden_state, ids
+        )
 
         model, x = (
             torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).to(device),

@@ -24,14 +24,15 @@ def shapes_given_to(op, function, *args):
     return [(call["Input Dims"], call["Input Strides"]) for call in calls]
 
 
-def test_products_are_counted_as_fallbacks(machine):
+def test_products_that_go_to_pytorch_are_counted(machine):
     def layer(x, weight, bias):
         hidden = F.linear(x, weight, bias).relu()
         return hidden @ hidden.mT
 
-    counts = machine.check(layer, randn(3, 5, 8), randn(6, 8), randn(6), kernels=1)
-    through_pytorch = {"aten.addmm.default": 1, "aten.bmm.default": 1}
-    assert counts.fallbacks == ({} if machine.name == "cuda" else through_pytorch)
+    args = randn(3, 5, 8), randn(6, 8), randn(6)
+    counts = machine.check(layer, *(x.double() for x in args), kernels=1)
+    assert counts.fallbacks == {"aten.addmm.default": 1, "aten.bmm.default": 1}
+    assert machine.name == "emulator" or not machine.check(layer, *args).fallbacks
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -65,7 +66,7 @@ def test_attention(machine):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
     counts = machine.check(attend, randn(2, 16, 384, grad=True), tolerance=1e-4)
-    assert len(counts.fallbacks) == 2
+    assert len(counts.fallbacks) == (0 if machine.name == "cpu" else 2)
 
 
 def test_op_without_a_lowering_runs_between_kernels(machine):
@@ -81,9 +82,9 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
         return F.linear(x, weight).float()
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
-    if machine.name != "cuda":
+    if machine.name == "emulator":
         [(shapes, _)] = shapes_given_to("aten::mm", machine.trace(logits), *machine.place(args))
-        assert shapes[1] == [128, 131 if machine.name == "cpu" else 136]
+        assert shapes[1] == [128, 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
 
 
@@ -95,7 +96,7 @@ def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
     calls = shapes_given_to(
         "aten::convolution", machine.trace(network, options=UNCAPTURED), *machine.place(args)
     )
-    assert [strides[0][1] for _, strides in calls] == [1, 1]
+    assert [strides[0][1] for _, strides in calls] == ([] if machine.name == "cpu" else [1, 1])
     machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
 
 

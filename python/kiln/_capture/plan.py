@@ -11,7 +11,7 @@ from kiln import _native
 from kiln._capture.region import Pattern
 from kiln._capture.tape import Tape
 from kiln._private import eager
-from kiln._programs import ProgramCompiler
+from kiln._programs import Program, ProgramCompiler
 
 
 class Take:
@@ -42,9 +42,7 @@ def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 class Runnable:
     """A program, and where its arguments are in a list that its caller makes."""
 
-    def __init__(
-        self, program: _native.Program, order: list[int], literals: list[torch.Tensor]
-    ) -> None:
+    def __init__(self, program: Program, order: list[int], literals: list[torch.Tensor]) -> None:
         self.program = program
         self._order, self._literals = order, literals
         self._calls_pytorch = not all(is_kernel for _, is_kernel in program.steps())
@@ -88,7 +86,8 @@ class Plan:
 
         def runnable(part: tuple[_native.Graph, list[int]], seconds: float) -> Runnable:
             graph, sources = part
-            return self._runnable(compiler.compile(importer, constants, seconds, graph), sources)
+            program = compiler.compile(importer, constants, seconds, graph, not tangent_count)
+            return self._runnable(program, sources)
 
         self.forward = runnable(parts[0], seconds)
         self.backwards = [
@@ -107,7 +106,7 @@ class Plan:
         ]
         self.reaches_outside = any(feed.reaches_outside for feed in own)
 
-    def _runnable(self, program: _native.Program, sources: list[int]) -> Runnable:
+    def _runnable(self, program: Program, sources: list[int]) -> Runnable:
         """Literals follow what the caller gives, and so are counted from the end."""
         feeds = [self._feeds[source] if source >= 0 else None for source in sources]
         literals: list[torch.Tensor] = []

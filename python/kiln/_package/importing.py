@@ -17,7 +17,7 @@ from kiln._importer import Boundary, GraphImporter
 from kiln._native import SourceKind
 from kiln._package import elements
 from kiln._private import core, exporting
-from kiln._programs import ProgramCompiler
+from kiln._programs import ProgramCompiler, freeze
 
 _aten = torch.ops.aten
 
@@ -114,7 +114,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         outputs = recording.run(given, {})
     finally:
         generators.restore()
-    tape, importer = recording.tape, compiler.importer(makes_draws=False)
+    tape, importer = recording.tape, compiler.importer(makes_draws=False, is_for_package=True)
     if tape.refusal or tape.has_checks or not all(map(elements.spell, tape.recorder.constants)):
         return None
     feeds, _, [(part, order)] = _native.split_traces(importer, [(tape.recorder.trace, 0)])
@@ -201,7 +201,9 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     _strides.correct_strides(program.graph_module)
     stable = {node.name for node, own in sources.items() if own.tensor is not None}
     imported = GraphImporter(
-        program.graph_module, Boundary(stable=stable), compiler.importer(makes_draws=False)
+        program.graph_module,
+        Boundary(stable=stable),
+        compiler.importer(makes_draws=False, is_for_package=True),
     )
 
     def port(node: Any) -> tuple[torch.Tensor, list[str]]:
@@ -220,9 +222,21 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     )
 
 
+def _fold_constants(imported: Imported, compiler: ProgramCompiler) -> Imported:
+    imported.part, parts = freeze(imported.importer, imported.part)
+    if parts:
+        (folding, weights), (imported.part, sources) = parts
+        program = compiler.load(compiler.build(imported.importer, 0, folding), [], False)
+        values: Any = program.run([imported.sources[k].tensor for k in weights])
+        folded = [Source(SourceKind.WEIGHT, 0, "folded", value) for value in values]
+        imported.sources = [imported.sources[k] if k >= 0 else folded[~k] for k in sources]
+    return imported
+
+
 @torch.no_grad()
 def import_program(program: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     try:
-        return _record(program, compiler) or _trace(program, compiler)
+        recorded = _record(program, compiler)
     except Refusal:
-        return _trace(program, compiler)
+        recorded = None
+    return _fold_constants(recorded or _trace(program, compiler), compiler)

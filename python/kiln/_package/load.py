@@ -1,7 +1,6 @@
 """kiln.load."""
 
 import contextlib
-import functools
 import json
 import os
 import threading
@@ -19,6 +18,13 @@ from kiln._private import eager
 from kiln._programs import ProgramCompiler
 
 
+def _is_defined(op: str) -> bool:
+    found: Any = torch.ops
+    for part in op.split("."):
+        found = getattr(found, part, None)
+    return found is not None
+
+
 class LoadedModel:
     """A package as a callable, with the arguments and the result of what was exported."""
 
@@ -26,12 +32,7 @@ class LoadedModel:
         package, self._mapped = open_package(path)
         package.check_machine()
         for name in package.pytorch_ops:
-            if (
-                functools.reduce(
-                    lambda at, part: getattr(at, part, None), name.split("."), torch.ops
-                )
-                is None
-            ):  # type: ignore[arg-type]
+            if not _is_defined(name):
                 raise KilnError(f"PyTorch has no op {name}. Import what defines it first.")
         self._package, self._structures = package, json.loads(package.structure)
         self.input_names = [port[0] for port in package.inputs]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ def open_package(path: str | os.PathLike[str]) -> tuple[_native.Package, torch.T
     name, size = os.fspath(path), os.path.getsize(path)
     if not os.path.isfile(name) or not size:
         raise KilnError(f"{name}: this is not a Kiln package")
-    storage = torch.UntypedStorage.from_file(name, False, size)
+    storage: Any = torch.UntypedStorage.from_file(name, False, size)
     mapped = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     try:
         return _native.Package(mapped.data_ptr(), size), mapped

@@ -58,20 +58,23 @@ def stand_ins_for(type_names: Sequence[str], base: type) -> Iterator[None]:
 
 def functional_and_basic(program: ExportedProgram) -> ExportedProgram:
     """Without mutation, and with composite ops broken up as autograd would."""
-    table = torch.export.default_decompositions().materialize()
-    return program.run_decompositions({op: f for op, f in table.items() if eager.decomposition(op)})
+    table: Any = torch.export.default_decompositions().materialize()
+    wanted = {op: f for op, f in table.items() if eager.decomposition(op)}
+    basic: ExportedProgram = program.run_decompositions(wanted)
+    return basic
 
 
 def admit_size_one(size: torch.SymInt) -> None:
     """Tracing takes a dynamic size for at least 2, and torch.export then allows 1 all the same."""
-    ranges = size.node.shape_env.var_to_range
+    environment: Any = size.node.shape_env
+    ranges = environment.var_to_range
     for symbol in size.node.expr.free_symbols:
         if ranges[symbol].lower <= 2:
             ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
 
 
 def symbols_of(size: torch.SymInt) -> list[torch.SymInt]:
-    environment = size.node.shape_env
+    environment: Any = size.node.shape_env
     return [
         environment.create_symintnode(symbol, hint=None)
         for symbol in sorted(size.node.expr.free_symbols, key=str)

@@ -1,5 +1,8 @@
-// Two-dimensional convolutions go to PyTorch's libraries channels-last, which spares those their
-// own transpositions. The layout pass then carries that order through the ops in between.
+// On a CPU, convolutions are Kiln's own products. Elsewhere the two-dimensional ones go to
+// PyTorch's libraries channels-last, which spares those their own transpositions. Either way, the
+// layout pass carries that order through the ops in between.
+#include "aten/convolution.h"
+
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -19,7 +22,46 @@ void require_image(const Args& a, Term input) {
   a.importer().note_channels_last();
 }
 
+// `first` is the position of the stride. A transposed convolution goes from features to an image.
+Convolution describe(const Args& a, Term input, Term weight, const Shape& output, size_t first) {
+  if (input->dtype != a.dtype() || weight->dtype != a.dtype() || input->rank() != weight->rank() ||
+      element_count(input).is(0) || element_count(weight)->lo == 0)
+    throw Unsupported{"its operands are empty, or differ in type or rank"};
+  a.importer().note_channels_last();
+  const size_t rank = input->rank() - 2;
+  const bool is_transposed = a.flag(first + 3);
+  return {is_transposed ? output : input->shape,
+          weight->shape,
+          is_transposed ? input->shape : output,
+          a.integers(first, rank),
+          a.integers(first + 1, rank),
+          a.integers(first + 2, rank),
+          a.integer(first + 5)};
+}
+
+Term own_convolution(const Args& a) {
+  const Term input = a.tensor(0);
+  const Term weight = a.tensor(1);
+  const Convolution own = describe(a, input, weight, a.shape(), 3);
+  const Term result = a.flag(6) ? own.to_image(input, weight) : own.to_features(input, weight);
+  return a.has(2) ? result + along(a.operand(2), 1, input->rank()) : result;
+}
+
+Results own_convolution_backward(const Args& a) {
+  const Term gradient = a.tensor(0);
+  const Term input = a.tensor(1);
+  const Term weight = a.tensor(2);
+  const Convolution own = describe(a, input, weight, gradient->shape, 4);
+  std::vector<int> others = dim_range(0, input->rank());
+  others.erase(others.begin() + 1);
+  const Term for_bias = sum(widen(gradient), others);
+  if (a.flag(7))
+    return {own.to_features(gradient, weight), own.to_weight(input, gradient), for_bias};
+  return {own.to_image(gradient, weight), own.to_weight(gradient, input), for_bias};
+}
+
 Term convolution(const Args& a) {
+  if (a.multiplies_itself()) return own_convolution(a);
   const Term input = a.tensor(0);
   require_image(a, input);
   Call call = a.call();
@@ -36,6 +78,7 @@ Term convolution(const Args& a) {
 }
 
 Results convolution_backward(const Args& a) {
+  if (a.multiplies_itself()) return own_convolution_backward(a);
   const Term gradient = a.tensor(0);
   require_image(a, gradient);
   Call call = a.call();

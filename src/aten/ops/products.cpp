@@ -1,5 +1,5 @@
-// Matrix products. cuBLASLt does the work on a GPU and PyTorch elsewhere, except for a product with
-// a vector, which is a reduction like any other.
+// Matrix products. A CPU has generated kernels for them, and cuBLASLt does the work on a GPU,
+// except for a product with a vector, which is a reduction like any other.
 #include <algorithm>
 
 #include "aten/compose.h"
@@ -24,14 +24,22 @@ Term add_term(const Args& a, Term product) {
   return a.equals(3, 0) ? product : product + a.operand(0) * a.parameter(3);
 }
 
-Term as_reduction(const Args& a, Form form) {
+Term in_own_kernel(const Args& a, Form form) {
   const Term left = a.operand(form.left);
   const Term right = a.operand(form.right);
-  Shape rows = left->shape;
-  rows.push_back(a.number(1));
-  Shape columns = right->shape;
-  columns.insert(columns.end() - 2, a.number(1));
-  const Term total = sum(reshape(left, rows) * reshape(right, columns), {left->rank() - 1});
+  // As [batch, rows, columns, inner].
+  const int rank = left->rank();
+  std::vector<int> transposed = dim_range(0, rank);
+  std::swap(transposed[rank - 2], transposed[rank - 1]);
+  const auto widened = [&](Term x, int at) {
+    Shape shape = x->shape;
+    shape.insert(shape.begin() + at, a.number(1));
+    return reshape(x, std::move(shape));
+  };
+  const Term rows = widened(left, rank - 1);
+  const Term columns = widened(permute(right, transposed), rank - 2);
+  const Term total =
+      a.multiplies_itself() ? ir::product(rows, columns, {rank}) : sum(rows * columns, {rank});
   const Term product = reshape(total, a.shape());
   return form.adds ? add_term(a, product) : product;
 }
@@ -165,7 +173,7 @@ Term product(const Args& a, Form form) {
   }
   const bool has_vector =
       a.shape().end()[-2].is(1) || a.shape().back().is(1) || left->shape.back().is(1);
-  if (has_vector && is_float(a.dtype())) return as_reduction(a, form);
+  if ((has_vector && is_float(a.dtype())) || a.multiplies_itself()) return in_own_kernel(a, form);
 
   const auto [rows, inner, columns] = choose_padding(a, form);
   Call call = a.call();

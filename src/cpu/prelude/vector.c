@@ -423,8 +423,8 @@ KILN_DEFINE_ARITHMETIC(f64, vi64, )
     to[k + KILN_LANES / 2] = KILN_SHUFFLE(from[2 * k], from[2 * k + 1], KILN_ODD_##ITEMS); \
   }
 
-// tile[j * KILN_LANES + k] = from[k * stride + j], bit for bit.
-static inline void transpose_f32(const f32* from, i64 stride, f32* tile) {
+// tile[j * pitch + k] = from[k * stride + j], bit for bit.
+static inline void transpose_f32(const f32* from, i64 stride, f32* tile, i64 pitch) {
   vf32 rows[5][KILN_LANES];  // Before the first round, and after each.
   KILN_UNROLLED KILN_EACH_LANE(k) rows[0][k] = load_f32(from + k * stride);
   KILN_DEAL(rows[0], rows[1], ELEMENTS)
@@ -438,5 +438,5 @@ static inline void transpose_f32(const f32* from, i64 stride, f32* tile) {
   KILN_DEAL(rows[3], rows[4], BLOCKS)
 #endif
   enum { rounds = __builtin_ctz(KILN_LANES) };
-  KILN_UNROLLED KILN_EACH_LANE(k) store_f32(tile + k * KILN_LANES, rows[rounds][k]);
+  KILN_UNROLLED KILN_EACH_LANE(k) store_f32(tile + k * pitch, rows[rounds][k]);
 }

@@ -72,7 +72,7 @@ void bind_guards(nb::module_& module) {
       .def(nb::init<const nb::object&, const Fields&>())
       .def("overlaps", overlaps);
   // A class's own dict, of which Python gives only a proxy.
-  module.def("attributes_of", [](nb::type_object type) {
+  module.def("attributes_of", [](const nb::type_object& type) {
     return nb::steal(PyObject_GenericGetDict(type.ptr(), nullptr));
   });
   // Whoever holds one of these keeps its Types alive.

@@ -1,0 +1,217 @@
+// The inner loops of products: see cpu/product.cpp.
+//
+// A tile of sums stays in registers. Each step broadcasts one element from each of KILN_STRIP rows
+// of one operand, and multiplies it by a panel's width of the other, which has been packed.
+
+#if KILN_LANES == 16 || defined(__aarch64__)  // 32 registers
+#define KILN_PANEL_VECTORS 4
+#else
+#define KILN_PANEL_VECTORS 2
+#endif
+#define KILN_PANEL (KILN_PANEL_VECTORS * KILN_LANES)
+#define KILN_STRIP 6
+#define KILN_TURN 4
+#define KILN_LINE 64
+
+static inline i64 kiln_least(i64 a, i64 b) { return a < b ? a : b; }
+
+// In assembly, since gcc would otherwise move the sums from register to register, and spill them.
+static inline vf32 kiln_multiply_add(vf32 a, vf32 b, vf32 c) {
+#if KILN_AVX
+  __asm__ volatile("vfmadd231ps %1, %2, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+#elif defined(__aarch64__) && KILN_LANES == 4
+  __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+// Element (row, k) of an operand. One of the two steps is 1.
+typedef struct {
+  const f32* at;
+  i64 row_step;
+  i64 depth_step;
+} kiln_operand;
+
+// Element (row, column) is at column / KILN_PANEL * panel_step + row * row_step + the rest.
+typedef struct {
+  f32* at;
+  i64 panel_step;
+  i64 row_step;
+} kiln_panels;
+
+static inline kiln_panels kiln_packed_panels(f32* at, i64 rows) {
+  return (kiln_panels){at, rows * KILN_PANEL, KILN_PANEL};
+}
+static inline kiln_panels kiln_plain_panels(f32* at, i64 pitch) {
+  return (kiln_panels){at, KILN_PANEL, pitch};
+}
+
+// Rows of an operand that will be needed next. While a tile is computed, it asks for one of them,
+// or for a line of each of every fourth step if they lie side by side.
+typedef struct {
+  const char* at;
+  i64 row_bytes;
+  i64 step_bytes;
+  i64 rows;
+} kiln_ahead;
+
+// to[column * pitch + row] = from[row * step + column]. Zeros fill the last vector of each column.
+__attribute__((noinline)) static void kiln_transpose(const f32* from, i64 step, i64 rows,
+                                                     i64 columns, f32* to, i64 pitch) {
+  for (i64 row = 0; row < rows; row += KILN_LANES, from += KILN_LANES * step, to += KILN_LANES) {
+    const i64 lanes = kiln_least(rows - row, KILN_LANES);
+    i64 column = 0;
+    for (; column + KILN_LANES <= columns; column += KILN_LANES) {
+      f32 edge[KILN_LANES * KILN_LANES];
+      if (lanes < KILN_LANES) {
+        KILN_EACH_LANE(k)
+        store_f32(edge + k * KILN_LANES,
+                  k < lanes ? load_f32(from + k * step + column) : splat_f32(0));
+      }
+      transpose_f32(lanes < KILN_LANES ? edge : from + column,
+                    lanes < KILN_LANES ? KILN_LANES : step, to + column * pitch, pitch);
+    }
+    for (; column < columns; ++column) {
+      store_f32(to + column * pitch, splat_f32(0));
+      for (i64 k = 0; k < lanes; ++k) to[column * pitch + k] = from[k * step + column];
+    }
+  }
+}
+
+// The operand's rows become columns. Zeros fill the last vector.
+__attribute__((noinline)) static void kiln_pack(kiln_operand from, i64 rows, i64 depth,
+                                                kiln_panels to) {
+  if (from.row_step != 1) {
+    for (i64 row = 0; row < rows; row += KILN_PANEL, to.at += to.panel_step) {
+      kiln_transpose(from.at + row * from.row_step, from.row_step,
+                     kiln_least(rows - row, KILN_PANEL), depth, to.at, to.row_step);
+    }
+    return;
+  }
+  for (i64 k = 0; k < depth; ++k, from.at += from.depth_step, to.at += to.row_step) {
+    u64 row = 0;
+    for (; row + KILN_LANES <= rows; row += KILN_LANES)
+      store_f32(to.at + row / KILN_PANEL * to.panel_step + row % KILN_PANEL,
+                load_f32(from.at + row));
+    if (row == rows) continue;
+    f32* last = to.at + row / KILN_PANEL * to.panel_step + row % KILN_PANEL;
+    store_f32(last, splat_f32(0));
+    for (; row < rows; ++row) *last++ = from.at[row];
+  }
+}
+
+// Rows that lie side by side are far apart from step to step, so each strip gets a run of its own.
+static void kiln_pack_strips(kiln_operand from, i64 rows, i64 depth, f32* strips) {
+  for (i64 k = 0; k < depth; ++k, from.at += from.depth_step) {
+    f32* to = strips + k * KILN_STRIP;
+    i64 row = 0;
+    for (; row + KILN_STRIP <= rows; row += KILN_STRIP, to += KILN_STRIP * depth)
+      __builtin_memcpy(to, from.at + row, KILN_STRIP * sizeof(f32));
+    for (; row < rows; ++row) *to++ = from.at[row];
+  }
+}
+
+// One step of a tile, `u` steps after the one at `k`.
+#define KILN_STEP(ROWS, VECTORS, u, k)                             \
+  {                                                                \
+    vf32 loaded[VECTORS];                                          \
+    KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) loaded[v] =    \
+        load_f32(panel + (u) * panel_step + v * KILN_LANES);       \
+    KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                 \
+      const vf32 element = splat_f32(row[r][k + (u) * step]);      \
+      KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) tile[r][v] = \
+          kiln_multiply_add(element, loaded[v], tile[r][v]);       \
+    }                                                              \
+  }
+
+// Constant steps are worth unrolling for. A row past `rows` repeats the last, into room that the
+// sums have for it. A negative pitch says to add to the sums.
+#define KILN_DEFINE_TILE(name, ROWS, VECTORS, STEP, PANEL_STEP, TURN)                         \
+  static void name(const kiln_operand* strip, i64 rows, const f32* panel, i64 given_step,     \
+                   i64 depth, f32* sums, i64 pitch, const char* ahead, i64 ahead_step) {      \
+    const f32* row[ROWS];                                                                     \
+    vf32 tile[ROWS][VECTORS];                                                                 \
+    KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                            \
+      row[r] = strip->at + (TURN > 1 ? r : kiln_least(r, rows - 1)) *                         \
+                               (STEP == KILN_STRIP && TURN > 1 ? 1 : strip->row_step);        \
+      KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) tile[r][v] = splat_f32(0);              \
+    }                                                                                         \
+    const i64 step = STEP, panel_step = PANEL_STEP;                                           \
+    for (; TURN > 1 && depth >= TURN; depth -= TURN, panel += TURN * panel_step) {            \
+      __builtin_prefetch(ahead, 0, 2);                                                        \
+      ahead += ahead_step;                                                                    \
+      KILN_UNROLLED for (int u = 0; u < TURN; ++u) KILN_STEP(ROWS, VECTORS, u, 0)             \
+          KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                      \
+        row[r] += TURN * step;                                                                \
+        if (STEP == 1) __asm__("" : "+r"(row[r])); /* An index would cost each load more. */  \
+      }                                                                                       \
+    }                                                                                         \
+    for (i64 k = 0; k != depth * step; k += step, panel += panel_step)                        \
+      KILN_STEP(ROWS, VECTORS, 0, k)                                                          \
+    if (pitch < 0) {                                                                          \
+      pitch = -pitch;                                                                         \
+      KILN_EACH_SUM(ROWS, VECTORS) tile[r][v] += load_f32(sums + r * pitch + v * KILN_LANES); \
+    }                                                                                         \
+    KILN_EACH_SUM(ROWS, VECTORS) store_f32(sums + r * pitch + v * KILN_LANES, tile[r][v]);    \
+  }
+#define KILN_EACH_SUM(ROWS, VECTORS) \
+  KILN_UNROLLED for (int r = 0; r < ROWS; ++r) KILN_UNROLLED for (int v = 0; v < VECTORS; ++v)
+
+#if KILN_PANEL_VECTORS == 4
+#define KILN_EACH_WIDTH(F, ROWS) F(ROWS, 1) F(ROWS, 2) F(ROWS, 3) F(ROWS, 4)
+#else
+#define KILN_EACH_WIDTH(F, ROWS) F(ROWS, 1) F(ROWS, 2)
+#endif
+#define KILN_EACH_EDGE(F) KILN_EACH_WIDTH(F, 3) KILN_EACH_WIDTH(F, 6)
+#define KILN_NAME_EDGE(ROWS, VECTORS) kiln_edge_##ROWS##_##VECTORS,
+#define KILN_DEFINE_EDGE(ROWS, VECTORS) \
+  KILN_DEFINE_TILE(kiln_edge_##ROWS##_##VECTORS, ROWS, VECTORS, strip->depth_step, given_step, 1)
+
+KILN_EACH_EDGE(KILN_DEFINE_EDGE)
+KILN_DEFINE_TILE(kiln_tile_of_rows, KILN_STRIP, KILN_PANEL_VECTORS, 1, KILN_PANEL, KILN_TURN)
+KILN_DEFINE_TILE(kiln_tile_of_strip, KILN_STRIP, KILN_PANEL_VECTORS, KILN_STRIP, KILN_PANEL,
+                 KILN_TURN)
+
+// Sets `sums`, or adds to them. They need room for whole strips and vectors, as `strips` does.
+__attribute__((noinline)) static void kiln_multiply(kiln_operand left, i64 rows, kiln_panels right,
+                                                    i64 columns, i64 depth, kiln_panels sums,
+                                                    int adds, f32* strips, kiln_ahead ahead) {
+  typedef __typeof__(kiln_tile_of_rows)* kiln_tile;
+  static const kiln_tile edges[] = {KILN_EACH_EDGE(KILN_NAME_EDGE)};
+  const i64 panels = (columns + KILN_PANEL - 1) / KILN_PANEL;
+  if (rows <= 0 || panels <= 0) return;
+  const int is_across = ahead.row_bytes < ahead.step_bytes;
+  const i64 last_byte = (ahead.rows - 1) * ahead.row_bytes;
+  const i64 asks = is_across && ahead.rows > 0
+                       ? KILN_TURN * ((last_byte + KILN_LINE - 1) / KILN_LINE + 1)
+                       : ahead.rows;
+  i64 strip_step = KILN_STRIP * left.row_step, asked = 0;
+  if (left.depth_step != 1) {
+    kiln_pack_strips(left, rows, depth, strips);
+    left = (kiln_operand){strips, 1, KILN_STRIP};
+    strip_step = KILN_STRIP * depth;
+  }
+  for (; rows > 0;
+       rows -= KILN_STRIP, left.at += strip_step, sums.at += KILN_STRIP * sums.row_step) {
+    for (i64 p = 0; p < panels; ++p) {
+      const char* wanted = (const char*)left.at;
+      if (asked < asks) {
+        wanted = ahead.at + (is_across ? asked % KILN_TURN * ahead.step_bytes +
+                                             kiln_least(asked / KILN_TURN * KILN_LINE, last_byte)
+                                       : asked * ahead.row_bytes);
+      }
+      const i64 wanted_step = asked++ < asks ? KILN_TURN * ahead.step_bytes : 0;
+      const i64 vectors =
+          (kiln_least(columns - p * KILN_PANEL, KILN_PANEL) + KILN_LANES - 1) / KILN_LANES;
+      kiln_tile tile = edges[(rows > 3) * KILN_PANEL_VECTORS + vectors - 1];
+      if (rows >= KILN_STRIP && vectors == KILN_PANEL_VECTORS && right.row_step == KILN_PANEL)
+        tile = left.depth_step == 1 ? kiln_tile_of_rows : kiln_tile_of_strip;
+      tile(&left, rows, right.at + p * right.panel_step, right.row_step, depth,
+           sums.at + p * sums.panel_step, adds ? -sums.row_step : sums.row_step, wanted,
+           wanted_step);
+    }
+  }
+}

@@ -1,0 +1,21 @@
+// Attention on a CPU: calls that the compiler turns into kernels, so that no program holds them.
+#pragma once
+
+#include "runtime/call.h"
+
+namespace kiln::ir::attention {
+
+// (query, key, value, mask or None, scale, is causal) -> the result, and each row's log-sum-exp.
+// Tensors are float32 [batch, heads, rows, width] with a last stride of 1. Keys may have fewer
+// heads.
+inline constexpr std::string_view kForward = "kiln.attention";
+// (the same, result, log-sum-exp, the result's gradient) -> the gradients of the first three.
+inline constexpr std::string_view kBackward = "kiln.attention_backward";
+
+// As in cpu/prelude/attention.c.
+inline constexpr int64_t kWidestHead = 256;
+inline constexpr int64_t kQueriesInABlock = 64;
+
+inline bool is(const Call& call) { return call.name == kForward || call.name == kBackward; }
+
+}  // namespace kiln::ir::attention

@@ -1,0 +1,150 @@
+"""Products, convolutions and attention in Kiln's own CPU kernels, against float64."""
+
+import random
+
+import kiln
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Counts, Machine, observe, randn
+
+CPU = Machine("cpu")
+
+
+def check(function, *args, kernels=None, calls=(), tolerance=1e-5):
+    """The error is relative to a tensor's largest element. `calls` make the sizes dynamic."""
+    before = kiln.stats()
+    compiled = CPU.trace(function, dynamic=True) if calls else CPU.capture(function)
+    if not calls:
+        observe(compiled, args)
+    for given in (args, *calls):
+        exact = [x.detach().double().requires_grad_(x.requires_grad) for x in given]
+        actual, expected = observe(compiled, given), observe(function, exact)
+        for part in ("results", "gradients"):
+            for ours, theirs in zip(actual[part], expected[part], strict=True):
+                scale = max(theirs.abs().max().item(), 1) if theirs.numel() else 0
+                torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance * scale)
+    counts = Counts.since(before)
+    assert counts.compiled_runs > len(calls) and not counts.fallbacks, counts
+    assert kernels is None or counts.kernel_steps == kernels, counts
+
+
+def laid_out(draw, *shape):
+    """In any order of dimensions, and perhaps as part of something larger."""
+    order = draw.sample(range(len(shape)), len(shape))
+    step, margin = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
+    whole = randn(*(shape[dim] for dim in order[:-1]), shape[order[-1]] * step + margin)
+    part = whole[..., margin::step]
+    return part.permute([order.index(dim) for dim in range(len(shape))]).requires_grad_()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_products(seed):
+    draw = random.Random(seed)
+    sizes = [2, 3, 5, 7, 8, 16, 17, 47, 49, 64, 100, 131, 520, 1100]
+    batch, rows, inner, columns = draw.choice([1, 1, 3]), *draw.choices(sizes, k=3)
+    operands = laid_out(draw, batch, rows, inner), laid_out(draw, batch, inner, columns)
+    check(lambda x, y, z: torch.baddbmm(z, x, y, alpha=0.5), *operands, randn(columns, grad=True))
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_convolutions(seed):
+    draw = random.Random(seed)
+    rank, groups = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 2, 9])
+    channels, features = draw.choices([1, 1, 3, 8, 19, 32], k=2)
+    taps, stride, dilation = ([draw.randint(1, most) for _ in range(rank)] for most in (4, 3, 2))
+    stride = draw.choice([stride, [1] * rank])
+    padding, is_transposed = [draw.randint(0, 2) for _ in range(rank)], draw.random() < 0.3
+    extra = [draw.randrange(step) if is_transposed else 0 for step in stride]
+    image = [draw.randint(7, 7 + 40 // rank**2) for _ in range(rank)]
+    weight = (groups * channels, features) if is_transposed else (groups * features, channels)
+    check(
+        lambda x, w, b: torch.convolution(
+            x, w, b, stride, padding, dilation, is_transposed, extra, groups
+        ),
+        laid_out(draw, draw.randint(1, 3), groups * channels, *image),
+        randn(*weight, *taps, grad=True),
+        randn(groups * features, grad=True),
+    )
+
+
+def test_what_follows_a_product_is_in_its_kernel():
+    x, weight, bias = randn(37, 600), randn(90, 600) / 20, randn(90)
+    check(
+        lambda x, w, b, y: F.gelu(F.linear(x, w, b)) + y, x, weight, bias, randn(37, 90), kernels=1
+    )
+    image, weight = randn(2, 16, 9, 9), randn(24, 16, 1, 1)
+    check(lambda x, w: F.conv2d(x, w).relu().flatten(1), image, weight, kernels=1)
+
+
+def test_sizes_far_from_the_first_call():
+    def operands(rows, inner, columns):
+        return randn(rows, inner, grad=True), randn(inner, columns, grad=True)
+
+    check(torch.mm, *operands(5, 9, 7), calls=[operands(2500, 700, 3), operands(3, 1100, 2200)])
+    weight = randn(10, 8, 3, 3, grad=True)
+    check(
+        lambda x, w: F.conv2d(x, w, stride=2, padding=1),
+        randn(2, 8, 9, 11, grad=True),
+        weight,
+        calls=[(randn(3, 8, 70, 45, grad=True), weight)],
+    )
+
+
+def test_operands_that_are_expanded_or_constant():
+    def function(x, y):
+        return x[:1].expand(9, -1) @ y, x @ torch.ones_like(y), x[:, :1].expand(-1, 20) @ y
+
+    check(function, randn(9, 20, grad=True), randn(20, 11, grad=True))
+
+
+class Mixer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Conv2d(8, 40, 3), torch.nn.Linear(40, 30)
+
+    def forward(self, image):
+        x = self.second(self.first(image).flatten(2).mT).unsqueeze(1)
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "level"), [(torch.bfloat16, -1), (torch.float16, -1), (torch.float32, 0)]
+)
+def test_narrow_floats_and_narrow_vectors_in_a_package(dtype, level, tmp_path):
+    levels, own = kiln._native.cpu_levels()
+    model, x, path = Mixer().to(dtype), randn(3, 8, 9, 13, dtype=dtype), tmp_path / "model.kiln"
+    assert not kiln.export(model, x, path=path, target=levels[:own][level]).needs_libtorch
+    tolerance = 16 * torch.finfo(dtype).eps
+    torch.testing.assert_close(kiln.load(path)(x), model(x), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_attention(seed):
+    draw = random.Random(seed)
+    batch, key_heads, group = draw.randint(1, 2), draw.randint(1, 3), draw.choice([1, 1, 3])
+    queries, keys = draw.choices([1, 5, 64, 67, 200, 450], k=2)
+    width, kind = draw.choice([1, 7, 32, 72, 256]), ["causal", "none", "rows", "keys"][seed % 4]
+    mask = {"rows": torch.rand(queries, keys), "keys": torch.rand(batch, 1, 1, keys)}.get(kind)
+    if mask is not None:
+        mask = (mask < 0.7).index_fill(0, torch.tensor(0), False)  # Some queries see no key.
+
+    def heads(count, rows):
+        return randn(batch, rows, count, width).transpose(1, 2).requires_grad_()
+
+    check(
+        lambda q, k, v: F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=kind == "causal", enable_gqa=group > 1
+        ),
+        heads(key_heads * group, queries),
+        heads(key_heads, keys),
+        heads(key_heads, keys),
+    )
+
+
+def test_attention_of_any_length():
+    def function(x):
+        parts = x.view(*x.shape[:-1], 16).unbind(2)
+        return F.scaled_dot_product_attention(*parts, is_causal=True, scale=0.3)
+
+    check(function, randn(2, 4, 3, 9, 16, grad=True), calls=[(randn(3, 4, 3, 300, 16, grad=True),)])
