@@ -44,8 +44,16 @@ as_recorded = functools.partial(
 without_script_fusion = functools.partial(torch.jit._fuser.optimized_execution, False)
 # A mode runs its ops without this, on which some kernels rely.
 with_conjugation = functools.partial(_C._SetExcludeDispatchKeyGuard, _Key.Conjugate, False)
-with_modes = functools.partial(_C._SetExcludeDispatchKeyGuard, _Key.Python, False)
 are_modes_bypassed = functools.partial(_C._dispatch_tls_is_dispatch_key_excluded, _Key.Python)
+
+
+@contextlib.contextmanager
+def with_modes() -> Iterator[None]:
+    """PyTorch 2.11 bypasses the snapshot too, without which a mode cannot be entered."""
+    exclude = _C._SetExcludeDispatchKeyGuard
+    with exclude(_Key.Python, False), exclude(_Key.PythonTLSSnapshot, False):
+        yield
+
 
 # While one of these is true, something else is watching or transforming each op.
 INTERPOSERS: tuple[Callable[[], Any], ...] = (
