@@ -15,6 +15,7 @@ constexpr double kFromAfar = 0.7;  // for an operand that no cache holds, unless
 constexpr double kReread = 0.1;
 constexpr double kCyclesPerItem = 300;
 constexpr int64_t kCachedFloats = 256 << 10;
+constexpr int64_t kMostParts = 64;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -56,8 +57,8 @@ Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t dept
       broadcast.leads_result || (!broadcast.is_in_memory && !broadcast.runs_along_depth);
   const int64_t unit = has_vectors ? std::lcm(kStrip, lanes) : kStrip;
   // Unless the sums are done in one go, a whole block of them must be kept.
-  const int64_t tallest =
-      depth_is_fixed && depth <= kDeepest ? int64_t{1} << 30 : kSumRoom / widest / kSlab * kSlab;
+  const bool is_shallow = depth_is_fixed && depth <= kDeepest;
+  const int64_t tallest = is_shallow ? int64_t{1} << 30 : kSumRoom / widest / kSlab * kSlab;
 
   Blocking best{.cycles = std::numeric_limits<double>::infinity()};
   const int64_t fewest_rows = ceil_div(broadcast.rows, tallest);
@@ -70,6 +71,9 @@ Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t dept
       if (blocking.cycles < best.cycles) best = blocking;
     }
   }
+  // Parts share the packed panels, so those must hold the whole depth.
+  const int64_t slabs = ceil_div(largest_block(broadcast.rows, best.broadcast), kSlab);
+  best.parts = is_shallow && target.processors > 1 ? std::min(slabs, kMostParts) : 1;
   return best;
 }
 

@@ -35,6 +35,7 @@ struct Blocking {
   Cut broadcast;
   Cut packed;
   int64_t depth;  // of a block, at most
+  int64_t parts;  // of a block's slabs, which threads can take over from each other
   double cycles;  // an estimate, for the busiest thread
 };
 

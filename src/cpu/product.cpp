@@ -1,7 +1,7 @@
 // The loops of a kernel that sums the products of two operands, such as a convolution.
 //
 // An axis that only one operand depends on counts among that operand's rows, a reduced axis is
-// depth, and the others are batches. A work item is a block of each operand's rows. One operand is
+// depth, and the others are batches. An item is a block of each operand's rows. One operand is
 // packed into panels; the other is broadcast from where it lies, a slab at a time. An operand that
 // is not a plain matrix of floats, such as the windows of a padded image, is first computed a piece
 // at a time. The rest of the kernel runs on each slab of sums as soon as that is complete.
@@ -44,7 +44,7 @@ struct Operand {
 };
 
 // The workspace, in floats.
-constexpr int64_t kPanels = 0;
+constexpr int64_t kPanels = 16;  // after a tag that says which item's they are
 constexpr int64_t kSums = kPanels + kPanelRoom;
 constexpr int64_t kStage = kSums + kSumRoom;
 constexpr int64_t kStagePitch = std::max(kDeepest, kWidest) + 16;
@@ -82,11 +82,13 @@ class Generator {
   kernel::Source run() {
     const Expr down = block_count(broadcast_, blocking_.broadcast);
     const Expr across = block_count(packed_, blocking_.packed);
+    const int64_t parts = blocking_.parts;
     out_.line("f32 *const panels = workspace + ", kPanels, ", *const stage = workspace + ", kStage,
               ';');
     out_.line("const i64 depth = ", out_.index(extent(depth_)), ", down = ", out_.index(down),
               ", across = ", out_.index(across), ';');
-    out_.block("for (i64 item = begin; item < end; ++item)", [&] {
+    out_.block("for (i64 part = begin; part < end; ++part)", [&] {
+      out_.line("const i64 item = part / ", parts, ';');
       locate(batch_, "item / down / across");
       // Neighbouring items share the larger operand.
       const bool shares_packed = packed_.side.rows > broadcast_.side.rows;
@@ -96,11 +98,16 @@ class Generator {
            shares_packed ? "item / down % across" : "item % across", "across");
       out_.line("const i64 columns = column_end - column_begin, pitch = (columns + ", lanes_ - 1,
                 ") & ", -lanes_, ';');
+      out_.line("const i64 slabs = (row_end - row_begin + ", kSlab - 1, ") / ", kSlab, ';');
+      const auto edge = [&](int next) {
+        return cat("row_begin + (part % ", parts, " + ", next, ") * slabs / ", parts, " * ", kSlab);
+      };
       out_.block(cat("for (i64 k = 0; k == 0 || k < depth; k += ", blocking_.depth, ')'), [&] {
         out_.line("const i64 k_end = KILN_MIN(k + ", blocking_.depth,
                   ", depth), steps = k_end - k;");
-        pack();
-        out_.block(cat("for (i64 slab = row_begin; slab < row_end; slab += ", kSlab, ')'),
+        out_.block(parts > 1 ? "if (*(i64*)workspace != item + 1)" : "", [&] { pack(); });
+        out_.line("*(i64*)workspace = item + 1;");
+        out_.block(cat("for (i64 slab = ", edge(0), "; slab < ", edge(1), "; slab += ", kSlab, ')'),
                    [&] { multiply_slab(); });
       });
     });
@@ -108,7 +115,7 @@ class Generator {
     const Expr rows = extent(broadcast_.rows);
     const Expr columns = extent(packed_.rows);
     source.kind = "product";
-    source.work = extent(batch_) * down * across;
+    source.work = extent(batch_) * down * across * parts;
     source.cost = extent(batch_) * (rows * columns * (extent(depth_) / 2 + 10) +
                                     (rows + columns) * extent(depth_) * 4);
     source.needs_products = true;

@@ -11,7 +11,8 @@
 
 namespace kiln {
 
-// Each thread has this much memory for a kernel's own use, on a 64-byte boundary.
+// Each thread has this much memory for a kernel's own use, on a 64-byte boundary. Its first eight
+// bytes are zero when the thread starts on a launch, which may call the kernel several times.
 inline constexpr size_t kWorkspaceBytes = 2 << 20;
 
 // Returns 0, or the position of a failed check counting from 1.

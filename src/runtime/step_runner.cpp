@@ -27,6 +27,8 @@ void* workspace() {
   return memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kWorkspaceBytes;
 }
 
+void clear_workspace_tag() { *static_cast<int64_t*>(workspace()) = 0; }
+
 double widen_f16(uint64_t bits) {
   const int exponent = static_cast<int>(bits >> 10 & 31);
   const auto fraction = static_cast<double>(bits & 1023);
@@ -117,18 +119,21 @@ void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel
   for (const int buffer : step.operands) pointers_.push_back(values_.data(buffer));
   numbers_.clear();
   for (const Expr size : kernel.sizes) numbers_.push_back(evaluate(size, values_.sizes()));
-  const int64_t useful = std::min(work, evaluate(kernel.cost, values_.sizes()) / kCostPerThread);
+  const int64_t worth = evaluate(kernel.cost, values_.sizes()) / kCostPerThread;
   std::atomic<int> failed = 0;
-  const auto do_share = [&](int thread, int threads) {
-    const int64_t shares = std::clamp<int64_t>(useful, 1, threads);
-    if (thread >= shares) return;
-    const int status = code(pointers_.data(), numbers_.data(), work * thread / shares,
-                            work * (thread + 1) / shares, workspace());
+  const auto do_range = [&](int64_t begin, int64_t end) {
+    const int status = code(pointers_.data(), numbers_.data(), begin, end, workspace());
     if (status != 0) failed = status;
   };
-  if (useful <= 1) {
-    do_share(0, 1);
+  if (std::min(work, worth) <= 1) {
+    clear_workspace_tag();
+    do_range(0, work);
   } else {
+    shares_.reset(work, std::min(work, worth), work / worth);
+    const auto do_share = [&](int thread, int threads) {
+      clear_workspace_tag();
+      shares_.work(thread, threads, do_range);
+    };
     host_.on_all_threads(std::cref(do_share));
   }
   if (failed != 0) report(kernel, failed, values_.sizes());

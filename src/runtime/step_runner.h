@@ -4,6 +4,7 @@
 #include "runtime/bindings.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/gpu_products.h"
+#include "runtime/work_shares.h"
 
 namespace kiln {
 
@@ -60,6 +61,7 @@ class StepRunner {
   bool has_missed_ = false;
   // Reused from step to step.
   GpuLaunch launch_;
+  WorkShares shares_;
   std::vector<void*> pointers_;
   std::vector<int64_t> numbers_;
   std::vector<void*> tensors_;

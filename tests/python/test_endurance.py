@@ -95,3 +95,28 @@ def test_ctrl_c_during_a_compile(tmp_path):
     """
     done = run_python(source, CC=str(interrupting))
     assert done.stdout.strip() == "[3.0, 3.0] 1", done.stderr
+
+
+def test_forked_loader_workers_call_a_program_that_has_used_threads():
+    source = """
+        import kiln, torch
+        torch.set_num_threads(2)
+        weight = torch.randn(300, 300)
+        project = lambda x: (x @ weight).relu()
+        compiled = kiln.compile(project)
+        batches = torch.randn(6, 200, 300)
+        for _ in range(3):
+            compiled(batches[0].clone())
+
+        def collate(rows):
+            return compiled(rows[0].clone()), kiln.stats()["compiled_runs"]
+
+        loader = torch.utils.data.DataLoader(
+            batches, collate_fn=collate, num_workers=2, multiprocessing_context="fork", timeout=120
+        )
+        results, runs = zip(*loader)
+        torch.testing.assert_close(torch.stack(results), project(batches), atol=1e-3, rtol=1e-4)
+        assert runs[-1] > kiln.stats()["compiled_runs"]
+    """
+    done = run_python(source)
+    assert done.returncode == 0, done.stderr
