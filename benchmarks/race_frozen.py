@@ -1,0 +1,118 @@
+"""Times the inference workloads with their weights taken for constants, under Inductor and Kiln.
+
+On a CPU, ONNX Runtime and OpenVINO run too. They need `pip install --group peers`.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import kiln
+import report
+import torch
+import workloads
+from measure import describe_machine
+from race_packages import Exportable
+from results import BACKEND, Result
+from run import PAGE
+
+NAMES = [name for name in workloads.WORKLOADS if not name.endswith("_train")]
+PEERS = {"inductor": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+COLUMNS = [
+    *(
+        report.Column(f"{title} ms", report.figure(runner, "ms"), "{:.2f}")
+        for runner, title in (PEERS | {BACKEND: "Back end", "kiln": "Kiln"}).items()
+    ),
+    *(
+        report.Column(f"Over {title}", report.gain_over(runner, "ms"), "{:.2f}x")
+        for runner, title in PEERS.items()
+    ),
+    report.Column("Kiln error", report.figure("kiln", "error"), "{:.1e}", False),
+]
+ROUNDS = 9
+# Long enough for the last runner's threads to stop spinning.
+PAUSE_SECONDS = 0.3
+
+Runners = dict[str, Callable[[], Any]]
+
+
+def onnx_runners(work: workloads.Workload, folder: str) -> Runners:
+    import onnxruntime
+    import openvino
+
+    path, threads = f"{folder}/model.onnx", torch.get_num_threads()
+    torch.onnx.export(Exportable(work).eval(), work.inputs, path, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), work.inputs, strict=True)}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
+    return {
+        "onnxruntime": lambda: session.run(None, feed)[0],
+        "openvino": lambda: compiled(feed)[0],
+    }
+
+
+def seconds(runner: Callable[[], Any], device: str) -> float:
+    repeats = 10 if device == "cuda" else 1
+    wait = torch.get_device_module(device).synchronize
+    time.sleep(PAUSE_SECONDS)
+    runner()
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        runner()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+@torch.no_grad()
+def race(name: str, device: str) -> Result:
+    work, frozen = workloads.build(name, device), {"freezing": True}
+    expected = work.forward(*work.inputs)
+    result = Result(machine=describe_machine(device, expected.dtype))
+    # Dynamo must know too, or it passes the weights as inputs.
+    with tempfile.TemporaryDirectory() as folder, torch._inductor.config.patch(frozen):
+        runners = onnx_runners(work, folder) if device == "cpu" else {}
+        forwards = {
+            "inductor": torch.compile(work.forward, mode="reduce-overhead"),
+            BACKEND: torch.compile(work.forward, backend="kiln", options=frozen),
+            "kiln": kiln.compile(work.forward, options=frozen),
+        }
+        runners |= {key: functools.partial(f, *work.inputs) for key, f in forwards.items()}
+        for key, runner in runners.items():
+            for _ in range(4):
+                difference = torch.as_tensor(runner()).float() - expected
+            result.figures[key] = {"error": (difference.norm() / expected.float().norm()).item()}
+        rounds = [[seconds(runner, device) for runner in runners.values()] for _ in range(ROUNDS)]
+    for key, times in zip(runners, zip(*rounds, strict=True), strict=True):
+        result.figures[key]["ms"] = statistics.median(times) * 1e3
+    print(name, {key: result.figures[key] for key in runners}, file=sys.stderr)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=NAMES, help=", ".join(NAMES))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    args = parser.parse_args()
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        measured = {name: pool.submit(race, name, args.device).result() for name in args.workloads}
+    table = report.render(measured, {"Frozen": COLUMNS})
+    print(table)
+    if list(measured) == NAMES:
+        report.write_section(PAGE, f"{args.device} frozen", table)
+
+
+if __name__ == "__main__":
+    main()
