@@ -18,11 +18,11 @@ _numbers = itertools.count()
 
 
 def freeze(
-    importer: _native.Importer, part: _native.Graph | None
+    importer: _native.Importer, part: _native.Graph | None, cpu_level: int = 0
 ) -> tuple[_native.Graph, list[tuple[_native.Graph, list[int]]]]:
     """The graph, now prepared, and the two parts that it splits into, if any."""
     graph = part or importer.graph
-    return graph, _native.freeze(graph, part is not None)
+    return graph, _native.freeze(graph, part is not None, cpu_level)
 
 
 def _resident_threads() -> dict[int, int]:

@@ -34,9 +34,10 @@ double cycles_of_item(const Side& broadcast, const Side& packed, int64_t depth,
   const double multiplying = static_cast<double>(round_up(rows, kStrip / 2)) * vectors / 2;
   const double per_row =
       kReread + (broadcast.is_in_memory ? 0 : kFetch) + (broadcast.runs_along_depth ? 0 : kCopy);
-  const double per_column = (packed.is_in_memory ? 0 : kFetch) +
-                            (packed.runs_along_depth ? kTranspose : kCopy) +
-                            (packed.rows * depth > kCachedFloats ? kFromAfar : 0);
+  const double packing = (packed.is_in_memory ? 0 : kFetch) +
+                         (packed.runs_along_depth ? kTranspose : kCopy) +
+                         (packed.rows * depth > kCachedFloats ? kFromAfar : 0);
+  const double per_column = packed.is_in_panels ? kCopy : packing;
   const double per_step =
       multiplying + static_cast<double>(rows) * per_row + static_cast<double>(columns) * per_column;
   return kCyclesPerItem + per_step * static_cast<double>(depth) +
@@ -48,7 +49,7 @@ double cycles_of_item(const Side& broadcast, const Side& packed, int64_t depth,
 Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t depth,
                          bool depth_is_fixed, int64_t batch, const Target& target) {
   const int64_t lanes = target.vector_bytes / 4;
-  const int64_t panel = lanes * target.vector_registers / 8;
+  const int64_t panel = target.panel_width();
   const int64_t deepest =
       depth_is_fixed ? round_up(ceil_div(depth, ceil_div(depth, kDeepest)), 16) : kDeepest;
   const int64_t widest = std::min(kPanelRoom / deepest / panel * panel, kWidest);

@@ -21,6 +21,7 @@ struct Side {
   int64_t rows;
   bool is_in_memory;      // as floats, so that no generated code has to fetch it
   bool runs_along_depth;  // or else its rows lie side by side
+  bool is_in_panels;      // already, so that it need not be packed
   bool leads_result;      // the result's memory runs along its rows
 };
 

@@ -2,12 +2,14 @@
 //
 // An axis that only one operand depends on counts among that operand's rows, a reduced axis is
 // depth, and the others are batches. An item is a block of each operand's rows. One operand is
-// packed into panels; the other is broadcast from where it lies, a slab at a time. An operand that
-// is not a plain matrix of floats, such as the windows of a padded image, is first computed a piece
-// at a time. The rest of the kernel runs on each slab of sums as soon as that is complete.
+// packed into panels, unless it lies so; the other is broadcast from where it lies, a slab at a
+// time. An operand that is not a plain matrix of floats, such as the windows of a padded image, is
+// first computed a piece at a time. The rest of the kernel runs on each slab of sums as soon as that
+// is complete.
 #include "cpu/product.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "cpu/blocking.h"
 #include "cpu/generate.h"
@@ -54,7 +56,7 @@ static_assert((kStrips + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
 class Generator {
  public:
   Generator(const Kernel& kernel, const Target& target)
-      : kernel_(kernel), sweeps_(kernel), out_(kernel), lanes_(target.vector_bytes / 4) {
+      : kernel_(kernel), sweeps_(kernel), out_(kernel), lanes_(target.vector_bytes / 4), panel_(target.panel_width()) {
     sum_ = static_cast<int>(std::ranges::find(kernel.body, Code::kReduce, &Instruction::code) -
                             kernel.body.begin());
     broadcast_.value = kernel.body[sum_].arguments[0];
@@ -83,8 +85,7 @@ class Generator {
     const Expr down = block_count(broadcast_, blocking_.broadcast);
     const Expr across = block_count(packed_, blocking_.packed);
     const int64_t parts = blocking_.parts;
-    out_.line("f32 *const panels = workspace + ", kPanels, ", *const stage = workspace + ", kStage,
-              ';');
+    out_.line("f32* const stage = workspace + ", kStage, ';');
     out_.line("const i64 depth = ", out_.index(extent(depth_)), ", down = ", out_.index(down),
               ", across = ", out_.index(across), ';');
     out_.block("for (i64 part = begin; part < end; ++part)", [&] {
@@ -105,8 +106,7 @@ class Generator {
       out_.block(cat("for (i64 k = 0; k == 0 || k < depth; k += ", blocking_.depth, ')'), [&] {
         out_.line("const i64 k_end = KILN_MIN(k + ", blocking_.depth,
                   ", depth), steps = k_end - k;");
-        out_.block(parts > 1 ? "if (*(i64*)workspace != item + 1)" : "", [&] { pack(); });
-        out_.line("*(i64*)workspace = item + 1;");
+        declare_panels();
         out_.block(cat("for (i64 slab = ", edge(0), "; slab < ", edge(1), "; slab += ", kSlab, ')'),
                    [&] { multiply_slab(); });
       });
@@ -153,6 +153,23 @@ class Generator {
     return step;
   }
 
+  // Whether its load reads [panels, depth, a panel's rows].
+  bool lies_in_panels(const Operand& operand) const {
+    const Expr panel = kernel_.context->constant(panel_);
+    if (operand.load != operand.value || even_step(operand.load, depth_) != panel ||
+        !kernel::dependencies(kernel_.body[operand.load]).empty())
+      return false;
+    Expr inside = kernel_.context->constant(1);
+    bool is_past_panel = false;
+    for (const int axis : operand.rows | std::views::reverse) {
+      if (stride(operand.load, axis) != (is_past_panel ? inside * extent(depth_) : inside))
+        return false;
+      inside = inside * kernel_.axes[axis].extent;
+      is_past_panel |= inside == panel;
+    }
+    return is_past_panel;
+  }
+
   void examine(Operand& operand) const {
     std::vector<int> loads = sweeps_.needed({operand.value}, [](int) { return false; });
     std::erase_if(loads, [&](int id) { return kernel_.body[id].code != Code::kLoad; });
@@ -176,7 +193,8 @@ class Generator {
         along_rows && (!along_depth || (!operand.row_step && run(operand.rows) > run(depth_)));
     operand.side = {.rows = hint(extent(operand.rows)),
                     .is_in_memory = operand.row_step && operand.load == operand.value,
-                    .runs_along_depth = !prefers_rows};
+                    .runs_along_depth = !prefers_rows,
+.is_in_panels = lies_in_panels(operand)};
   }
 
   // How far apart neighbouring rows are in the first result.
@@ -292,7 +310,7 @@ class Generator {
     out_.block("", [&] {
       locate(operand.rows, row);
       locate(depth_, step);
-      out_.line(target, " = (const void*)(",
+      out_.line(target, " = (void*)(",
                 Statements(kernel_, out_, kNone, 1).address(operand.load, {}), ");");
     });
   }
@@ -325,9 +343,27 @@ class Generator {
                  out_.line("const i64 piece_end = KILN_MIN(piece + ", piece, ", column_end);");
                  fetch(packed_, "piece", "piece_end", piece);
                  out_.line(
-                     "kiln_pack(from, piece_end - piece, steps, kiln_packed_panels(panels + (piece "
-                     "- column_begin) * steps, steps));");
+                     "kiln_pack(from, piece_end - piece, steps, kiln_packed_panels(panels.at + "
+                     "(piece - column_begin) * steps, steps));");
                });
+  }
+
+  void declare_panels() {
+    if (packed_.side.is_in_panels) {
+      out_.line("kiln_panels panels = kiln_packed_panels(0, depth);");
+      return take_address("panels.at", packed_, "column_begin", "k");
+    }
+    out_.line("const kiln_panels panels = kiln_packed_panels(workspace + ", kPanels, ", steps);");
+    out_.block(blocking_.parts > 1 ? "if (*(i64*)workspace != item + 1)" : "", [&] { pack(); });
+    out_.line("*(i64*)workspace = item + 1;");
+  }
+
+  // The last whole slab asks for the panels that follow these: the deeper ones, or else the next.
+  void look_ahead_to_panels() {
+    if (!packed_.side.is_in_panels) return;
+    out_.line("if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
+              " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
+              panel_, " : columns * depth - k * ", panel_, ");");
   }
 
   // The next slab, which may be the first at the next depth.
@@ -352,8 +388,9 @@ class Generator {
               " ? (slab - row_begin) * pitch : 0);");
     fetch(broadcast_, "slab", "slab_end", kSlab);
     look_ahead();
+    look_ahead_to_panels();
     out_.line(
-        "kiln_multiply(from, slab_end - slab, kiln_packed_panels(panels, steps), columns, steps, "
+        "kiln_multiply(from, slab_end - slab, panels, columns, steps, "
         "kiln_plain_panels(sums, pitch), k != 0, workspace + ",
         kStrips, ", ahead);");
     out_.line("if (k_end < depth) continue;");
@@ -369,6 +406,7 @@ class Generator {
   kernel::Sweeps sweeps_;
   kernel::SourceWriter out_;
   int lanes_;
+  int64_t panel_;
   int sum_;
   Axes batch_;
   Axes depth_;

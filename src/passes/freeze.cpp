@@ -115,7 +115,8 @@ Part extract(const ir::Graph& graph, std::vector<bool> is_needed, const std::vec
 
 }  // namespace
 
-std::vector<Part> freeze(ir::Graph& graph) {
+std::vector<Part> freeze(ir::Graph& graph, const Target& cpu) {
+  pack_weights(graph, find_constants(graph), cpu.panel_width());
   const std::vector<bool> is_folded = choose_folded(graph);
   if (std::ranges::count(is_folded, true) == 0) return {};
   assign_layouts(graph, is_folded);

@@ -25,6 +25,9 @@ void prepare_scatters(ir::Graph& graph);
 // All of the above, which a graph goes through once. They take a joint graph too: see split.h.
 void prepare(ir::Graph& graph);
 
+// Lays out the constant operands of products in panels of this many rows. `is_constant` is by id.
+void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width);
+
 // Which values to compute once, by id; the others are recomputed wherever they are used.
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets);
 

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "ir/graph.h"
+#include "ir/target.h"
 
 namespace kiln::passes {
 
@@ -30,6 +31,6 @@ Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved
 
 // Splits a prepared graph in the same way: into what depends on its weights alone, and the rest,
 // which takes the first part's results. Gives no parts if there is nothing to fold.
-std::vector<Part> freeze(ir::Graph& graph);
+std::vector<Part> freeze(ir::Graph& graph, const Target& cpu);
 
 }  // namespace kiln::passes

@@ -11,6 +11,7 @@
 #include "base/digest.h"
 #include "capture/import.h"
 #include "capture/recorder.h"
+#include "compile/toolchain.h"
 #include "passes/passes.h"
 #include "passes/split.h"
 #include "python/numbers.h"
@@ -194,9 +195,9 @@ nb::tuple split_traces(aten::Importer& importer,
                         list_parts(std::move(split.parts)));
 }
 
-nb::list freeze(ir::Graph& graph, bool is_prepared) {
+nb::list freeze(ir::Graph& graph, bool is_prepared, int cpu_level) {
   if (!is_prepared) passes::prepare(graph);
-  return list_parts(passes::freeze(graph));
+  return list_parts(passes::freeze(graph, detect_target(Device(), 1, cpu_level)));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {

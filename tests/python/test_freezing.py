@@ -59,3 +59,30 @@ def test_a_convolutional_network(real_machine):
         before = kiln.stats()
         torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
     assert Counts.since(before).compiled_runs == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Linear(37, 64), (5, 37)),
+        (lambda: nn.Linear(1000, 1088), (2, 53, 1000)),
+        (lambda: nn.Linear(20, 70), (9, 20)),
+        (lambda: nn.Conv2d(100, 128, 3, padding=1), (1, 100, 7, 7)),
+        (lambda: nn.Conv2d(3, 64, 7, stride=2, padding=3), (2, 3, 20, 21)),
+        (lambda: nn.Conv2d(16, 256, 3, groups=2, dilation=2), (2, 16, 9, 9)),
+        (lambda: nn.ConvTranspose2d(8, 64, 3), (1, 8, 5, 5)),
+        (lambda: nn.ConvTranspose1d(8, 64, 4, stride=2), (3, 8, 5)),
+        (lambda: nn.TransformerEncoderLayer(192, 2, 128, dropout=0.0), (7, 2, 192)),
+    ],
+)
+@torch.no_grad()
+def test_weights_that_are_packed_ahead(layer, shape):
+    torch.manual_seed(0)
+    model, x = layer().eval(), randn(*shape)
+    compiled = kiln.compile(lambda y: model(y).relu() + model(y * 2), freezing=True)
+    for _ in range(4):
+        before = kiln.stats()
+        expected = model(x).relu() + model(x * 2)
+        torch.testing.assert_close(compiled(x), expected, rtol=1e-4, atol=1e-4)
+    counts = Counts.since(before)
+    assert (counts.compiled_runs, counts.eager_runs) == (1, 0)

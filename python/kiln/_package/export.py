@@ -124,7 +124,7 @@ def export(
     )
     examples = [node.meta["val"] for node in program.graph.nodes if importing.is_tensor(node)]
     level, architecture = _choose_target(target, {x.device.index for x in examples if x.is_cuda})
-    imported = importing.import_program(program, compiler)
+    imported = importing.import_program(program, compiler, level)
     built = compiler.build(
         imported.importer, time.perf_counter() - start, imported.part, level, architecture
     )

@@ -222,8 +222,8 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     )
 
 
-def _fold_constants(imported: Imported, compiler: ProgramCompiler) -> Imported:
-    imported.part, parts = freeze(imported.importer, imported.part)
+def _fold_constants(imported: Imported, compiler: ProgramCompiler, cpu_level: int) -> Imported:
+    imported.part, parts = freeze(imported.importer, imported.part, cpu_level)
     if parts:
         (folding, weights), (imported.part, sources) = parts
         program = compiler.load(compiler.build(imported.importer, 0, folding), [], False)
@@ -234,9 +234,9 @@ def _fold_constants(imported: Imported, compiler: ProgramCompiler) -> Imported:
 
 
 @torch.no_grad()
-def import_program(program: ExportedProgram, compiler: ProgramCompiler) -> Imported:
+def import_program(program: ExportedProgram, compiler: ProgramCompiler, cpu_level: int) -> Imported:
     try:
         recorded = _record(program, compiler)
     except Refusal:
         recorded = None
-    return _fold_constants(recorded or _trace(program, compiler), compiler)
+    return _fold_constants(recorded or _trace(program, compiler), compiler, cpu_level)

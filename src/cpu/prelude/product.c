@@ -56,6 +56,7 @@ typedef struct {
   i64 row_bytes;
   i64 step_bytes;
   i64 rows;
+  const f32* panels;  // if given, the tiles ask for these first: they lie like the present ones
 } kiln_ahead;
 
 // to[column * pitch + row] = from[row * step + column]. Zeros fill the last vector of each column.
@@ -141,7 +142,8 @@ static void kiln_pack_strips(kiln_operand from, i64 rows, i64 depth, f32* strips
     }                                                                                         \
     const i64 step = STEP, panel_step = PANEL_STEP;                                           \
     for (; TURN > 1 && depth >= TURN; depth -= TURN, panel += TURN * panel_step) {            \
-      __builtin_prefetch(ahead, 0, 2);                                                        \
+      __builtin_prefetch(ahead, 0, 2); \
+      __builtin_prefetch(ahead + KILN_LINE, 0, 2);                                                        \
       ahead += ahead_step;                                                                    \
       KILN_UNROLLED for (int u = 0; u < TURN; ++u) KILN_STEP(ROWS, VECTORS, u, 0)             \
           KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                      \
@@ -194,8 +196,8 @@ __attribute__((noinline)) static void kiln_multiply(kiln_operand left, i64 rows,
     left = (kiln_operand){strips, 1, KILN_STRIP};
     strip_step = KILN_STRIP * depth;
   }
-  for (; rows > 0;
-       rows -= KILN_STRIP, left.at += strip_step, sums.at += KILN_STRIP * sums.row_step) {
+  for (i64 strip = 0; rows > 0;
+       ++strip, rows -= KILN_STRIP, left.at += strip_step, sums.at += KILN_STRIP * sums.row_step) {
     for (i64 p = 0; p < panels; ++p) {
       const char* wanted = (const char*)left.at;
       if (asked < asks) {
@@ -203,7 +205,12 @@ __attribute__((noinline)) static void kiln_multiply(kiln_operand left, i64 rows,
                                              kiln_least(asked / KILN_TURN * KILN_LINE, last_byte)
                                        : asked * ahead.row_bytes);
       }
-      const i64 wanted_step = asked++ < asks ? KILN_TURN * ahead.step_bytes : 0;
+      i64 wanted_step = asked++ < asks ? KILN_TURN * ahead.step_bytes : 0;
+      const i64 floats_a_step = 2 * KILN_LINE / KILN_TURN / sizeof(f32);
+      if (ahead.panels && strip * floats_a_step < KILN_PANEL) {
+        wanted = (const char*)(ahead.panels + p * right.panel_step + strip * floats_a_step * depth);
+        wanted_step = 2 * KILN_LINE;
+      }
       const i64 vectors =
           (kiln_least(columns - p * KILN_PANEL, KILN_PANEL) + KILN_LANES - 1) / KILN_LANES;
       kiln_tile tile = edges[(rows > 3) * KILN_PANEL_VECTORS + vectors - 1];
