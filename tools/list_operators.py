@@ -14,7 +14,8 @@ INTRODUCTION = """# Operators
 These {count} overloads have lowerings. Any other op is handed to PyTorch, and counted in
 `kiln.stats()["fallbacks"]`. So are convolutions and attention on a GPU, ops on complex, sparse,
 quantized or 8-bit float tensors, and the few uses that a lowering declines, such as a float64
-product, indexing by a boolean mask or dropout on a CPU. `KILN_LOG=info` gives the reason for each.
+product, indexing by a boolean mask, dropout on a CPU, or sorting outside a package for a CPU.
+`KILN_LOG=info` gives the reason for each.
 
 | Op | Overloads |
 |---|---|

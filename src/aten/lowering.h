@@ -143,6 +143,7 @@ const Registry& registry();
   X(random)                 \
   X(reductions)             \
   X(resampling)             \
+  X(sorting)                \
   X(views)
 
 #define KILN_DECLARE_FAMILY(family) void add_##family(Registry& ops);

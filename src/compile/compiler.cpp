@@ -8,8 +8,9 @@
 #include "compile/toolchain.h"
 #include "cpu/attention.h"
 #include "cpu/generate.h"
+#include "cpu/selection.h"
 #include "cuda/generate.h"
-#include "ir/attention.h"
+#include "ir/kernel_calls.h"
 #include "passes/passes.h"
 #include "plan/plan.h"
 
@@ -50,7 +51,7 @@ class Compiler::Job {
                                                                           : options.cpu_level);
       }
       // A program that leaves a device to PyTorch needs no compiler for it.
-      const bool is_computed = node->call ? ir::attention::is(*node->call) : !node->is_external();
+      const bool is_computed = node->call ? ir::becomes_kernel(*node->call) : !node->is_external();
       if (is_computed && !toolchains_.contains(node->device)) {
         toolchains_[node->device] = compiler.identify_toolchain(targets_[node->device]);
       }
@@ -80,6 +81,7 @@ class Compiler::Job {
 
   void run_stages() {
     if (!options_.is_prepared) passes::prepare(graph_);
+    passes::scatter_into_inputs(graph_);
     finished("simplify", graph_);
     passes::assign_layouts(graph_, passes::choose_materialized(graph_, targets_));
     finished("layout", graph_);
@@ -93,8 +95,10 @@ class Compiler::Job {
       const auto* kernel = std::get_if<kernel::Kernel>(&step);
       if (kernel == nullptr) {
         const ir::Node& call = *std::get<const ir::Node*>(step);
-        if (ir::attention::is(*call.call))
-          request(cpu::generate_attention(call, targets_.at(Device())), Device());
+        const auto generate =
+            call.call->name == ir::kSelect ? cpu::generate_selection : cpu::generate_attention;
+        if (ir::becomes_kernel(*call.call))
+          request(generate(call, targets_.at(Device())), Device());
         continue;
       }
       const Target& target = targets_.at(kernel->device);

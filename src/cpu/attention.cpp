@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "cpu/generate.h"
-#include "ir/attention.h"
+#include "ir/kernel_calls.h"
 
 namespace kiln::cpu {
 
@@ -16,6 +16,10 @@ kernel::Source generate_attention(const ir::Node& call, const Target& target) {
   const bool is_backward = call.call->name == ir::attention::kBackward;
   const Shape& query = arguments[0].layout.value().sizes;
   const Shape& key = arguments[1].layout.value().sizes;
+  if (const Expr values = arguments[2].layout.value().sizes[2]; values != key[2]) {
+    source.checks = {{cat(call.origin, ": the keys and the values differ in length")}};
+    out.line("if (", out.index(values - key[2]), ") return 1;");
+  }
   out.line("kiln_attention job = {",
            join(Shape{query[1], query[1] / key[1], query[2], key[2], query[3]}, ", ",
                 [&](Expr size) { return out.index(size); }),

@@ -447,7 +447,7 @@ kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes
 std::string prelude(int lanes, bool has_products) {
   return cat("#define KILN_LANES ", lanes, '\n', preludes::vector, preludes::vector_math,
              preludes::scalar_math, preludes::scalar,
-             has_products ? cat(preludes::product, preludes::attention) : "");
+             has_products ? cat(preludes::product, preludes::attention, preludes::selection) : "");
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {

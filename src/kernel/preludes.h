@@ -11,6 +11,7 @@ extern const std::string_view vector_math;
 extern const std::string_view scalar_math;
 extern const std::string_view product;
 extern const std::string_view attention;
+extern const std::string_view selection;
 extern const std::string_view device;
 
 }  // namespace kiln::preludes

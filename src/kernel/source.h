@@ -12,7 +12,7 @@ struct Source {
   int width = 0;                // vector lanes on a CPU, threads in a block on a GPU
   Expr work;                    // items that threads share out on a CPU, blocks on a GPU
   Expr cost;                    // simple instructions in all, to decide how many threads pay
-  bool needs_products = false;  // their preludes, and attention's
+  bool needs_products = false;  // their prelude, attention's and selection's
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;

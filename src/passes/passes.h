@@ -25,6 +25,10 @@ void prepare_scatters(ir::Graph& graph);
 // All of the above, which a graph goes through once. They take a joint graph too: see split.h.
 void prepare(ir::Graph& graph);
 
+// Where a scatter's result only replaces the input that it began with, as in a KV cache, has it
+// work in that input. Nothing may rewrite the graph afterwards.
+void scatter_into_inputs(ir::Graph& graph);
+
 // Lays out the constant operands of products in panels of this many rows. `is_constant` is by id.
 void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width);
 

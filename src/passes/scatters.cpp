@@ -58,7 +58,49 @@ bool is_sum(const ir::Node* node) {
   return is_zero(*node) || is_product(*node) || node->prim == Prim::kProduct;
 }
 
+// The scatters that lead from the written input to its new value, last first, if that is all that
+// reads the input.
+std::vector<Value> scatters_behind(const ir::Node& write, const std::vector<int>& uses) {
+  const ir::Node& input = *write.operands[0];
+  Value value = write.operands[1];
+  if (value->prim == Prim::kCopy && uses[value->id] == 1) value = value->operands[0];
+  std::vector<Value> scatters;
+  for (; value->prim == Prim::kScatter; value = value->operands[0]) {
+    if (value->strides && value->strides != input.strides) return {};
+    scatters.push_back(value);
+  }
+  const bool is_its_copy = value->prim == Prim::kCopy && value->operands[0] == &input;
+  return is_its_copy && uses[input.id] == 2 && !input.unaligned ? scatters : std::vector<Value>();
+}
+
 }  // namespace
+
+void scatter_into_inputs(ir::Graph& graph) {
+  const std::vector<int> uses = count_uses(graph);
+  std::vector<bool> is_handed_out(graph.size());
+  std::vector<bool> is_dropped(graph.size());
+  int last_check = -1;  // A miss must find the inputs as they were.
+  for (const auto& node : graph.nodes()) {
+    if (node->call && node->call->checks) last_check = node->id;
+    for (const ir::Node* operand : node->operands) {
+      if (node->call && !node->call->borrows) is_handed_out[operand->id] = true;
+    }
+  }
+  for (const auto& write : graph.nodes()) {
+    // On a GPU, a library that read the input would tie its CUDA graph to that address.
+    if (write->prim != Prim::kWrite || write->device.is_cuda()) continue;
+    const std::vector<Value> scatters = scatters_behind(*write, uses);
+    if (scatters.empty() || is_handed_out[scatters[0]->id] || scatters.back()->id < last_check)
+      continue;
+    is_dropped[write->id] = is_dropped[scatters.back()->operands[0]->id] = true;
+    if (write->operands[1] != scatters[0]) is_dropped[write->operands[1]->id] = true;
+    scatters.back()->operands[0] = write->operands[0];
+    for (const Value scatter : scatters) scatter->strides = write->operands[0]->strides;
+  }
+  for (auto& node : graph.take_nodes()) {
+    if (!is_dropped[node->id]) graph.put_back(std::move(node));
+  }
+}
 
 void merge_scattered_sums(ir::Graph& graph) {
   const std::vector<int> uses = count_uses(graph);

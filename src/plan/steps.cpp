@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ir/attention.h"
+#include "ir/kernel_calls.h"
 #include "plan/plan.h"
 
 namespace kiln::plan {
@@ -18,7 +18,8 @@ class ProgramBuilder {
     for (const auto& node : graph.nodes()) {
       if (node->prim == Prim::kInput) add_argument(*node);
       if (node->prim == Prim::kResult) results_of_[node->operands[0]].push_back(node.get());
-      if (node->prim == Prim::kWrite) program_.buffers[buffer_of(node.get())].is_written = true;
+      if (!node->is_external() && kernel::storage_of(node.get())->prim == Prim::kInput)
+        program_.buffers[buffer_of(node.get())].is_written = true;
     }
   }
 
@@ -114,7 +115,7 @@ Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
   auto next_kernel = kernels.begin();
   for (const auto& step : schedule.steps) {
     const auto* call = std::get_if<const Node*>(&step);
-    if (call != nullptr && !ir::attention::is(*(*call)->call)) {
+    if (call != nullptr && !ir::becomes_kernel(*(*call)->call)) {
       builder.add_call(**call);
     } else {
       builder.add_kernel(std::move(*next_kernel++));

@@ -17,6 +17,7 @@ from kiln.__main__ import main
 from packages import Tally, export_spectral
 from torch import nn
 from torch.export import Dim
+from torch.utils import _pytree as pytree
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "tally-v1.kiln"
 
@@ -194,3 +195,33 @@ def test_a_failed_export_leaves_the_file_alone(path):
     with pytest.raises(kiln.KilnError, match="cannot write"):
         kiln.export(Tally(), randn(2, 4), path=path.parent)
     assert path.read_text() == "old" and not list(path.parent.parent.glob("**/*.partial"))
+
+
+class Ranks(nn.Module):
+    def forward(self, x):
+        return (
+            x.sort(dim=0, descending=True, stable=True),
+            x.sort(dim=-1, stable=True),
+            x[0, 0, 0].sort(),
+            x.sort(1).values,
+            x.topk(3, 1).values,
+            x.topk(2, 2, largest=False).values,
+            x.topk(0, 1),
+            x.nan_to_num().argmax(1),
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32])
+def test_sorting_needs_no_libtorch_on_a_cpu(path, dtype):
+    def with_ties(*shape):
+        x = torch.randint(-6, 7, shape).float()
+        if dtype.is_floating_point:
+            x = torch.where(x.abs() == 6, x * torch.inf, torch.where(x == 5, torch.nan, x))
+        return x.to(dtype)
+
+    shapes = [{0: Dim("rows"), 2: Dim("length", min=2)}]
+    summary = kiln.export(Ranks(), with_ties(4, 9, 5), path=path, dynamic_shapes=shapes)
+    assert not summary.needs_libtorch
+    for x in (with_ties(1, 9, 2), with_ties(30, 9, 77)):
+        ours, eagers = pytree.tree_leaves(kiln.load(path)(x)), pytree.tree_leaves(Ranks()(x))
+        torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True)

@@ -1,5 +1,6 @@
 """What becomes one kernel."""
 
+import kiln
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,3 +115,34 @@ def test_a_scatter_works_in_a_product_only_if_nothing_else_reads_it(machine):
         return kept.index_add(0, rows, x[:2]) + kept, lost.index_add(0, rows, x[:2]), turned
 
     machine.check(function, randn(6, 6), torch.tensor([3, 3]), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("route", ["capture", "trace"])
+def test_a_cache_is_updated_where_it_lies(machine, route):
+    def check(function, **settings):
+        cache = randn(2, 50, 8) if machine.name == "cuda" else randn(50, 2, 8).transpose(0, 1)
+        arguments = cache, torch.tensor([7, 3]), randn(2, 2, 8)
+        machine.check(function, *arguments, route=route, **settings)
+
+    def update(cache, places, new):
+        return cache.index_copy_(1, places, new).sum(1)
+
+    check(update, kernels=2 if machine.name != "cuda" else None)
+    check(lambda cache, places, new: update(cache, places, new) + update(cache, places + 1, -new))
+    check(lambda cache, places, new: cache.sum(1) - update(cache, places, new))
+    check(lambda cache, places, new: update(cache, places, cache[:, 2:4] * new))
+    check(lambda cache, places, new: cache.index_add_(1, places, new).flatten().clone())
+    check(lambda cache, places, new: cache.copy_(cache.index_copy(1, places, new)) * 2)
+
+
+def test_a_miss_finds_a_cache_untouched():
+    def function(cache, new):
+        total = cache.index_add_(0, torch.tensor([1]), new).sum()
+        return total * 2 if total > 0 else total
+
+    compiled, ours, eagers = kiln.compile(function, fullgraph=True), torch.zeros(9), torch.zeros(9)
+    before = kiln.stats()
+    for value in (1.0, 1.0, -5.0, 1.0, 9.0, -20.0):
+        new = torch.tensor([value])
+        assert compiled(ours, new) == function(eagers, new) and ours.equal(eagers)
+    assert kiln.stats()["eager_runs"] - before["eager_runs"] == 2

@@ -148,3 +148,19 @@ def test_attention_of_any_length():
         return F.scaled_dot_product_attention(*parts, is_causal=True, scale=0.3)
 
     check(function, randn(2, 4, 3, 9, 16, grad=True), calls=[(randn(3, 4, 3, 300, 16, grad=True),)])
+
+
+@pytest.mark.parametrize("queries", [1, 7])
+@pytest.mark.parametrize("repeats", ["both", "keys", "tiled"])
+def test_attention_over_repeated_heads(queries, repeats):
+    def repeated(x):
+        if repeats == "tiled":
+            return x.repeat(1, 3, 1, 1)
+        return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+    def function(q, k, v, mask):
+        v = repeated(v) if repeats != "keys" else v.repeat(1, 3, 1, 1)
+        return F.scaled_dot_product_attention(q, repeated(k), v, mask)
+
+    keys, values = randn(2, 2, 250, 16, grad=True), randn(2, 2, 250, 16, grad=True)
+    check(function, randn(2, 6, queries, 16, grad=True), keys, values, randn(2, 6, queries, 250))

@@ -98,7 +98,6 @@ void add_reductions(Registry& ops) {
   ops.add("cummax", [](const Args& a) { return running_extreme(a, Reducer::kMax); });
   ops.add("cummin", [](const Args& a) { return running_extreme(a, Reducer::kMin); });
   ops.add("trace", trace);
-  ops.add_library("sort sort.stable topk");
   ops.add("sum sum.dim_IntList", [](const Args& a) { return reduce_operand(a, Reducer::kSum); });
   ops.add("prod prod.dim_int", [](const Args& a) { return reduce_operand(a, Reducer::kProd); });
   ops.add("amax max", [](const Args& a) { return reduce_operand(a, Reducer::kMax); });

@@ -101,7 +101,8 @@ static inline vf32 kiln_finite_peak(vf32 peak) {
 }
 
 // An item is a block of one head's queries.
-static inline void kiln_attend(const kiln_attention* job, i64 item, f32* workspace) {
+__attribute__((noinline)) static void kiln_attend_block(const kiln_attention* job, i64 item,
+                                                        f32* workspace) {
   const i64 blocks = (job->queries + KILN_QUERIES - 1) / KILN_QUERIES;
   kiln_block block = {item / blocks / job->heads, item / blocks % job->heads,
                       item % blocks * KILN_QUERIES};
@@ -142,6 +143,19 @@ static inline void kiln_attend(const kiln_attention* job, i64 item, f32* workspa
   for (i64 q = 0; job->log_sum.at && q < block.queries; ++q)
     *kiln_row(job->log_sum, block.batch, block.head, block.query + q) = ((const f32*)peaks)[q];
   if (job->result.at) kiln_write_queries(job, &block, sums, job->result, 0, workspace);
+}
+
+// With one query each, as in decoding, the heads of a group make up a block.
+static inline void kiln_attend(const kiln_attention* job, i64 item, f32* workspace) {
+  if (job->queries != 1 || job->is_causal || job->group > KILN_QUERIES)
+    return kiln_attend_block(job, item, workspace);
+  if (item % job->group != 0) return;
+  kiln_attention block = *job;
+  block.heads /= job->group, block.queries = job->group, block.group = 1;
+  kiln_heads* const by_query[] = {&block.query, &block.mask, &block.result, &block.log_sum};
+  for (int k = 0; k < 4; ++k)
+    by_query[k]->row_step = by_query[k]->head_step, by_query[k]->head_step *= job->group;
+  kiln_attend_block(&block, item / job->group, workspace);
 }
 
 // Adds to the gradients of the block's queries, and of its keys and values in the workspace.

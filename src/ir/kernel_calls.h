@@ -1,9 +1,10 @@
-// Attention on a CPU: calls that the compiler turns into kernels, so that no program holds them.
+// Calls on a CPU that the compiler turns into kernels, so that no program holds them.
 #pragma once
 
 #include "runtime/call.h"
 
-namespace kiln::ir::attention {
+namespace kiln::ir {
+namespace attention {
 
 // (query, key, value, mask or None, scale, is causal) -> the result, and each row's log-sum-exp.
 // Tensors are float32 [batch, heads, rows, width] with a last stride of 1. Keys may have fewer
@@ -16,6 +17,15 @@ inline constexpr std::string_view kBackward = "kiln.attention_backward";
 inline constexpr int64_t kWidestHead = 256;
 inline constexpr int64_t kQueriesInABlock = 64;
 
-inline bool is(const Call& call) { return call.name == kForward || call.name == kBackward; }
+}  // namespace attention
 
-}  // namespace kiln::ir::attention
+// (contiguous rows, whether the largest come first) -> the first positions of each row, once
+// sorted.
+inline constexpr std::string_view kSelect = "kiln.select";
+
+inline bool becomes_kernel(const Call& call) {
+  return call.name == attention::kForward || call.name == attention::kBackward ||
+         call.name == kSelect;
+}
+
+}  // namespace kiln::ir
