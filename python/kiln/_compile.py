@@ -13,6 +13,9 @@ from kiln._capture.function import CompiledFunction
 from kiln._programs import ProgramCompiler
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
+# Dynamo's own limit of eight is too few for generation: prefill and decoding, each with a batch of
+# one or more, with or without a mask, and within or past a sliding window.
+_MOST_TRACES = 64
 
 
 class Recipe:
@@ -36,9 +39,11 @@ class Recipe:
         self, function: Callable[..., Any], _args: Sequence[Any] = ()
     ) -> Callable[..., Any]:
         from kiln._backend import Backend
+        from kiln._private import tracing
 
-        return torch.compile(
+        return tracing.compile_with_patience(
             function,
+            _MOST_TRACES,
             backend=Backend(self.native or _stats.compiler),
             fullgraph=self.fullgraph,
             dynamic=self.dynamic,

@@ -57,6 +57,9 @@ class _Link:
             "__deepcopy__": duplicate,
             "_kiln_link": self,
         }
+        if hasattr(base, "get_compiled_call"):
+            # On a GPU, transformers' `generate` would wrap the compiled call in Inductor.
+            members["get_compiled_call"] = lambda module, *args, **kwargs: module.__call__
         if self.is_parallel:
             members["module"] = property(lambda module: self.compiled)
         else:

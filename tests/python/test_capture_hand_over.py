@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Counts, randn, run_python
+from kiln._backend import Backend
 
 
 def test_a_mask_that_is_sometimes_full_gives_two_variants(machine):
@@ -266,3 +267,31 @@ def test_a_tensor_that_native_code_fills_is_not_taken_for_blank():
 
     with pytest.raises(kiln.KilnError, match="native code fills a tensor"):
         kiln.compile(function, fullgraph=True)(torch.zeros(2))
+
+
+def test_sizes_that_recur_are_recorded():
+    compiled, before = kiln.compile(lambda x: x.sin() * 2), kiln.stats()
+    for size in range(2, 7):
+        x = randn(size)
+        for _ in range(20):
+            torch.testing.assert_close(compiled(x), x.sin() * 2)
+    counts = Counts.since(before)
+    assert (counts.programs, counts.eager_runs) == (5, 5) and not counts.hand_overs
+
+
+def test_dynamo_leaves_the_recording_of_a_backward_alone():
+    def step(x):
+        x.sin().sum().backward()
+        return x.grad * 2
+
+    traced = []
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return Backend()(graph, inputs)
+
+    compiled = torch.compile(step, backend=backend)
+    for _ in range(3):
+        x = randn(5, grad=True)
+        torch.testing.assert_close(compiled(x), x.cos() * 2)
+    assert len(traced) == 2

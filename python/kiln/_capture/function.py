@@ -9,7 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from kiln import _host, _native, _stats
-from kiln._capture import places, rules, settings
+from kiln._capture import places, rates, rules, settings
 from kiln._capture.plan import Take
 from kiln._capture.recording import Recording, Subject
 from kiln._capture.state import State
@@ -22,6 +22,8 @@ from kiln._programs import ProgramCompiler
 
 # Sizes and numbers may take this many values, or the second figure if they are to stay static.
 _MOST_SHAPES, _MOST_STATIC_SHAPES = 2, 64
+# They may take more while they recur, since a recording costs far less than a trace.
+_MOST_RECURRING_SHAPES, _REPLAYS_PER_SHAPE = 16, 16
 _MOST_FAMILIES = 64
 _MOST_VARIANTS = 8  # for one set of arguments
 # Recordings in a row that could not be replayed, and that never were.
@@ -71,11 +73,15 @@ class CompiledFunction(rules.Wrapper):
         # Attributes that no code names, and whose change was seen to make no difference.
         self._irrelevant: set[str] = set()
         self._reasons: set[str] = set()
+        self._rates = rates.Rates()
         self._recording = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
+        if self._rates.is_in_use and (groups := self._rates.numbers()):
+            with rates.as_tensors(groups):
+                return self(*args, **kwargs)
         waiting = []
         try:
             arguments = _native.Arguments(self._types, args, kwargs)
@@ -158,16 +164,19 @@ class CompiledFunction(rules.Wrapper):
             return self._complain("an argument is marked as dynamic")
         if settings.kind_of_call()[-1]:
             return self._complain("it is called under saved-tensor hooks, as by checkpointing")
-        if arguments.key not in family.keys and len(family.keys) >= self._most_shapes:
-            return self._complain("its arguments' sizes or numbers keep changing")
         replays = sum(v.hits for key in family.keys for v in self._variants.get(key, ()))
+        recurring = min(replays // _REPLAYS_PER_SHAPE + 1, _MOST_RECURRING_SHAPES)
+        if arguments.key not in family.keys and len(family.keys) >= max(
+            self._most_shapes, recurring
+        ):
+            return self._complain("its arguments' sizes or numbers keep changing")
         is_idle = family.latest is not None and not family.latest.hits
         if (family.unused >= _MOST_UNUSED and is_idle and arguments.key in family.keys) or (
             family.recordings > _FREE_RECORDINGS + replays // _REPLAYS_PER_RECORDING
         ):
             paths = [v.guards.difference for v in variants if v.guards.difference is not None]
             what = places.spell(paths[0]) if paths else "a value that it reads from a tensor"
-            return self._complain(f"{what} keeps changing")
+            return self._complain(f"{what} keeps changing{self._rates.advice()}")
         return None
 
     def _hand_over(
@@ -214,6 +223,12 @@ class CompiledFunction(rules.Wrapper):
         _stats.count("eager_runs")
         result = recording.run(args, kwargs)
         complaint, family.state = recording.complaint, None
+        state = recording.state
+        reached = (
+            [*arguments.objects, *state.guards.objects] if "param_groups" in state.names else []
+        )
+        if self._rates.learn(reached, state.reads_rates) and complaint is None:
+            return result
         if complaint is None:
             family.refused = 0
             try:
@@ -222,7 +237,7 @@ class CompiledFunction(rules.Wrapper):
                 self._hand_over(self._complain(str(refusal)), family, args)
             return result
         family.refused += 1
-        family.state = recording.state
+        family.state = state
         log.info("a recording is dropped, since %s", complaint)
         if not complaint.may_pass or family.refused >= _MOST_REFUSED:
             self._hand_over(complaint, family, args)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._capture import natives, places, rules, scalars
+from kiln._capture import natives, places, rates, rules, scalars
 from kiln._errors import Refusal
 
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
@@ -70,6 +70,7 @@ class State:
         self.names: set[str] = {"__call__", *(earlier.names if earlier else ())}
         self.watched: dict[tuple[int, str | None], tuple[Any, str | None]] = {}
         self.hidden: list[tuple[Any, Any]] = []  # objects with hidden state, and that state
+        self.reads_rates = False  # in code other than PyTorch's
         self._on_tensor: Callable[[torch.Tensor], None] | None = on_tensor
         self._named_modules: set[int] = set(earlier._named_modules if earlier else ())
         self._unnamed: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -105,6 +106,8 @@ class State:
             self.hidden[known:] = [
                 pair for pair in self.hidden[known:] if not hasattr(pair[0], "__next__")
             ]
+        elif not rates.NAMES.isdisjoint(names):
+            self.reads_rates = True
 
     def finish(self) -> None:
         """Lets go of all that only the search needed."""

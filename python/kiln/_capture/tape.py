@@ -316,3 +316,7 @@ class Tape:
             return None
         self._add(twin, own, results)
         return values
+
+
+# A backward pass may be recorded while Dynamo is watching for frames.
+eager.hide_from_dynamo(Tape.__torch_dispatch__.__code__)

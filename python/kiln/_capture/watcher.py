@@ -112,3 +112,7 @@ class Watcher:
             return
         for element in tensor.detach().reshape(-1):
             element.item()
+
+
+for _method in (Watcher._on_code, Watcher._on_native):
+    eager.hide_from_dynamo(_method.__code__)

@@ -1,7 +1,9 @@
 """Dynamo, AOTAutograd and their symbolic numbers. Importing these takes a second or more."""
 
 import contextlib
+import functools
 import gc
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -125,6 +127,25 @@ def stable_inputs() -> Sequence[int]:
     """The positions of parameters and their like, for the forward graph being compiled."""
     context = torch._guards.TracingContext.try_get()
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
+
+
+def compile_with_patience(
+    function: Callable[..., Any], limit: int, **settings: Any
+) -> Callable[..., Any]:
+    """torch.compile, which leaves a function to eager only after this many compilations of it."""
+    from torch._dynamo import config
+
+    limit = max(limit, config.recompile_limit)
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        return torch.compile(function, **settings, **{"recompile_limit": limit})
+    compiled = torch.compile(function, **settings)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(recompile_limit=limit):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
