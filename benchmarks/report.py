@@ -99,6 +99,8 @@ def table(title: str, columns: list[Column], results: dict[str, Result]) -> str:
         grid[index] = [padded[0], "-" * (width - 1) + (":" if index else "-"), *padded[1:]]
     if len(grid) == 1:
         return ""
+    if not any(column.has_mean for column in columns):
+        grid = [texts[:-1] for texts in grid]
     return "\n".join(f"| {' | '.join(row)} |" for row in zip(*grid, strict=True))
 
 

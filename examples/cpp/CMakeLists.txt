@@ -8,6 +8,11 @@ add_executable(run_alone run_alone.cpp)
 target_compile_features(run_alone PRIVATE cxx_std_17)
 target_link_libraries(run_alone PRIVATE kiln::runtime)
 
+find_package(Threads REQUIRED)
+add_executable(generate generate.cpp)
+target_compile_features(generate PRIVATE cxx_std_17)
+target_link_libraries(generate PRIVATE kiln::runtime Threads::Threads)
+
 if(TARGET kiln::torch)
   add_executable(run_with_torch run_with_torch.cpp)
   target_link_libraries(run_with_torch PRIVATE kiln::torch)

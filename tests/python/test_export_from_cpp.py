@@ -3,10 +3,11 @@
 import subprocess
 from pathlib import Path
 
+import export_generator
 import kiln
 import torch
 import transformers as hf
-from architectures import TEXT
+from architectures import DECODER, TEXT
 from harness import randn
 from packages import Tally, export_spectral
 from torch.export import Dim
@@ -81,6 +82,19 @@ def test_examples(tmp_path):
     assert (
         subprocess.check_output([tmp_path / "list_inputs", path]) == b"float32[70000, 4] on cpu\n"
     )
+
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"initializer_range": 1.0})).eval()
+    assert not export_generator.export(model, path, context=40).needs_libtorch
+    prompts = [[5], [7, 8, 9, 30, 4]]
+    said = subprocess.check_output(
+        [tmp_path / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
+        text=True,
+    )
+    settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
+    assert said.splitlines() == [
+        ",".join(map(str, model.generate(torch.tensor([p]), **settings)[0].tolist()))
+        for p in prompts
+    ]
 
     for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
         summary = kiln.export(Tally().to(device), randn(8, 4).to(device), path=path)
