@@ -1,6 +1,7 @@
 #include "cpu/statements.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kiln::cpu {
 namespace {
@@ -26,6 +27,8 @@ bool is_vector_arithmetic(Op op) {
                             Op::kTrunc, Op::kRint, Op::kAbs,   Op::kMax,   Op::kMin};
   return std::ranges::count(kOwn, op) != 0;
 }
+
+bool fits_32_bits(Expr e) { return e->lo >= INT32_MIN && e->hi <= INT32_MAX; }
 
 std::string math_name(Op op, DType dtype) {
   if (is_own_math(op, dtype)) return cat(traits(op).name, "_f32");
@@ -150,9 +153,33 @@ std::string Statements::vector_op(Op op, DType from, DType to,
              x[op == Op::kMin ? 0 : 1], ", ", x[op == Op::kMin ? 1 : 0], ')');
 }
 
+std::string Statements::ramp(int id, DType dtype, const Names& names) {
+  return cat('(', splat(dtype, index(kernel_.body[id].expr, names, false)), " + ",
+             convert("lane_numbers()", DType::kI32, dtype), " * ",
+             splat(dtype, out_.index(lanes_.step(id))), ')');
+}
+
+// An int64 that is known to fit 32 bits, as a vector of those; or else an empty string.
+std::string Statements::narrowed(int id, const Names& names) {
+  const Instruction& value = kernel_.body[id];
+  const auto bits = static_cast<int64_t>(value.scalar.bits);
+  const bool fits = value.code == Code::kIndex
+                        ? fits_32_bits(value.expr)
+                        : value.code == Code::kConstant && std::in_range<int32_t>(bits);
+  if (value.dtype != DType::kI64 || !fits) return "";
+  if (!varies(id)) return splat(DType::kI32, names[id]);
+  return lanes_.step(id) ? ramp(id, DType::kI32, names) : "";
+}
+
 std::string Statements::vector(int id, const Names& names) {
   const Instruction& instruction = kernel_.body[id];
   if (instruction.code == Code::kApply) {
+    // Masks are made by comparing positions, and a vector of int64 would go through memory.
+    if (traits(instruction.op).gives_bool && !kernel::infix(instruction.op).empty()) {
+      const std::string left = narrowed(instruction.arguments[0], names);
+      const std::string right = narrowed(instruction.arguments[1], names);
+      if (!left.empty() && !right.empty()) return compare(left, instruction.op, right, DType::kI32);
+    }
     std::vector<std::string> operands;
     operands.reserve(3);
     const int arity = traits(instruction.op).arity;
@@ -160,16 +187,10 @@ std::string Statements::vector(int id, const Names& names) {
     const DType from = kernel_.body[instruction.arguments[arity - 1]].dtype;
     return vector_op(instruction.op, from, instruction.dtype, operands);
   }
-  const Expr step = lanes_.step(id);
-  if (instruction.code == Code::kBind || !step) return "";
-  const Expr e = instruction.expr;
-  const bool is_condition = instruction.code == Code::kCondition;
-  DType dtype = instruction.dtype;
-  if (is_condition) dtype = e->lo >= INT32_MIN && e->hi <= INT32_MAX ? DType::kI32 : DType::kI64;
-  const std::string ramp = cat('(', splat(dtype, index(e, names, false)), " + ",
-                               convert("lane_numbers()", DType::kI32, dtype), " * ",
-                               splat(dtype, out_.index(step)), ')');
-  return is_condition ? compare(splat(dtype, "0"), Op::kLe, ramp, dtype) : ramp;
+  if (instruction.code == Code::kBind || !lanes_.step(id)) return "";
+  if (instruction.code != Code::kCondition) return ramp(id, instruction.dtype, names);
+  const DType dtype = fits_32_bits(instruction.expr) ? DType::kI32 : DType::kI64;
+  return compare(splat(dtype, "0"), Op::kLe, ramp(id, dtype, names), dtype);
 }
 
 void Statements::fill_lanes(const std::string& target, DType dtype, const std::string& scalar) {

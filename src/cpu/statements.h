@@ -33,6 +33,8 @@ class Statements {
   std::string in_lane(int id, const Names& names) const;
   std::string index(Expr e, const Names& names, bool per_lane);
   std::string scalar(int id, const Names& names, bool per_lane);
+  std::string ramp(int id, DType dtype, const Names& names);
+  std::string narrowed(int id, const Names& names);
   std::string vector(int id, const Names& names);
   std::string vector_op(ir::Op op, DType from, DType to, std::span<const std::string> x) const;
   void fill_lanes(const std::string& target, DType dtype, const std::string& scalar);

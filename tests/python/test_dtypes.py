@@ -64,3 +64,13 @@ def test_promotion(machine):
 def test_clamp_to_a_bound_outside_the_type(machine):
     x = torch.arange(20, dtype=torch.uint8)
     machine.check(lambda y: y.clamp(-1, 2) + y.clamp(1, 9), x, fallbacks=["aten.clamp.default"])
+
+
+@pytest.mark.parametrize("start", [-20, 2**31 - 20, -(2**31) - 20, 2**32])
+def test_positions_compare_exactly_on_both_sides_of_32_bits(machine, start):
+    def masks(x):
+        wide, narrow = torch.arange(start, start + 70, device=x.device), x.new_ones(1).long()
+        small = torch.arange(70, device=x.device)
+        return wide > small[:, None], wide <= 2**31 - 1, small != 2**32, small >= narrow, small == 9
+
+    machine.check(masks, randn(1))
