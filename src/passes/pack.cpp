@@ -20,7 +20,10 @@ std::vector<int64_t> count_reads(const ir::Graph& graph, const std::vector<bool>
   std::vector<bool> is_counted(graph.size());
   for (const auto& node : graph.nodes()) {
     for (const Node* operand : node->operands) {
-      if (is_constant[node->id] || !is_constant[operand->id] || is_counted[operand->id]) continue;
+      // A fresh copy is made on each call, from the weight as it lies.
+      if ((is_constant[node->id] && !node->fresh) || !is_constant[operand->id] ||
+          is_counted[operand->id])
+        continue;
       is_counted[operand->id] = true;
       reads[ir::factor_behind(operand)->id] += element_count(operand)->hint;
     }
@@ -28,7 +31,7 @@ std::vector<int64_t> count_reads(const ir::Graph& graph, const std::vector<bool>
   return reads;
 }
 
-// The operand as a view of its panels, or as it is if its rows do not fill them.
+// The operand as a view of its panels, or as it is where those would not pay.
 Value in_panels(Value operand, const Node& other, const std::vector<int>& summed, int64_t width) {
   std::vector<int> batch;
   std::vector<int> rows;
@@ -37,6 +40,14 @@ Value in_panels(Value operand, const Node& other, const std::vector<int>& summed
     (other.shape[dim].is(1) ? rows : batch).push_back(dim);
   }
   if (rows.size() != 1 || !sym::is_multiple(operand->shape[rows[0]], width)) return operand;
+  // A smaller operand that fills its own panels is cheap to pack on each call, and the constant is
+  // then broadcast from where it lies, in strips that threads can share out more evenly.
+  Expr other_rows = context_of(operand).constant(1);
+  for (int dim = 0; dim < other.rank(); ++dim) {
+    if (operand->shape[dim].is(1)) other_rows = other_rows * other.shape[dim];
+  }
+  if (sym::is_multiple(other_rows, width) && sym::is_less(other_rows, operand->shape[rows[0]]))
+    return operand;
 
   sym::Context& context = context_of(operand);
   const Exprs index = ir::dim_variables(context, operand->shape);
