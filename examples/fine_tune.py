@@ -36,7 +36,12 @@ def with_lora(model: hf.PreTrainedModel, checkpointing: str | None = None) -> hf
                 setattr(module, name, LoRA(getattr(module, name)))
     model.config.use_cache = False
     if checkpointing:
+        # transformers sets and resets a variable in each layer. Without this, Dynamo would leave
+        # checkpointed layers to eager.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+    if checkpointing == "non-reentrant":
+        model.disable_input_require_grads()  # Only the other kind needs it, and it cuts the graph.
     return model.train()
 
 
