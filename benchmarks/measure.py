@@ -10,6 +10,7 @@ import fcntl
 import gc
 import os
 import platform
+import random
 import re
 import statistics
 import sys
@@ -136,11 +137,14 @@ class Bench:
                 self.figures[runner]["error"] = error.item()
 
     def record_run_times(self) -> None:
-        """Interleaved, so that a slow spell of the machine falls on every runner alike."""
+        """Interleaved, so that a slow spell of the machine falls on every runner alike.
+
+        The order changes, since a runner's time depends on the heap that the last one left.
+        """
         samples: dict[str, list[float]] = {runner: [] for runner in self.forwards}
-        for _ in range(5):
-            for runner, times in samples.items():
-                times.append(self.seconds(runner, 10 if self.cuda else 1))
+        for seed in range(9):
+            for runner in random.Random(seed).sample(list(samples), len(samples)):
+                samples[runner].append(self.seconds(runner, 10 if self.cuda else 1))
         for runner, times in samples.items():
             self.figures[runner]["ms"] = statistics.median(times) * 1e3
 

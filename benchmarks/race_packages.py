@@ -1,8 +1,13 @@
-"""Packages the inference workloads with Kiln and with AOTInductor, and runs both from C++."""
+"""Packages the inference workloads with Kiln and with AOTInductor, and runs both from C++.
+
+On a CPU it also times a new process up to its first result. ONNX Runtime joins in that if the
+variable CMAKE_PREFIX_PATH leads to its C++ library, such as conda-forge's onnxruntime-cpp.
+"""
 
 import argparse
 import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +35,19 @@ COLUMNS = [
     report.Column("Run speed-up", report.gain_over("inductor", "ms"), "{:.2f}x"),
     report.Column("AOTInductor error", report.figure("inductor", "error"), "{:.1e}", False),
     report.Column("Kiln error", report.figure("kiln", "error"), "{:.1e}", False),
+]
+FILES = {"inductor": "model.pt2", "onnxruntime": "model.onnx", "kiln": "model.kiln"}
+PEERS = {"inductor": "AOTInductor", "onnxruntime": "ONNX Runtime"}
+FIRST_RESULT = [
+    *(
+        report.Column(f"{title} s", report.figure(runner, "first_s"), "{:.3f}")
+        for runner, title in (PEERS | {"kiln": "Kiln"}).items()
+    ),
+    *(
+        report.Column(f"Over {title}", report.gain_over(runner, "first_s"), "{:.1f}x")
+        for runner, title in PEERS.items()
+    ),
+    report.Column("Kiln error", report.figure("kiln", "first_error"), "{:.1e}", False),
 ]
 
 
@@ -86,6 +104,8 @@ def package(name: str, device: str, folder: Path, has_peer: bool) -> tuple[Resul
             result.figures["inductor"]["cold_s"] = time.perf_counter() - start
         except Exception as error:
             print(f"{name}: AOTInductor failed: {error!r}", file=sys.stderr)
+    if has_peer and device == "cpu" and (folder.parent / "once_onnxruntime").exists():
+        torch.onnx.export(program, (), folder / "model.onnx", verbose=False)
     print(name, result.figures["kiln"], result.figures["inductor"], file=sys.stderr)
     return result, inputs
 
@@ -105,18 +125,41 @@ def build_racer(folder: Path) -> None:
         subprocess.run(["cmake", *command], check=True, stdout=sys.stderr)
 
 
-def race(racer: Path, folder: Path, result: Result, inputs: list[str]) -> None:
-    expected = torch.load(folder / "expected.pt")
+def run_program(*command: Path | str) -> str:
     # AOTInductor's library does not say where libtorch is.
     paths = f"{Path(torch.__file__).parent}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
-    environment = os.environ | {"LD_LIBRARY_PATH": paths}
-    said = subprocess.check_output([racer, folder, *inputs], text=True, env=environment)
-    for line in said.splitlines():
+    return subprocess.check_output(command, text=True, env=os.environ | {"LD_LIBRARY_PATH": paths})
+
+
+def error_of(output: Path, folder: Path) -> float:
+    expected = torch.load(folder / "expected.pt")
+    raw = bytearray(output.read_bytes())
+    difference = torch.frombuffer(raw, dtype=expected.dtype).float() - expected.flatten()
+    return float(difference.norm() / expected.float().norm())
+
+
+def race(racer: Path, folder: Path, result: Result, inputs: list[str]) -> None:
+    for line in run_program(racer, folder, *inputs).splitlines():
         runner, ms = line.split()
-        raw = bytearray((folder / f"{runner}.bin").read_bytes())
-        difference = torch.frombuffer(raw, dtype=expected.dtype).float() - expected.flatten()
-        error = difference.norm() / expected.float().norm()
-        result.figures[runner].update(ms=float(ms), error=error.item())
+        result.figures[runner].update(
+            ms=float(ms), error=error_of(folder / f"{runner}.bin", folder)
+        )
+
+
+def time_first_results(folder: Path, result: Result, inputs: list[str]) -> None:
+    """From a process's start to its end, with its files in the page cache."""
+    times: dict[str, list[float]] = {
+        key: [] for key, file in FILES.items() if (folder / file).exists()
+    }
+    for runner in [*times] * 5:
+        (outputs := folder / runner).mkdir(exist_ok=True)
+        start = time.perf_counter()
+        run_program(folder.parent / f"once_{runner}", folder / FILES[runner], outputs, *inputs)
+        times[runner].append(time.perf_counter() - start)
+    for runner, seconds in times.items():
+        [output] = (folder / runner).iterdir()
+        figures = result.figures.setdefault(runner, {})
+        figures.update(first_s=statistics.median(seconds), first_error=error_of(output, folder))
 
 
 def main() -> int:
@@ -129,23 +172,24 @@ def main() -> int:
     measured: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as scratch:
         root, jobs = Path(scratch), dict[str, Any]()
+        build_racer(root)
         spawn = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
-            built = pool.submit(build_racer, root)
             for name in args.workloads:
                 (root / name).mkdir()
                 jobs[name] = pool.submit(package, name, args.device, root / name, not args.quick)
-        built.result()
         for name, job in jobs.items():
             try:
                 result, inputs = job.result()
                 race(root / "race", root / name, result, inputs)
+                if args.device == "cpu":
+                    time_first_results(root / name, result, inputs)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 continue
             measured[name] = result
-            print(name, result.figures["kiln"], result.figures["inductor"], file=sys.stderr)
-    table = report.render(measured, {"Packages": COLUMNS})
+            print(name, *filter(None, result.figures.values()), file=sys.stderr)
+    table = report.render(measured, {"Packages": COLUMNS, "First result": FIRST_RESULT})
     print(table)
     if not args.quick and list(measured) == NAMES:
         report.write_section(PAGE, f"{args.device} packages", table)

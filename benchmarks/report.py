@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
 
 def figure(runner: str, key: str) -> Value:
-    return lambda result: result.figures[runner].get(key)
+    return lambda result: result.figures.get(runner, {}).get(key)
 
 
 def gain_over(peer: str, key: str, runner: str = "kiln") -> Value:
