@@ -36,6 +36,7 @@ test-cpp: build
 	"$(WORK)/build/tests/cpp/kiln_tests" --gtest_brief=1
 
 test-python: build
+	@command -v chromium >/dev/null || test "$$(id -u)" != 0 || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } || echo "Without Chromium, the tests of the report's page are skipped."
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$(VENV)/bin/pytest" --quiet --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 sanitize: $(VENV)/.ready

@@ -1,5 +1,6 @@
 """Holds compiled functions to eager, on the CPU, on the emulated GPU and on a real one."""
 
+import linecache
 import os
 import re
 import subprocess
@@ -71,6 +72,14 @@ def finish(process):
 
 def run_python(source, **environment):
     return finish(start_python(source, **environment))
+
+
+def line_with(comment):
+    """The line of the caller's file that ends with this comment."""
+    file = sys._getframe(1).f_code.co_filename
+    lines = enumerate(linecache.getlines(file), 1)
+    [number] = [k for k, text in lines if text.endswith(f"  # {comment}\n")]
+    return f"{file}:{number}"
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

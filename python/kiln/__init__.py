@@ -2,7 +2,18 @@
 
 from kiln._compile import compile
 from kiln._errors import KilnError, KilnIndexError
+from kiln._inspection.api import explain, verify
 from kiln._package.api import cmake_prefix_path, export, load
 from kiln._stats import stats
 
-__all__ = ["KilnError", "KilnIndexError", "cmake_prefix_path", "compile", "export", "load", "stats"]
+__all__ = [
+    "KilnError",
+    "KilnIndexError",
+    "cmake_prefix_path",
+    "compile",
+    "explain",
+    "export",
+    "load",
+    "stats",
+    "verify",
+]

@@ -1,4 +1,4 @@
-"""Exports, inspects, runs and times .kiln packages."""
+"""Exports, inspects, runs and times .kiln packages, and looks after Kiln's set-up."""
 
 import argparse
 import statistics
@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import kiln
+from kiln import _doctor, _environment, _native
 from kiln._package import tensor_files
 from kiln._package.load import LoadedModel
 from kiln._package.summary import summarize
@@ -70,6 +71,21 @@ def _bench(args: argparse.Namespace) -> None:
     )
 
 
+def _cache(args: argparse.Namespace) -> None:
+    folder, clears = _environment.cache_folder(), args.task == "clear"
+    entries, size, warning = _native.survey_cache(folder, clears)
+    if warning:
+        raise kiln.KilnError(warning)
+    amount = f"{entries} entries, {size / 2**20:.1f}"
+    most = _environment.cache_bytes() >> 20
+    print(f"{folder}: removed {amount} MiB" if clears else f"{folder}: {amount} of {most} MiB")
+
+
+def _replay(args: argparse.Namespace) -> None:
+    program = _native.Compiler().replay(args.reproducer.read_bytes())
+    print(f"It compiles, to {len(program.steps())} steps. This build does not have the fault.")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("kiln", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -90,6 +106,16 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("package", type=Path)
     for command in (run, bench):
         command.add_argument("inputs", nargs="*", help=".safetensors files, or [NAME=]FILE.npy")
+    doctor = commands.add_parser(
+        "doctor", help="check PyTorch, the compilers, the GPU and the cache"
+    )
+    doctor.set_defaults(action=lambda _: _doctor.examine())
+    cache = commands.add_parser("cache", help="show or clear the cache")
+    cache.add_argument("task", nargs="?", choices=["show", "clear"], default="show")
+    cache.set_defaults(action=_cache)
+    replay = commands.add_parser("replay", help="compile the reproducer of an internal error")
+    replay.add_argument("reproducer", type=Path)
+    replay.set_defaults(action=_replay)
     return parser
 
 

@@ -57,6 +57,7 @@ def compile_traced(
     )
 
     def forward(graph: GraphModule, _: Any) -> Callable[..., Any]:
+        tracing.decline_donated_buffers()
         placeholders, results = graph.graph.find_nodes(op="placeholder"), _results(graph)
         stable.update(
             placeholders[k].name for k in tracing.stable_inputs() if k < len(placeholders)

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from kiln import _aot, _host, _native, _options, _stats
 from kiln._capture.function import RecordedGraph
+from kiln._journal import Journal
 from kiln._private import core, tracing
 from kiln._programs import ProgramCompiler
 
@@ -39,10 +40,16 @@ def _can_be_recorded(module: GraphModule, inputs: Sequence[Any]) -> bool:
 
 
 class Backend:
-    def __init__(self, native: _native.Compiler = _stats.compiler, records: bool = True) -> None:
+    def __init__(
+        self,
+        native: _native.Compiler = _stats.compiler,
+        records: bool = True,
+        journal: Journal | None = None,
+    ) -> None:
         self.__name__ = "kiln"
         self._native = native
         self._records = records
+        self._journal = journal
 
     def __call__(
         self,
@@ -53,7 +60,12 @@ class Backend:
         options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        compiler = ProgramCompiler(_options.parse(mode, options or {}), self._native)
+        journal = self._journal or Journal()
+        if cause := tracing.failed_guard():
+            journal.note("Dynamo traces a function again", *cause)
+        if cause := tracing.graph_break(module):
+            journal.note("Dynamo breaks a graph", *cause)
+        compiler = ProgramCompiler(_options.parse(mode, options or {}), self._native, journal)
         trace = functools.partial(_aot.compile_traced, compiler, module)
         if not (self._records and _can_be_recorded(module, inputs)):
             return trace(inputs)

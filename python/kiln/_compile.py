@@ -4,12 +4,13 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 
 from kiln import _module, _native, _options, _stats
 from kiln._capture.function import CompiledFunction
+from kiln._journal import Journal
 from kiln._programs import ProgramCompiler
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
@@ -36,7 +37,7 @@ class Recipe:
         self.native = native
 
     def through_dynamo(
-        self, function: Callable[..., Any], _args: Sequence[Any] = ()
+        self, function: Callable[..., Any], journal: Journal, _args: Sequence[Any] = ()
     ) -> Callable[..., Any]:
         from kiln._backend import Backend
         from kiln._private import tracing
@@ -44,7 +45,7 @@ class Recipe:
         return tracing.compile_with_patience(
             function,
             _MOST_TRACES,
-            backend=Backend(self.native or _stats.compiler),
+            backend=Backend(self.native or _stats.compiler, journal=journal),
             fullgraph=self.fullgraph,
             dynamic=self.dynamic,
             options=vars(self.options),
@@ -57,19 +58,52 @@ class Recipe:
             raise TypeError(
                 f"kiln.compile takes a function or a module, not {type(function).__name__}"
             )
-        return self.through_dynamo(function) if self.dynamic else _Function(function, self)
+        parts = Parts(function, self, Journal())
+        if not self.dynamic:
+            return _Function(parts)
+        compiled = self.through_dynamo(function, parts.journal)
+        # The id tells it from a decorator that has copied its attributes.
+        vars(compiled)["_kiln_parts"] = id(compiled), parts
+        return compiled
+
+
+class Parts(NamedTuple):
+    """Of a function or module that kiln.compile has made."""
+
+    original: Callable[..., Any]
+    recipe: Recipe
+    journal: Journal
+
+
+def parts_of(compiled: Any) -> Parts | None:
+    if link := _module.link_of(compiled):
+        inner = parts_of(link.compiled)
+        return inner and inner._replace(original=link.original)
+    if isinstance(compiled, types.MethodType):
+        owner, method = parts_of(compiled.__self__), compiled.__func__
+        if owner:
+            return owner._replace(original=types.MethodType(method, owner.original))
+        inner = parts_of(method)
+        return inner and inner._replace(
+            original=types.MethodType(inner.original, compiled.__self__)
+        )
+    number, parts = getattr(compiled, "__dict__", {}).get("_kiln_parts", (0, None))
+    return parts if number == id(compiled) else None
 
 
 class _Function(CompiledFunction):
-    def __init__(self, function: Callable[..., Any], recipe: Recipe) -> None:
+    def __init__(self, parts: Parts) -> None:
+        function, recipe, journal = parts
         functools.update_wrapper(self, function, updated=())
         super().__init__(
             function,
-            ProgramCompiler(recipe.options, recipe.native or _stats.compiler),
-            None if recipe.fullgraph else functools.partial(recipe.through_dynamo, function),
+            ProgramCompiler(recipe.options, recipe.native or _stats.compiler, journal),
+            None
+            if recipe.fullgraph
+            else functools.partial(recipe.through_dynamo, function, journal),
             is_static=recipe.fullgraph or recipe.dynamic is False,
         )
-        self._recipe = recipe
+        self._recipe, self._kiln_parts = recipe, (id(self), parts)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -82,6 +116,16 @@ class _Function(CompiledFunction):
         for part in name.split("."):
             found = getattr(found, part, None)
         return name if found is self else (self._recipe.apply, (self.__wrapped__,))
+
+
+def recipe_of(
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **more_options: Any,
+) -> Recipe:
+    return Recipe(fullgraph, dynamic, mode or "default", {**(options or {}), **more_options})
 
 
 @overload
@@ -110,6 +154,6 @@ def compile(
     mode, options: as for the back end. An option may also be given as a keyword.
     disable: return the function as it is.
     """
-    recipe = Recipe(fullgraph, dynamic, mode or "default", {**(options or {}), **more_options})
+    recipe = recipe_of(fullgraph, dynamic, mode, options, **more_options)
     apply = (lambda given: given) if disable else recipe.apply
     return apply if function is None else apply(function)

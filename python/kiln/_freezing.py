@@ -22,6 +22,7 @@ class FrozenProgram:
     ) -> None:
         self._folding, self._weights, self._rest, self._sources = folding, weights, rest, sources
         self.steps, self.result_order = rest.steps, rest.result_order
+        self.notes = rest.notes
         # By first weight, since one program may serve each layer of a model.
         self._folded: Any = WeakTensorKeyDictionary() if weights else {}
 

@@ -33,6 +33,8 @@ capture = _graph_memory.capture
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 storage_address = core.storage_address
 free_weak_reference = core.free_weak_reference
+is_profiling = core.is_profiling
+profiler_range = core.profiler_range
 
 # Hand-written bindings parse their arguments several times faster than the schema's general one.
 _BINDINGS: dict[str, Callable[..., Any]] = {

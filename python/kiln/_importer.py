@@ -10,8 +10,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from kiln import _control_flow, _native
+from kiln._capture import places
 from kiln._host import DTYPES
 from kiln._private import core
+from kiln._programs import Importer
 from kiln._symbols import SYMBOLIC, Symbols
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -62,7 +64,7 @@ class Boundary:
 class GraphImporter:
     """Imports one graph."""
 
-    def __init__(self, module: GraphModule, boundary: Boundary, native: _native.Importer) -> None:
+    def __init__(self, module: GraphModule, boundary: Boundary, native: Importer) -> None:
         self.native = native
         # What calls name by number, and the tensors that the program takes after the graph's own.
         self.constants: list[Any] = []
@@ -78,7 +80,10 @@ class GraphImporter:
             self._input(node, boundary)
         for node in module.graph.nodes:
             if node.op == "call_function":
-                self._call(node)
+                native.set_place(len(native.origins.places))
+                native.origins.places.append(places.of_node(node))
+                with native.locating_errors():
+                    self._call(node)
             elif node.op == "get_attr":
                 self._attribute(node)
             elif node.op == "output":

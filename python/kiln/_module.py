@@ -82,10 +82,15 @@ class _Forward:
         self._link.compiled = value
 
 
+def link_of(module: Any) -> _Link | None:
+    link: _Link | None = getattr(type(module), "_kiln_link", None)
+    return link if link and link.serves(module) else None
+
+
 def compile_module(module: torch.nn.Module, compile_: Callable[[Any], Any]) -> torch.nn.Module:
     """`compile_` takes functions and modules alike."""
-    earlier: _Link | None = getattr(type(module), "_kiln_link", None)
-    link = _Link(earlier.original if earlier and earlier.serves(module) else module, compile_)
+    earlier = link_of(module)
+    link = _Link(earlier.original if earlier else module, compile_)
     compiled: torch.nn.Module = object.__new__(link.subclass_of(type(link.original)))
     object.__setattr__(compiled, "__dict__", vars(module))
     return compiled

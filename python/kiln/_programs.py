@@ -1,24 +1,42 @@
 """Compiles tensor IR into a program, and accounts for it."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from kiln import _environment, _host, _native, _stats
+from kiln import _environment, _host, _native, _progress, _stats
 from kiln._environment import log
+from kiln._errors import KilnError
 from kiln._freezing import FrozenProgram
+from kiln._journal import Journal
 from kiln._options import Options
+from kiln._origins import Origins
 from kiln._private import core
 
 Program = _native.Program | FrozenProgram
 _numbers = itertools.count()
 
 
+class Importer(_native.Importer):
+    origins: Origins
+
+    @contextlib.contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KilnError as error:
+            if self.unfinished_site >= 0:
+                error.args = (f"{error}\n{self.origins.locate([self.unfinished_site], '')}",)
+            raise
+
+
 def freeze(
-    importer: _native.Importer, part: _native.Graph | None, cpu_level: int = 0
+    importer: Importer, part: _native.Graph | None, cpu_level: int = 0
 ) -> tuple[_native.Graph, list[tuple[_native.Graph, list[int]]]]:
     """The graph, now prepared, and the two parts that it splits into, if any."""
     graph = part or importer.graph
@@ -40,20 +58,25 @@ def _resident_threads() -> dict[int, int]:
 class ProgramCompiler:
     options: Options
     native: _native.Compiler = _stats.compiler
+    journal: Journal = dataclasses.field(default_factory=Journal)
 
-    def importer(self, makes_draws: bool = True, is_for_package: bool = False) -> _native.Importer:
-        return _native.Importer(
+    def importer(self, makes_draws: bool = True, is_for_package: bool = False) -> Importer:
+        number, lowered_sites = self.journal.next_importer()
+        importer = Importer(
             default_float=_host.DTYPES.index(torch.get_default_dtype()),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             emulates_gpu=self.native.emulates_gpu,
             is_for_package=is_for_package,
             resident_threads=_resident_threads() if makes_draws else {},
+            lowered_sites=lowered_sites,
         )
+        importer.origins = Origins(number, importer.sites)
+        return importer
 
     def compile(
         self,
-        importer: _native.Importer,
+        importer: Importer,
         constants: list[Any],
         import_seconds: float,
         part: _native.Graph | None = None,
@@ -74,7 +97,7 @@ class ProgramCompiler:
 
     def build(
         self,
-        importer: _native.Importer,
+        importer: Importer,
         import_seconds: float,
         part: _native.Graph | None = None,
         cpu_level: int = 0,
@@ -82,17 +105,20 @@ class ProgramCompiler:
     ) -> _native.Program:
         """For this machine, unless another is named. The program cannot run until it is loaded."""
         number = next(_numbers)
-        program = self.native.compile(
-            part or importer.graph,
-            part is not None,
-            cpu_threads=torch.get_num_threads(),
-            dump_prefix=_environment.dump_prefix(number),
-            cache_folder=_environment.cache_folder() if self.options.cache else "",
-            cache_bytes=_environment.cache_bytes(),
-            cpu_level=cpu_level,
-            gpu_architecture=gpu_architecture,
-        )
-        _report(number, program, importer, [("import", import_seconds), *program.seconds])
+        with _progress.shown(f"Kiln is compiling program {number}"):
+            program = self.native.compile(
+                part or importer.graph,
+                part is not None,
+                cpu_threads=torch.get_num_threads(),
+                dump_prefix=_environment.dump_prefix(number),
+                cache_folder=_environment.cache_folder() if self.options.cache else "",
+                cache_bytes=_environment.cache_bytes(),
+                cpu_level=cpu_level,
+                gpu_architecture=gpu_architecture,
+            )
+        program.add_import(import_seconds, importer.origins.locate)
+        self.journal.programs[program] = importer.origins
+        _report(number, program, importer.origins)
         return program
 
     def load(
@@ -102,17 +128,20 @@ class ProgramCompiler:
         return program
 
 
-def _report(
-    number: int,
-    program: _native.Program,
-    importer: _native.Importer,
-    seconds: list[tuple[str, float]],
-) -> None:
+def is_fallback(name: str, is_kernel: bool) -> bool:
+    return not is_kernel and not name.startswith("kiln.")
+
+
+def fallback_reason(origins: Origins, sites: list[int]) -> str:
+    refusal = origins[sites[0]].refusal if sites else ""
+    return refusal or "PyTorch's library serves it"
+
+
+def _report(number: int, program: _native.Program, origins: Origins) -> None:
+    seconds = program.seconds
     steps = program.steps()
     kernels = sum(is_kernel for _, is_kernel in steps)
-    fallbacks = [
-        name for name, is_kernel in steps if not is_kernel and not name.startswith("kiln.")
-    ]
+    fallbacks = [name for name, is_kernel in steps if is_fallback(name, is_kernel)]
     _stats.count("programs")
     _stats.count("kernels_compiled", program.kernels_compiled)
     _stats.count("cache_hits", program.kernels_reused)
@@ -130,8 +159,11 @@ def _report(
         len(fallbacks),
         sum(part for _, part in seconds),
     )
-    refusals = [pair for pair in dict.fromkeys(importer.refusals) if pair[0] in fallbacks]
-    unlowered = set(fallbacks).difference(_native.lowered_ops())
-    for op, reason in [*refusals, *((op, "it has no lowering") for op in sorted(unlowered))]:
-        log.info("program %d: %s goes to PyTorch: %s", number, op, reason)
+    firsts: dict[tuple[str, str], list[int]] = {}
+    for (name, is_kernel), (sites, *_) in zip(steps, program.notes(), strict=True):
+        if is_fallback(name, is_kernel):
+            firsts.setdefault((name, fallback_reason(origins, sites)), sites)
+    for (op, reason), sites in firsts.items():
+        place = origins[sites[0]].place if sites else "an unknown line"
+        log.info("program %d: %s goes to PyTorch: %s (%s)", number, op, reason, place)
     log.debug("program %d:\n%s", number, program)

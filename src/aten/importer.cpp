@@ -204,19 +204,41 @@ bool Importer::add_scalar_step(Call& call, const ResultTypes& results) {
 
 void Importer::add_check(Call call, int64_t bits) {
   const Expr actual = graph_.context().new_size(-sym::kInfinity, sym::kInfinity, 0);
-  add_call(std::move(call), {TensorType{.number = actual}}, false, false);
+  add_site(call);
+  translate(std::move(call), {TensorType{.number = actual}}, false, false);
   const auto number = [](Expr e) { return Argument{.kind = Kind::kInt, .expr = e}; };
   emit_call({.name = std::string(builtin::kExpect),
              .arguments = {number(actual), number(graph_.context().constant(bits))},
              .has_effect = true,
              .checks = true},
             {});
+  graph_.set_origin({});
+}
+
+void Importer::add_site(const Call& call) {
+  graph_.set_origin({call.name, static_cast<int>(sites_->size())});
+  std::string operands;
+  for_each_leaf(call.arguments, [&](const Argument& argument) {
+    if (argument.kind != Kind::kTensor) return;
+    const ir::Value operand = tensors_[argument.number].value;
+    operands += cat(operands.empty() ? "" : ", ", operand->dtype, '[', join(operand->shape), ']');
+  });
+  sites_->push_back({call.name, std::move(operands), place_});
 }
 
 std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool shares_memory,
                                     bool may_lower) {
-  graph_.set_origin(call.name);
+  add_site(call);
+  std::vector<int> handles = translate(std::move(call), results, shares_memory, may_lower);
+  graph_.set_origin({});
+  return handles;
+}
+
+std::vector<int> Importer::translate(Call call, const ResultTypes& results, bool shares_memory,
+                                     bool may_lower) {
   if (add_scalar_step(call, results)) return std::vector<int>(results.size(), -1);
+  const Lowering* lowering = registry().find(call.name);
+  std::string& refusal = sites_->back().refusal;
   if (call.mutates) {
     const Argument& target = call.arguments.at(0);
     const bool on_input = target.kind == Kind::kTensor &&
@@ -238,18 +260,24 @@ std::vector<int> Importer::add_call(Call call, const ResultTypes& results, bool 
       mutations_.push_back(std::move(call));
       return handles;
     }
-  } else if (may_lower && registry().find(call.name) != nullptr) {
+    refusal = "it writes to an operand";
+  } else if (lowering == nullptr) {
+    refusal = "it has no lowering";
+  } else if (!may_lower) {
+    refusal = "it writes to an operand, pins memory or takes its sizes from data";
+  } else if (!lowering->is_view && std::ssize(*sites_) > settings_.lowered_sites) {
+    refusal = "lowering is turned off";
+  } else {
     try {
       return lower(call, results);
-    } catch (const Unsupported& refusal) {
-      refusals_.emplace_back(call.name, refusal.why);
+    } catch (const Unsupported& unsupported) {
+      refusal = unsupported.why;
     }
   }
   return fall_back(std::move(call), results, shares_memory);
 }
 
 void Importer::finish(std::vector<Argument> results, const std::vector<int>& any_layout) {
-  graph_.set_origin("");
   // A storage's layout is free if it is returned only whole, and only to Kiln.
   std::map<const Storage*, bool> is_free;
   for (int k = 0; k < std::ssize(results); ++k) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 #include <map>
 
 #include "ir/build.h"
@@ -31,6 +32,16 @@ struct Settings {
   bool is_for_package = false;  // which may have to run without PyTorch
   // For each GPU whose random numbers Kiln may draw itself, how many threads it holds at once.
   std::map<int, int64_t> resident_threads;
+  // Calls from this site on go to PyTorch, but for views. It serves to find a wrong lowering.
+  int lowered_sites = std::numeric_limits<int>::max();
+};
+
+// One ATen call, for reports and errors.
+struct Site {
+  std::string op;
+  std::string operands;  // their types
+  int place;             // the host's number for where it is in the user's code
+  std::string refusal;   // why it was not lowered, if it was not
 };
 
 // Tensors are known by handles, which are the `number` of a tensor argument.
@@ -40,6 +51,8 @@ class Importer {
 
   // `order`, if given, is the memory order that the tensor will really have.
   int add_input(const TensorType& type, const std::vector<int>& order, bool stable);
+  // Of the calls that follow.
+  void set_place(int place) { place_ = place; }
   // `shares_memory` says that the op may return or keep an operand. Returns a handle for each
   // result, or -1 for None.
   std::vector<int> add_call(Call call, const ResultTypes& results, bool shares_memory,
@@ -55,8 +68,7 @@ class Importer {
 
   ir::Graph& graph() { return graph_; }
   const Settings& settings() const { return settings_; }
-  // Why each op that has a lowering was handed to PyTorch all the same.
-  const std::vector<std::pair<std::string, std::string>>& refusals() const { return refusals_; }
+  const std::shared_ptr<std::vector<Site>>& sites() const { return sites_; }
 
   // For lowerings.
   ir::Term value(int handle) const { return tensors_[handle].value; }
@@ -84,6 +96,9 @@ class Importer {
     Storage* storage;
   };
 
+  void add_site(const Call& call);
+  std::vector<int> translate(Call call, const ResultTypes& results, bool shares_memory,
+                             bool may_lower);
   std::vector<int> lower(const Call& call, const ResultTypes& results);
   std::vector<int> fall_back(Call call, const ResultTypes& results, bool shares_memory);
   void place_arguments(std::vector<Argument>& arguments, bool shares_memory);
@@ -96,7 +111,8 @@ class Importer {
   std::vector<Tensor> tensors_;
   int input_count_ = 0;
   bool uses_channels_last_ = false;
-  std::vector<std::pair<std::string, std::string>> refusals_;
+  std::shared_ptr<std::vector<Site>> sites_ = std::make_shared<std::vector<Site>>();
+  int place_ = -1;
 
   // Inputs change only at the end, so that every value may read the old ones.
   std::vector<std::pair<ir::Value, ir::Value>> writes_;

@@ -36,7 +36,7 @@ TemporaryFolder::TemporaryFolder() {
 
 TemporaryFolder::~TemporaryFolder() {
   std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
+  if (!is_kept_) std::filesystem::remove_all(path_, ignored);
 }
 
 std::string TemporaryFolder::file(std::string_view name) const { return cat(path_, '/', name); }

@@ -18,9 +18,13 @@ class TemporaryFolder {
   ~TemporaryFolder();
 
   std::string file(std::string_view name) const;
+  std::string_view name() const { return std::string_view(path_).substr(path_.rfind('/') + 1); }
+  // Leaves the folder in place.
+  void keep() { is_kept_ = true; }
 
  private:
   std::string path_;
+  bool is_kept_ = false;
 };
 
 }  // namespace kiln

@@ -7,6 +7,22 @@
 
 namespace kiln {
 
+// A bool that is printed as its name if it is set.
+template <typename Owner>
+struct Flag {
+  std::string_view name;
+  bool Owner::* member;
+};
+
+template <typename Owner, typename Table>
+std::string print_flags(const Owner& owner, const Table& table) {
+  std::string text;
+  for (const auto& [name, member] : table) {
+    if (owner.*member) text.append(" ").append(name);
+  }
+  return text;
+}
+
 class Scanner {
  public:
   explicit Scanner(std::string_view text) : text_(text) {}
@@ -40,6 +56,11 @@ class Scanner {
       if (table[row].name == name) return static_cast<Enum>(row);
     }
     reject("unknown name " + std::string(name));
+  }
+
+  template <typename Owner, typename Table>
+  void flags(Owner& owner, const Table& table) {
+    for (const auto& [name, member] : table) owner.*member = accept(name);
   }
 
   [[noreturn]] void reject(std::string_view why) const;

@@ -53,7 +53,7 @@ class TraceImporter {
   void survey() {
     const Phase& forward = trace().phases[0];
     is_live_.resize(forward.steps_end);
-    for (const auto& [own, first_constant] : traces_) {
+    for (const auto& [own, first_constant, first_place] : traces_) {
       const auto note = [&](const Window& window, bool is_backward) {
         const int storage = own->versions[window.version].storage;
         if (own->storages[storage].first_version >= forward.versions_end) return;
@@ -176,6 +176,7 @@ class TraceImporter {
       if (argument.kind == Kind::kTensor)
         argument.number = handle_of(step.operands[argument.number]);
     });
+    importer_.set_place(step.place == kNone ? kNone : step.place + traces_[current_].first_place);
     if (step.outcome) return importer_.add_check(std::move(call), *step.outcome);
     aten::ResultTypes types;
     for (const int version : step.results) {
@@ -201,6 +202,7 @@ class TraceImporter {
   }
 
   void finish_forward(const Phase& phase) {
+    importer_.set_place(kNone);
     std::vector<Argument> results;
     results.reserve(phase.results.size());
     for (const Window& result : phase.results)
@@ -224,6 +226,7 @@ class TraceImporter {
 
   // Autograd may keep a gradient and add to it in place, so each has memory of its own.
   void finish_backward(const Phase& phase) {
+    importer_.set_place(kNone);
     std::vector<Argument> results;
     for (const Window& result : phase.results) {
       const int handle = handle_of(result);

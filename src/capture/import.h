@@ -10,7 +10,8 @@ namespace kiln::capture {
 
 struct Recorded {
   std::shared_ptr<const Trace> trace;
-  int first_constant;  // where its constants start among the host's
+  int first_constant;   // where its constants start among the host's
+  int first_place = 0;  // and its places
 };
 
 // What the caller passes for an input of the graph.

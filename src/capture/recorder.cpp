@@ -77,7 +77,8 @@ bool Recorder::add(Operation operation) {
   Step step{.call = std::move(operation.call),
             .shares_memory = operation.shares_memory,
             .may_lower = operation.may_lower,
-            .outcome = operation.outcome};
+            .outcome = operation.outcome,
+            .place = place_};
   bool varies = step.call.has_effect;
   for (const Sighting& operand : operation.operands) {
     step.operands.push_back(read(operand));

@@ -37,6 +37,8 @@ class Recorder {
  public:
   const std::shared_ptr<Trace>& trace() const { return trace_; }
 
+  // Of the operations that follow.
+  void set_place(int place) { place_ = place; }
   // Notes a tensor's storage, whose origin is unknown if it is new.
   void meet(const Sighting& tensor) { read(tensor); }
   // Whether the tensor is a window on a storage that has been met.
@@ -80,6 +82,7 @@ class Recorder {
   std::vector<int64_t> written_;
   std::vector<int> needed_steps_;
   int strangers_ = 0;
+  int place_ = kNone;
 };
 
 }  // namespace kiln::capture

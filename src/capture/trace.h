@@ -71,6 +71,7 @@ struct Step {
   bool is_live = false;
   // The bits of the one number that it gave, which it must give again.
   std::optional<int64_t> outcome;
+  int place = kNone;  // see aten::Site
 };
 
 // The forward call, or the backward pass that followed it.

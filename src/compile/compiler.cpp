@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "compile/reproducer.h"
 #include "compile/toolchain.h"
 #include "cpu/attention.h"
 #include "cpu/generate.h"
@@ -59,14 +60,15 @@ class Compiler::Job {
     finished("toolchain");
   }
 
-  Compilation run() {
+  // `text` is the graph, printed.
+  Compilation run(std::string_view text) {
     finished("import", graph_);
-    const std::string entry = disk_.is_open() ? program_entry() : "";
-    const bool is_cached = options_.dump_prefix.empty() && load(entry);
+    const std::string key = disk_.is_open() ? program_key(text) : "";
+    const bool is_cached = options_.dump_prefix.empty() && load(key);
     finished("cache");
     if (!is_cached) {
       run_stages();
-      if (disk_.is_open()) save(entry);
+      if (disk_.is_open()) save(key);
       finished("cache");
     }
     for (const std::string& name : distinct_kernels(result_.program)) {
@@ -91,19 +93,7 @@ class Compiler::Job {
     dump("fuse.txt", [&] { return print(schedule); });
     finished("fuse");
 
-    for (const auto& step : schedule.steps) {
-      const auto* kernel = std::get_if<kernel::Kernel>(&step);
-      if (kernel == nullptr) {
-        const ir::Node& call = *std::get<const ir::Node*>(step);
-        const auto generate =
-            call.call->name == ir::kSelect ? cpu::generate_selection : cpu::generate_attention;
-        if (ir::becomes_kernel(*call.call))
-          request(generate(call, targets_.at(Device())), Device());
-        continue;
-      }
-      const Target& target = targets_.at(kernel->device);
-      request((target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target), kernel->device);
-    }
+    for (size_t step = 0; step < schedule.steps.size(); ++step) generate(schedule, step);
     const size_t kernel_count = kernels_.size();
     for (const auto& [device, toolchain] : toolchains_) {
       if (targets_.at(device).is_gpu && schedule.steps.size() > 1) request(cuda::copier(), device);
@@ -123,6 +113,27 @@ class Compiler::Job {
     dump("plan.txt", [&] { return print(program); });
     verify(program);
     finished("plan");
+  }
+
+  void generate(const kernel::Schedule& schedule, size_t step) {
+    const std::vector<ir::Origin> origins = plan::origins_of(schedule, step);
+    result_.notes.steps.push_back(plan::take_note(schedule, step, origins));
+    const auto* kernel = std::get_if<kernel::Kernel>(&schedule.steps[step]);
+    const ir::Node& first = *schedule.values[step][0];
+    if (kernel == nullptr && !ir::becomes_kernel(*first.call)) return;
+    const Device device = kernel != nullptr ? kernel->device : Device();
+    const Target& target = targets_.at(device);
+    kernel::Source source;
+    if (kernel != nullptr) {
+      source = (target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target);
+    } else {
+      const bool selects = first.call->name == ir::kSelect;
+      source = (selects ? cpu::generate_selection : cpu::generate_attention)(first, target);
+    }
+    // Equal kernels get one name, so that they compile once.
+    source.kind +=
+        name_endings_.try_emplace(source.definition, plan::name_after(origins)).first->second;
+    request(std::move(source), device);
   }
 
   void request(kernel::Source made, Device device) {
@@ -146,41 +157,49 @@ class Compiler::Job {
       kernels_[k].launch.binary = built[k].binary;
       kernels_[k].launch.name = built[k].name;
       binaries_.insert(built[k].binary.get());
-      if (!built[k].is_reused) fresh_.insert(built[k].name);
+      if (std::string& text = result_.notes.sources[built[k].name]; text.empty())
+        text = (requests_[k].target.is_gpu ? cuda::function : cpu::function)(built[k].name,
+                                                                             sources_[k]);
+      if (built[k].is_reused) continue;
+      fresh_.insert(built[k].name);
+      written_.insert(built[k].binary.get());
     }
   }
 
   // PyTorch's settings act through the lowerings, so the graph covers them.
-  std::string program_entry() const {
-    std::string key = cat(build_id(), print(graph_));
+  std::string program_key(std::string_view graph) const {
+    std::string key = cat(build_id(), graph);
     for (const auto& [device, toolchain] : toolchains_) {
       const Target& target = targets_.at(device);
       key += cat(device, ' ', toolchain, ' ', target.processors, ' ', target.vector_bytes, ' ',
                  target.architecture, '\n');
     }
-    return entry_name(EntryKind::kProgram, digest(key));
+    return digest(key);
   }
 
-  bool load(const std::string& entry) {
-    const std::optional<std::string> text = disk_.get(entry);
-    if (!text) return false;
+  bool load(const std::string& key) {
+    const std::optional<std::string> text = disk_.get(entry_name(EntryKind::kProgram, key));
+    const std::optional<std::string> notes = disk_.get(entry_name(EntryKind::kNotes, key));
+    if (!text || !notes) return false;
     try {
       result_.program = parse_program(
           *text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
       verify(result_.program);
+      result_.notes = plan::parse_notes(*notes);
     } catch (const Error&) {
       return false;
     }
     return true;
   }
 
-  void save(const std::string& entry) {
+  void save(const std::string& key) {
     // This process may have compiled a kernel for another folder, or the entry may have gone.
     for (const Binary* binary : binaries_) {
       const std::string name = entry_name(EntryKind::kBinary, binary->id());
-      if (!disk_.get(name)) disk_.put(name, binary->bytes());
+      if (!written_.contains(binary) && !disk_.get(name)) disk_.put(name, binary->bytes());
     }
-    disk_.put(entry, print(result_.program));
+    disk_.put(entry_name(EntryKind::kNotes, key), print(result_.notes));
+    disk_.put(entry_name(EntryKind::kProgram, key), print(result_.program));
   }
 
   void finished(std::string_view stage) {
@@ -210,10 +229,12 @@ class Compiler::Job {
   std::map<Device, std::string> toolchains_;
 
   std::deque<kernel::Source> sources_;
+  std::unordered_map<std::string, std::string> name_endings_;  // by definition
   std::vector<KernelStore::Request> requests_;
   std::vector<plan::ReadyKernel> kernels_;
   std::set<const Binary*> binaries_;
-  std::set<std::string> fresh_;  // the kernels that were compiled just now
+  std::set<const Binary*> written_;  // those that the store has just saved
+  std::set<std::string> fresh_;      // the kernels that were compiled just now
   Compilation result_;
   int dumped_ = 0;
 };
@@ -232,7 +253,21 @@ std::string Compiler::identify_toolchain(const Target& target) {
 }
 
 Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
-  return Job(*this, graph, options).run();
+  const std::string text = print(graph);
+  try {
+    return Job(*this, graph, options).run(text);
+  } catch (const Error& error) {
+    if (error.fault() != Fault::kInternal) throw;
+    throw Error(error.fault(), cat(error.what(), save_reproducer(text, options)));
+  } catch (const std::logic_error& error) {
+    fail(Fault::kInternal, error.what(), save_reproducer(text, options));
+  }
+}
+
+Compilation Compiler::replay(std::string_view reproducer) {
+  const auto [text, options] = read_reproducer(reproducer);
+  const std::unique_ptr<ir::Graph> graph = ir::parse(text);
+  return Job(*this, *graph, options).run(text);
 }
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 
 #include "compile/kernel_store.h"
 #include "ir/graph.h"
+#include "plan/notes.h"
 #include "runtime/program.h"
 
 namespace kiln {
@@ -23,6 +24,7 @@ struct CompileOptions {
 
 struct Compilation {
   Program program;
+  plan::Notes notes;
   int kernels_compiled = 0;
   int kernels_reused = 0;
   std::vector<std::pair<std::string, double>> seconds;  // by stage
@@ -38,7 +40,10 @@ class Compiler {
   explicit Compiler(KernelStore::Toolchain emulator);
 
   bool emulates_gpu() const { return emulates_gpu_; }
+  // A failure inside Kiln writes a reproducer, and its message says where.
   Compilation compile(ir::Graph& graph, const CompileOptions& options);
+  // Compiles what a reproducer holds.
+  Compilation replay(std::string_view reproducer);
 
  private:
   class Job;

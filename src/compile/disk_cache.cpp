@@ -154,17 +154,11 @@ void DiskCache::account(int64_t bytes) {
   std::ignore = ftruncate(usage.descriptor, evict());
 }
 
-// If the cache is full, removes the least recently used quarter. Returns the blocks that remain.
-int64_t DiskCache::evict() const {
-  struct Found {
-    std::pair<time_t, long> used;
-    int64_t blocks;
-    std::string name;
-  };
+// Also removes the temporary files of writers that have died.
+std::vector<DiskCache::Found> DiskCache::list() const {
   std::vector<Found> entries;
-  int64_t total = 0;
   DIR* listing = fdopendir(openat(folder_, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (listing == nullptr) return 0;
+  if (listing == nullptr) return entries;
   while (const dirent* item = readdir(listing)) {
     struct stat status{};
     if (!is_entry(item->d_name) ||
@@ -177,9 +171,31 @@ int64_t DiskCache::evict() const {
     }
     entries.push_back(
         {{status.st_mtim.tv_sec, status.st_mtim.tv_nsec}, blocks(status.st_size), item->d_name});
-    total += entries.back().blocks;
   }
   closedir(listing);
+  return entries;
+}
+
+DiskCache::Usage DiskCache::survey(bool removes) {
+  Usage usage;
+  if (!is_open()) return usage;
+  for (const Found& entry : list()) {
+    if (removes && unlinkat(folder_, entry.name.c_str(), 0) != 0) {
+      if (errno != ENOENT) warn(cat("cannot be written (", std::strerror(errno), ")"));
+      continue;
+    }
+    ++usage.entries;
+    usage.bytes += entry.blocks * kBlock;
+  }
+  if (removes) unlinkat(folder_, "usage", 0);
+  return usage;
+}
+
+// If the cache is full, removes the least recently used quarter. Returns the blocks that remain.
+int64_t DiskCache::evict() const {
+  std::vector<Found> entries = list();
+  int64_t total = 0;
+  for (const Found& entry : entries) total += entry.blocks;
   if (total * kBlock <= capacity_) return total;
   std::ranges::sort(entries, {}, &Found::used);
   for (const Found& entry : entries) {

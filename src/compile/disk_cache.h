@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace kiln {
 
@@ -21,10 +23,24 @@ class DiskCache {
   std::optional<std::string> get(const std::string& name) const;
   void put(const std::string& name, std::string_view content);
 
+  // Of all entries. With `removes`, they go.
+  struct Usage {
+    int64_t entries = 0;
+    int64_t bytes = 0;
+  };
+  Usage survey(bool removes);
+
   // The first thing that went wrong, if any.
   const std::string& warning() const { return warning_; }
 
  private:
+  struct Found {
+    std::pair<time_t, long> used;
+    int64_t blocks;
+    std::string name;
+  };
+
+  std::vector<Found> list() const;
   void warn(std::string_view problem);
   void account(int64_t bytes);
   int64_t evict() const;
@@ -35,7 +51,7 @@ class DiskCache {
   std::string warning_;
 };
 
-enum class EntryKind : char { kProgram = 'p', kKernel = 'k', kBinary = 'b' };
+enum class EntryKind : char { kProgram = 'p', kNotes = 'n', kKernel = 'k', kBinary = 'b' };
 
 std::string entry_name(EntryKind kind, std::string_view digest);
 

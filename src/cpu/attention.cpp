@@ -17,7 +17,7 @@ kernel::Source generate_attention(const ir::Node& call, const Target& target) {
   const Shape& query = arguments[0].layout.value().sizes;
   const Shape& key = arguments[1].layout.value().sizes;
   if (const Expr values = arguments[2].layout.value().sizes[2]; values != key[2]) {
-    source.checks = {{cat(call.origin, ": the keys and the values differ in length")}};
+    source.checks = {{cat(call.origin.op, ": the keys and the values differ in length")}};
     out.line("if (", out.index(values - key[2]), ") return 1;");
   }
   out.line("kiln_attention job = {",

@@ -13,7 +13,7 @@ kernel::Source generate_selection(const ir::Node& call, const Target& target) {
   const ir::Node& chosen = *call.graph->nodes()[call.id + 1];
   source.buffers = {kernel::storage_of(call.operands[0]), &chosen};
   source.written = {false, true};
-  source.checks = {{cat(call.origin, ": k is larger than the dimension")}};
+  source.checks = {{cat(call.origin.op, ": k is larger than the dimension")}};
   out.line("const i64 length = ", out.index(rows.sizes[1]),
            ", count = ", out.index(chosen.shape[1]), ';');
   out.line("if (count > length) return 1;");

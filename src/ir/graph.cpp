@@ -10,11 +10,13 @@ Node Node::duplicate() const {
 
 Value Graph::add(Node node) {
   node.graph = this;
-  if (node.origin.empty()) node.origin = origin_;
+  if (node.origin.op.empty()) node.origin = origin_;
   return put_back(std::make_unique<Node>(std::move(node)));
 }
 
-void Graph::set_origin(std::string_view name) { origin_ = *origins_.emplace(name).first; }
+void Graph::set_origin(Origin origin) {
+  origin_ = {*op_names_.emplace(origin.op).first, origin.site};
+}
 
 Value Graph::put_back(std::unique_ptr<Node> node) {
   node->id = static_cast<int>(nodes_.size());

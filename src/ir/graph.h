@@ -71,6 +71,14 @@ inline constexpr std::array<PrimTraits, 16> kPrims{{{"input"},
                                                     {"result"},
                                                     {"return"}}};
 
+inline constexpr int kNoSite = -1;
+
+// The ATen call that a node came from.
+struct Origin {
+  std::string_view op;
+  int site = kNoSite;  // its position among the importer's calls
+};
+
 class Graph;
 
 struct Node {
@@ -102,7 +110,7 @@ struct Node {
   // Set by the planner: the value whose memory this one takes over, element by element.
   const Node* overwrites = nullptr;
 
-  std::string_view origin;  // the ATen op that it came from
+  Origin origin;
   Graph* graph = nullptr;
   int id = 0;  // its position in the graph
 
@@ -133,7 +141,8 @@ class Graph {
 
   Value add(Node node);
   // Names the origin of the nodes added from now on.
-  void set_origin(std::string_view name);
+  void set_origin(Origin origin);
+  Origin origin() const { return origin_; }
 
   // A pass that inserts or drops nodes takes them all out, and puts back those it keeps.
   std::vector<std::unique_ptr<Node>> take_nodes() { return std::exchange(nodes_, {}); }
@@ -142,8 +151,8 @@ class Graph {
  private:
   std::shared_ptr<sym::Context> context_;
   std::vector<std::unique_ptr<Node>> nodes_;
-  std::unordered_set<std::string> origins_;
-  std::string_view origin_;
+  std::unordered_set<std::string> op_names_;
+  Origin origin_;
 };
 
 // What a product's operand is read from: all that a product does to an element is find and widen

@@ -2,7 +2,7 @@
 //
 //   size s0 from 2 to 1024 hint 8
 //   %0 = input f32[s0, 4] cpu () number 0 strides [4, 1]
-//   %1 = view f32[4, s0] cpu (%0) map [i1, i0] from "aten.t.default"
+//   %1 = view f32[4, s0] cpu (%0) map [i1, i0] from "aten.t.default" at 0
 #include "ir/graph.h"
 
 namespace kiln::ir {
@@ -17,15 +17,10 @@ struct ListAttribute {
 constexpr std::array<ListAttribute, 3> kLists{
     {{"bounds", &Node::bounds}, {"map", &Node::map}, {"conditions", &Node::conditions}}};
 
-struct FlagAttribute {
-  std::string_view name;
-  bool Node::* member;
-};
-
-constexpr std::array<FlagAttribute, 4> kFlags{{{"fresh", &Node::fresh},
-                                               {"unaligned", &Node::unaligned},
-                                               {"stable", &Node::stable},
-                                               {"accumulates", &Node::accumulates}}};
+constexpr std::array<Flag<Node>, 4> kFlags{{{"fresh", &Node::fresh},
+                                            {"unaligned", &Node::unaligned},
+                                            {"stable", &Node::stable},
+                                            {"accumulates", &Node::accumulates}}};
 
 bool has_reducer(const Node& node) {
   return node.prim == Prim::kReduce || node.prim == Prim::kScan;
@@ -46,13 +41,12 @@ std::string print(const Node& node) {
   for (const auto& [name, member] : kLists) {
     if (!(node.*member).empty()) line += cat(' ', name, " [", join(node.*member), ']');
   }
-  for (const auto& [name, member] : kFlags) {
-    if (node.*member) line += cat(' ', name);
-  }
+  line += print_flags(node, kFlags);
   if (node.accumulates) line += cat(' ', traits(node.reducer).name);
   if (node.strides) line += cat(" strides [", join(*node.strides), ']');
   if (node.call) line += cat(" call ", *node.call);
-  if (!node.origin.empty()) line += cat(" from ", quoted(node.origin));
+  if (!node.origin.op.empty()) line += cat(" from ", quoted(node.origin.op));
+  if (node.origin.site != kNoSite) line += cat(" at ", node.origin.site);
   return line + '\n';
 }
 
@@ -89,7 +83,8 @@ class Parser {
       node.operands.push_back(graph_.nodes()[id].get());
     });
     attributes(node);
-    graph_.set_origin(in_.accept("from") ? in_.string_literal() : "");
+    const std::string op = in_.accept("from") ? in_.string_literal() : "";
+    graph_.set_origin({op, in_.accept("at") ? static_cast<int>(in_.integer()) : kNoSite});
     graph_.add(std::move(node));
   }
 
@@ -114,7 +109,7 @@ class Parser {
     for (const auto& [name, member] : kLists) {
       if (in_.accept(name)) node.*member = exprs(variable);
     }
-    for (const auto& [name, member] : kFlags) node.*member = in_.accept(name);
+    in_.flags(node, kFlags);
     if (node.accumulates) node.reducer = in_.named<Reducer>(kReducers);
     if (in_.accept("strides")) node.strides = exprs();
     if (in_.accept("call")) node.call = std::make_shared<Call>(parse_call(in_, graph_.context()));

@@ -32,7 +32,7 @@ class Verifier {
  private:
   void require(bool condition, std::string_view what) const {
     KILN_CHECK(condition, "after ", stage_, ", %", node_.id, " (",
-               kPrims[static_cast<int>(node_.prim)].name, " from ", node_.origin, "): ", what);
+               kPrims[static_cast<int>(node_.prim)].name, " from ", node_.origin.op, "): ", what);
   }
 
   const Node& operand(size_t which) const {

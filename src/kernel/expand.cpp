@@ -133,7 +133,8 @@ class Expansion {
       case Prim::kWrite:
         return value(*node.operands.back(), index, mask);
       default:
-        fail(Fault::kInternal, '%', node.id, " from ", node.origin, " cannot be part of a kernel");
+        fail(Fault::kInternal, '%', node.id, " from ", node.origin.op,
+             " cannot be part of a kernel");
     }
   }
 
@@ -161,7 +162,7 @@ class Expansion {
               .arguments = {value, kNone, kNone},
               .mask = mask,
               .op = user.op,
-              .origin = user.origin});
+              .origin = user.origin.op});
   }
 
   int condition(Expr nonnegative) {
@@ -179,7 +180,7 @@ class Expansion {
                                                     .arguments = {position, kNone, kNone},
                                                     .expr = node.bounds[k],
                                                     .mask = mask,
-                                                    .origin = node.origin})));
+                                                    .origin = node.origin.op})));
     }
     Exprs mapped;
     for (const Expr e : node.map) {

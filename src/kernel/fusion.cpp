@@ -60,7 +60,13 @@ class Fusion {
         add_kernel(*node);
       }
     }
-    for (const int task : order_.order()) emit(task);
+    std::vector<std::vector<const Node*>> members(tasks_.size());
+    for (int task = 0; task < std::ssize(tasks_); ++task)
+      members[order_.leader(task)].push_back(tasks_[task].node);
+    for (const int task : order_.order()) {
+      emit(task);
+      schedule_.values.resize(schedule_.steps.size(), members[task]);
+    }
     return std::move(schedule_);
   }
 

@@ -11,6 +11,7 @@ namespace kiln::kernel {
 
 struct Schedule {
   std::vector<std::variant<Kernel, const ir::Node*>> steps;  // kernels, and call nodes
+  std::vector<std::vector<const ir::Node*>> values;  // by step: the kept ones that it computes
   std::deque<ir::Node> partial_results;  // of split reductions; their ids follow the graph's
 };
 

@@ -99,7 +99,7 @@ class PartBuilder {
     Value& made = copies_[original.id];
     const bool is_only_read_by_kernels = original.id < begin_ && !needs_memory_[original.id];
     if (saved_[original.id] >= 0) {
-      part_.graph->set_origin("");
+      part_.graph->set_origin({});
       made = add_input({.prim = Prim::kInput,
                         .dtype = original.dtype,
                         .device = original.device,

@@ -20,6 +20,9 @@ struct ReadyKernel {
 Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
                       std::vector<ReadyKernel> kernels, const Targets& targets);
 
+// By step: what keeps it out of a CUDA graph, if anything but its device does.
+std::vector<std::string_view> capture_obstacles(const Program& program);
+
 // Cuts the steps into segments. `copiers` has an entry for each device whose work can be captured.
 void cut_segments(Program& program, const std::map<Device, Launch>& copiers);
 

@@ -26,8 +26,7 @@ int64_t bytes_in(const Program& program, const Buffer& buffer) {
   return element_count(*program.context, buffer.sizes)->hint * bytes_of(buffer.dtype);
 }
 
-std::optional<Device> capturable_on(const Program& program, const Step& step,
-                                    int64_t largest_held) {
+std::string_view obstacle(const Program& program, const Step& step, int64_t largest_held) {
   const auto is_too_large = [&](int id) {
     if (id == kNoBuffer) return false;
     const Buffer& buffer = program.buffers[id];
@@ -37,22 +36,24 @@ std::optional<Device> capturable_on(const Program& program, const Step& step,
   };
   if (std::ranges::any_of(step.operands, is_too_large) ||
       std::ranges::any_of(step.results, is_too_large))
-    return std::nullopt;
-  if (const auto* launch = std::get_if<Launch>(&step.action)) return launch->device;
-  const Call& call = std::get<Call>(step.action);
-  if (!call.borrows || call.has_effect || step.operands.empty()) return std::nullopt;
-  const Device device = program.buffers[step.operands[0]].device;
+    return "it uses a buffer too large for a graph to hold";
+  const auto* call = std::get_if<Call>(&step.action);
+  if (call == nullptr) return "";
+  if (call->name == builtin::kRead) return "it reads a tensor's value";
+  if (call->has_effect) return "it has an effect, or takes its sizes from data";
+  if (!call->borrows) return "it may keep or return an operand";
+  if (step.operands.empty()) return "it takes no tensor";
+  const Device device = device_of(program, step);
   const auto is_plain = [&](int id) {
     return id == kNoBuffer ||
            (program.buffers[id].device == device && program.buffers[id].dtype != DType::kOpaque);
   };
+  const bool uses_all = call->live_results == Call::kAllResults;
   std::span results(step.results);
-  if (call.live_results == Call::kAllResults) {
-    if (!std::ranges::all_of(step.operands, is_plain)) return std::nullopt;
-  } else {
-    results = results.first(std::min<size_t>(results.size(), call.live_results));
-  }
-  return std::ranges::all_of(results, is_plain) ? std::optional(device) : std::nullopt;
+  if (!uses_all) results = results.first(std::min<size_t>(results.size(), call->live_results));
+  const bool are_plain = std::ranges::all_of(results, is_plain) &&
+                         (!uses_all || std::ranges::all_of(step.operands, is_plain));
+  return are_plain ? "" : "it uses two devices, or a type that Kiln has no kernels for";
 }
 
 // For each step, the bytes of the results that it starts and of the arguments that it finishes
@@ -98,14 +99,27 @@ void add_parts(Program& program, const Segment& run, const std::vector<int64_t>&
 
 }  // namespace
 
-void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
+std::vector<std::string_view> capture_obstacles(const Program& program) {
   const std::vector<int64_t> bytes = turnover(program);
   const bool is_heavy = std::reduce(bytes.begin(), bytes.end()) > kHeavyTurnoverBytes;
-  const int64_t largest = kLargestHeldBytes / (is_heavy ? 2 : 1);
+  std::vector<std::string_view> obstacles;
+  obstacles.reserve(program.steps.size());
+  for (const Step& step : program.steps)
+    obstacles.push_back(obstacle(program, step, kLargestHeldBytes / (is_heavy ? 2 : 1)));
+  return obstacles;
+}
+
+void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
+  const std::vector<int64_t> bytes = turnover(program);
+  const std::vector<std::string_view> obstacles = capture_obstacles(program);
+  const auto capturable_on = [&](int step) {
+    return obstacles[step].empty() ? std::optional(device_of(program, program.steps[step]))
+                                   : std::nullopt;
+  };
   const int count = static_cast<int>(program.steps.size()) - 1;
   for (int begin = 0, end = 0; begin < count; begin = end) {
-    const std::optional<Device> device = capturable_on(program, program.steps[begin], largest);
-    while (end < count && capturable_on(program, program.steps[end], largest) == device) ++end;
+    const std::optional<Device> device = capturable_on(begin);
+    while (end < count && capturable_on(end) == device) ++end;
     if (device && copiers.contains(*device) && end - begin >= kFewestSteps) {
       add_parts(program, {begin, end, copiers.at(*device)}, bytes);
     } else if (!program.segments.empty() && !program.segments.back().copier) {

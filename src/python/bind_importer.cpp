@@ -24,6 +24,11 @@ struct Size {
   Expr expr;
 };
 
+// It outlives the importer and its graph.
+struct Sites {
+  std::shared_ptr<const std::vector<aten::Site>> all;
+};
+
 Expr to_expr(sym::Context& context, nb::handle value) {
   return nb::isinstance<nb::int_>(value) ? context.constant(nb::cast<int64_t>(value))
                                          : nb::cast<const Size&>(value).expr;
@@ -100,16 +105,24 @@ void bind_importer(nb::module_& module) {
       .def_static("constant",
                   [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
   const nb::class_<ir::Graph> graph(module, "Graph", "Tensor IR.");
+  nb::class_<Sites>(module, "Sites")
+      .def("__len__", [](const Sites& self) { return self.all->size(); })
+      .def("__getitem__", [](const Sites& self, size_t number) {
+        const auto& [op, operands, place, refusal] = self.all->at(number);
+        return nb::make_tuple(op, operands, place, refusal);
+      });
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
           [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
-             bool emulates_gpu, bool is_for_package, std::map<int, int64_t> resident_threads) {
+             bool emulates_gpu, bool is_for_package, std::map<int, int64_t> resident_threads,
+             int lowered_sites) {
             new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32,
-                                 emulates_gpu, is_for_package, std::move(resident_threads)});
+                                 emulates_gpu, is_for_package, std::move(resident_threads),
+                                 lowered_sites});
           },
           "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a,
-          "is_for_package"_a, "resident_threads"_a)
+          "is_for_package"_a, "resident_threads"_a, "lowered_sites"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};
@@ -132,7 +145,9 @@ void bind_importer(nb::module_& module) {
              self.finish(to_argument(self.graph().context(), results).items, any_layout);
            })
       .def_prop_ro("graph", &Importer::graph)
-      .def_prop_ro("refusals", &Importer::refusals);
+      .def("set_place", &Importer::set_place)
+      .def_prop_ro("sites", [](const Importer& self) { return Sites{self.sites()}; })
+      .def_prop_ro("unfinished_site", [](Importer& self) { return self.graph().origin().site; });
   module.def("lowered_ops", [] { return aten::registry().names(); });
 }
 

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <unordered_set>
@@ -184,11 +185,13 @@ nb::list list_parts(std::vector<passes::Part> parts) {
 }
 
 // Gives the feeds, whether each is read, and for each part its graph and its sources.
-nb::tuple split_traces(aten::Importer& importer,
-                       const std::vector<std::pair<std::shared_ptr<capture::Trace>, int>>& traces) {
+nb::tuple split_traces(
+    aten::Importer& importer,
+    const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int>>& traces) {
   std::vector<capture::Recorded> recorded;
   recorded.reserve(traces.size());
-  for (const auto& [trace, first_constant] : traces) recorded.push_back({trace, first_constant});
+  for (const auto& [trace, first_constant, first_place] : traces)
+    recorded.push_back({trace, first_constant, first_place});
   capture::Imported imported = capture::import_traces(recorded, importer);
   passes::Split split = passes::split(importer.graph(), imported.unsaved);
   return nb::make_tuple(std::move(imported.feeds), split.is_read,
@@ -241,6 +244,7 @@ void bind_recorder(nb::module_& module) {
       .def_ro("constants", &PythonRecorder::constants)
       .def_prop_ro("trace", [](PythonRecorder& self) { return self.core.trace(); })
       .def_prop_ro("strangers", [](PythonRecorder& self) { return self.core.strangers(); })
+      .def("set_place", [](PythonRecorder& self, int place) { self.core.set_place(place); })
       .def("are_views", &PythonRecorder::are_views)
       .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
            "targets"_a)

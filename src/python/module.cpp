@@ -4,11 +4,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "compile/compiler.h"
-#include "compile/toolchain.h"
 #include "python/bind_importer.h"
+#include "python/bind_machine.h"
 #include "python/bind_package.h"
+#include "python/bind_program.h"
 #include "python/bind_recorder.h"
 #include "python/compiled.h"
 #include "python/guards/bind.h"
@@ -44,56 +47,14 @@ void load(Session& session, Compiled& compiled, const nb::object& services,
   if (!scratch) session.scratch = scratch = std::make_shared<ScratchPool>();
   auto host = make_host(compiled.facts.program, services, constants);
   compiled.runs = session.runs;
+  const auto is_on_gpu = [](const Buffer& buffer) { return buffer.device.is_cuda(); };
+  if (std::ranges::none_of(compiled.facts.program.buffers, is_on_gpu)) {
+    compiled.is_profiling = services.attr("is_profiling");
+    compiled.profiler_range = services.attr("profiler_range");
+  }
   compiled.executor = std::make_unique<Executor>(
       LoadedProgram(std::move(compiled.facts.program), std::move(host), scratch),
       cuda_graphs ? session.graph_counts : nullptr);
-}
-
-// Empties `arguments`, so that a tensor is freed as soon as the program is done with it. Gives the
-// results, or the number of the step whose check failed.
-nb::object run(Compiled& compiled, nb::list arguments) {
-  std::vector<HostValue> values;
-  values.reserve(arguments.size());
-  for (const nb::handle argument : arguments)
-    values.emplace_back(&compiled.executor->host(), argument.inc_ref().ptr());
-  arguments.clear();
-  const auto [results, missed_step] = compiled.executor->run(std::move(values));
-  if (!results) return nb::int_(missed_step);
-  compiled.runs->fetch_add(1, std::memory_order_relaxed);
-  return nb::borrow(static_cast<PyObject*>(results.handle()));
-}
-
-// The name of each step but the last, and whether it is one of Kiln's kernels.
-std::vector<std::pair<std::string, bool>> steps(const Compiled& compiled) {
-  std::vector<std::pair<std::string, bool>> names;
-  for (const Step& step : compiled.program().steps) {
-    names.emplace_back(std::visit([](const auto& action) { return action.name; }, step.action),
-                       std::holds_alternative<Launch>(step.action));
-  }
-  names.pop_back();
-  return names;
-}
-
-// Each segment's steps, whether it can be captured, and why its last capture failed.
-nb::list segments(const Compiled& compiled) {
-  nb::list all;
-  for (const auto& [begin, end, copier] : compiled.program().segments) {
-    const SegmentGraphs* graphs = compiled.executor->graphs(all.size());
-    all.append(
-        nb::make_tuple(begin, end, copier.has_value(), graphs != nullptr ? graphs->failure() : ""));
-  }
-  return all;
-}
-
-// The memory order of a result whose layout was left to Kiln; otherwise nothing.
-std::vector<int> result_order(const Compiled& compiled, size_t position) {
-  const Step& last = compiled.program().steps.back();
-  const Argument& result = std::get<Call>(last.action).arguments.at(position);
-  if (result.kind != Argument::Kind::kTensor || result.layout) return {};
-  const Buffer& buffer = compiled.program().buffers[last.operands[result.number]];
-  return buffer.sizes.size() == 4 && is_dense(buffer.sizes, buffer.strides)
-             ? memory_order(buffer.strides)
-             : std::vector<int>();
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -133,6 +94,7 @@ NB_MODULE(_native, module) {
   bind_guards(module);
   bind_profiler(module);
   bind_package(module);
+  bind_program(module);
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a)
@@ -145,30 +107,13 @@ NB_MODULE(_native, module) {
                    })
       .def("compile", compile, "graph"_a, "is_prepared"_a, "cpu_threads"_a, "dump_prefix"_a,
            "cache_folder"_a, "cache_bytes"_a, "cpu_level"_a, "gpu_architecture"_a)
+      .def("replay",
+           [](Session& self, const nb::bytes& text) {
+             return Compiled{.facts = self.compiler.replay({text.c_str(), text.size()})};
+           })
       .def("load", load, "program"_a, "services"_a, "constants"_a, "cuda_graphs"_a);
 
-  nb::class_<Compiled>(module, "Program")
-      .def("run", run)
-      .def("steps", steps)
-      .def("segments", segments)
-      .def_prop_ro("cache_warning", [](const Compiled& self) { return self.facts.cache_warning; })
-      .def("result_order", result_order)
-      .def("__str__", [](const Compiled& self) { return print(self.program()); })
-      .def_prop_ro("kernels_compiled",
-                   [](const Compiled& self) { return self.facts.kernels_compiled; })
-      .def_prop_ro("kernels_reused", [](const Compiled& self) { return self.facts.kernels_reused; })
-      .def_prop_ro("seconds", [](const Compiled& self) { return self.facts.seconds; });
-  module.def("new_stream", [](int index) {
-    return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream());
-  });
-  module.def("compile_cuda", [](const std::string& source, int architecture) {
-    std::string cubin;
-    {
-      const nb::gil_scoped_release unlocked;
-      cubin = compile_cuda(source, architecture);
-    }
-    return nb::bytes(cubin.data(), cubin.size());
-  });
+  bind_machine(module);
 }
 
 }  // namespace kiln::python

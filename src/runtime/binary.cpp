@@ -1,5 +1,8 @@
 #include "runtime/binary.h"
 
+#include <cstdlib>
+#include <filesystem>
+
 #include "base/error.h"
 #include "base/files.h"
 #include "runtime/cuda_driver.h"
@@ -10,7 +13,13 @@ CpuKernel Binary::cpu_kernel(const std::string& name) {
   const std::scoped_lock lock(mutex_);
   if (!library_) {
     const TemporaryFolder folder;
-    const std::string path = folder.file("kernels.so");
+    std::string path = folder.file("kernels.so");
+    // perf looks for names in the file once the process has ended.
+    if (const char* kept = std::getenv("KILN_DUMP_DIR"); kept != nullptr && *kept != '\0') {
+      std::error_code ignored;
+      std::filesystem::create_directories(kept, ignored);
+      path = cat(kept, '/', folder.name(), ".so");
+    }
     write_file(path, bytes_);
     library_ = SharedLibrary::open(path);
     if (!library_) {

@@ -8,16 +8,11 @@ namespace {
 
 using Kind = Argument::Kind;
 
-struct Flag {
-  std::string_view name;
-  bool Call::* member;
-};
-
-constexpr std::array<Flag, 5> kFlags{{{"has_effect", &Call::has_effect},
-                                      {"mutates", &Call::mutates},
-                                      {"borrows", &Call::borrows},
-                                      {"writes_out", &Call::writes_out},
-                                      {"checks", &Call::checks}}};
+constexpr std::array<Flag<Call>, 5> kFlags{{{"has_effect", &Call::has_effect},
+                                            {"mutates", &Call::mutates},
+                                            {"borrows", &Call::borrows},
+                                            {"writes_out", &Call::writes_out},
+                                            {"checks", &Call::checks}}};
 
 struct ScalarKind {
   std::string_view name;
@@ -75,9 +70,7 @@ void append(std::string& out, const Call& call) {
   out += quoted(call.name);
   if (call.function >= 0) out += cat(" function ", call.function);
   if (call.live_results != Call::kAllResults) out += cat(" live_results ", call.live_results);
-  for (const auto& [name, member] : kFlags) {
-    if (call.*member) out += cat(' ', name);
-  }
+  out += print_flags(call, kFlags);
   out += cat(" (", join(call.arguments, ", ", print), ')');
 }
 
@@ -85,7 +78,7 @@ Call parse_call(Scanner& in, sym::Context& context) {
   Call call{.name = in.string_literal()};
   if (in.accept("function")) call.function = static_cast<int>(in.integer());
   if (in.accept("live_results")) call.live_results = static_cast<int>(in.integer());
-  for (const auto& [name, member] : kFlags) call.*member = in.accept(name);
+  in.flags(call, kFlags);
   in.list("(", ")", [&] { call.arguments.push_back(parse_argument(in, context)); });
   return call;
 }

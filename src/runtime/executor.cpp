@@ -20,30 +20,34 @@ std::unique_ptr<StepRunner> Executor::take_runner() {
   return runner;
 }
 
-Executor::Outcome Executor::run_steps(StepRunner& runner) {
+Executor::Outcome Executor::run_steps(StepRunner& runner, Progress& progress) {
   Bindings& values = runner.values();
   for (int k = 0; k < std::ssize(graphs_); ++k) {
-    if (graphs_[k] && graphs_[k]->try_replay(values)) continue;
+    if (graphs_[k] && !progress.on_step && graphs_[k]->try_replay(values)) continue;
     const Segment& segment = program().segments[k];
     values.enter_segment(k);
     for (int step = segment.begin; step < segment.end; ++step) {
+      if (progress.on_step) progress.on_step(step);
+      progress.step = step;
       runner.run(step);
+      progress.step = -1;
       if (!runner.take_miss()) continue;
       values.abandon();
       return {.missed_step = step};
     }
     values.leave_segment();
   }
+  if (progress.on_step) progress.on_step(static_cast<int>(program().steps.size()) - 1);
   Outcome outcome{runner.results()};
   values.end();
   return outcome;
 }
 
-Executor::Outcome Executor::run(std::vector<HostValue> arguments) {
+Executor::Outcome Executor::run(std::vector<HostValue> arguments, Progress& progress) {
   // A call that throws takes its runner with it.
   std::unique_ptr<StepRunner> runner = take_runner();
   runner->values().begin(std::move(arguments));
-  Outcome outcome = run_steps(*runner);
+  Outcome outcome = run_steps(*runner, progress);
   const std::scoped_lock lock(mutex_);
   idle_.push_back(std::move(runner));
   return outcome;

@@ -15,8 +15,14 @@ class Executor {
     int missed_step = -1;  // the check that failed, if one did; then there are no results
   };
 
+  struct Progress {
+    int step = -1;  // that is under way, for whoever catches an error
+    // If set, it is told of each step before that starts, the last too, and no graph is replayed.
+    std::function<void(int)> on_step;
+  };
+
   // Takes the arguments over, and lets go of each after its last use.
-  Outcome run(std::vector<HostValue> arguments);
+  Outcome run(std::vector<HostValue> arguments, Progress& progress);
 
   const Program& program() const { return loaded_.program; }
   Host& host() const { return *loaded_.host; }
@@ -25,7 +31,7 @@ class Executor {
 
  private:
   std::unique_ptr<StepRunner> take_runner();
-  Outcome run_steps(StepRunner& runner);
+  Outcome run_steps(StepRunner& runner, Progress& progress);
 
   LoadedProgram loaded_;
   std::vector<std::unique_ptr<SegmentGraphs>> graphs_;

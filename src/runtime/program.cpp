@@ -10,15 +10,10 @@ struct Named {
 
 constexpr std::array<Named, 4> kStorages{{{"argument"}, {"result"}, {"tensor"}, {"scratch"}}};
 
-struct Flag {
-  std::string_view name;
-  bool Buffer::* member;
-};
-
-constexpr std::array<Flag, 4> kFlags{{{"addressed", &Buffer::is_addressed},
-                                      {"aligned", &Buffer::is_aligned},
-                                      {"written", &Buffer::is_written},
-                                      {"stable", &Buffer::is_stable}}};
+constexpr std::array<Flag<Buffer>, 4> kFlags{{{"addressed", &Buffer::is_addressed},
+                                              {"aligned", &Buffer::is_aligned},
+                                              {"written", &Buffer::is_written},
+                                              {"stable", &Buffer::is_stable}}};
 
 struct BufferList {
   std::string_view name;
@@ -35,9 +30,7 @@ std::string print(const Buffer& buffer) {
                          join(buffer.sizes), "][", join(buffer.strides), "] ", buffer.device);
   if (buffer.storage == Buffer::Storage::kScratch) text += cat(" in ", buffer.slot);
   if (buffer.number) text += cat(" binds ", buffer.number);
-  for (const auto& [name, member] : kFlags) {
-    if (buffer.*member) text += cat(' ', name);
-  }
+  text += print_flags(buffer, kFlags);
   return text;
 }
 
@@ -107,7 +100,7 @@ class Parser {
     buffer.device = device();
     if (buffer.storage == Buffer::Storage::kScratch) buffer.slot = integer_after("in");
     buffer.number = expr_after("binds");
-    for (const auto& [name, member] : kFlags) buffer.*member = in_.accept(name);
+    in_.flags(buffer, kFlags);
     return buffer;
   }
 

@@ -84,6 +84,12 @@ struct Program {
   std::vector<Segment> segments;  // cover all steps but the last
 };
 
+// A call's is that of its first operand.
+inline Device device_of(const Program& program, const Step& step) {
+  if (const auto* launch = std::get_if<Launch>(&step.action)) return launch->device;
+  return step.operands.empty() ? Device() : program.buffers[step.operands[0]].device;
+}
+
 // Checks that each number names something, that each step uses only buffers and sizes that are
 // defined and still alive, that no two live buffers share a slot, and that no slot is used outside
 // its segment.

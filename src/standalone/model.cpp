@@ -151,7 +151,8 @@ std::vector<Tensor> Instance::run(std::span<const DLTensor> inputs, void* stream
           host_.own(source.kind == Kind::kInput ? given[source.number] : tensors_[k]));
     }
   }
-  const HostValue results = executor_.run(std::move(arguments)).results;
+  Executor::Progress progress;
+  const HostValue results = executor_.run(std::move(arguments), progress).results;
   if (!results) fail(Fault::kInput, "an op returned other sizes than it was exported with");
   return NativeHost::unpack(results);
 }

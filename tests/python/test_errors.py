@@ -4,7 +4,7 @@ import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Machine, randn, run_python
+from harness import Machine, line_with, randn, run_python
 
 INDEXING = {
     "aten.embedding": lambda x, i: F.embedding(i, x) * 2,
@@ -31,6 +31,22 @@ def test_bad_index_stops_the_emulated_gpu(op):
     compiled = Machine("emulator").trace(INDEXING[op])
     with pytest.raises(kiln.KilnError, match="stopped"):
         compiled(randn(5, 40), torch.tensor([0, 2**40, 1]))
+
+
+@pytest.mark.parametrize("route", ["compile", "trace"])
+def test_errors_name_the_line_the_op_and_the_shapes(route):
+    def function(x, rows):
+        x = x.sin()[rows]  # index
+        return torch.multinomial(x - rows[0], 1)  # fallback
+
+    compiled = getattr(Machine("cpu"), route)(function)
+    compiled(torch.eye(5), torch.tensor([0, 1]))
+    with pytest.raises(kiln.KilnIndexError) as caught:
+        compiled(torch.eye(5), torch.tensor([0, 7]))
+    assert f"aten.index.Tensor(f32[5, 5], i64[2]) at {line_with('index')}" in str(caught.value)
+    with pytest.raises(RuntimeError, match="probability") as caught:
+        compiled(torch.eye(5), torch.tensor([1, 2]))
+    assert line_with("fallback") in caught.value.__notes__[0]
 
 
 def test_bad_index_writes_nothing_outside_its_tensor():

@@ -239,3 +239,15 @@ def test_gpu_that_is_not_the_current_one(gpu):
     compiled = gpu.trace(lambda y: (y @ y).softmax(1))
     for _ in range(3):
         torch.testing.assert_close(compiled(x), (x @ x).softmax(1))
+
+
+def test_retain_graph_after_a_backward_that_did_not(real_machine):
+    def function(x):
+        return (x @ x).softmax(1).sin()
+
+    compiled, [x] = real_machine.trace(function), real_machine.place([randn(8, 8, grad=True)])
+    expected = torch.autograd.grad(function(x).sum(), x)
+    torch.autograd.grad(compiled(x).sum(), x)
+    loss = compiled(x).sum()
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True), expected)

@@ -9,13 +9,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from kiln import _host, _native, _stats
-from kiln._capture import places, rates, rules, settings
+from kiln._capture import changes, places, rates, rules, settings
 from kiln._capture.plan import Take
 from kiln._capture.recording import Recording, Subject
 from kiln._capture.state import State
 from kiln._capture.tape import Complaint
 from kiln._capture.variant import EAGER, WAITING, Outcome, Variant
-from kiln._environment import log
 from kiln._errors import KilnError, Refusal
 from kiln._private import eager
 from kiln._programs import ProgramCompiler
@@ -74,6 +73,7 @@ class CompiledFunction(rules.Wrapper):
         self._irrelevant: set[str] = set()
         self._reasons: set[str] = set()
         self._rates = rates.Rates()
+        self._recorded_arguments: dict[str, str] | None = None
         self._recording = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -174,9 +174,8 @@ class CompiledFunction(rules.Wrapper):
         if (family.unused >= _MOST_UNUSED and is_idle and arguments.key in family.keys) or (
             family.recordings > _FREE_RECORDINGS + replays // _REPLAYS_PER_RECORDING
         ):
-            paths = [v.guards.difference for v in variants if v.guards.difference is not None]
-            what = places.spell(paths[0]) if paths else "a value that it reads from a tensor"
-            return self._complain(f"{what} keeps changing{self._rates.advice()}")
+            what, line = changes.since(variants)
+            return Complaint(f"{what} keeps changing{self._rates.advice()}", line)
         return None
 
     def _hand_over(
@@ -190,9 +189,9 @@ class CompiledFunction(rules.Wrapper):
         if str(complaint) not in self._reasons:
             self._reasons.add(str(complaint))
             if self._subject.is_guarded_by_caller:
-                log.info("a graph goes to AOTAutograd, since %s", complaint)
+                self._compiler.journal.note("a graph goes to AOTAutograd", *complaint[:2])
             else:
-                log.info("a call goes to torch.compile, since %s", complaint)
+                self._compiler.journal.note("a call goes to torch.compile", *complaint[:2])
                 _stats.count_hand_over(str(complaint))
         if family is not None:
             family.is_handed_over, family.state, family.latest = True, None, None
@@ -205,6 +204,17 @@ class CompiledFunction(rules.Wrapper):
             self._substitute = self._make_substitute(args)
         return self._substitute
 
+    def _note_change(self, key: bytes, described: dict[str, str]) -> None:
+        earlier, self._recorded_arguments = self._recorded_arguments, described
+        if variants := self._variants.get(key):
+            what, line = changes.since(variants)
+            complaint = Complaint(f"{what} has changed", line)
+        elif earlier is not None and self._variants:
+            complaint = changes.between_arguments(earlier, described)
+        else:
+            return
+        self._compiler.journal.note("a call is recorded again", *complaint[:2])
+
     def _record(
         self,
         arguments: _native.Arguments,
@@ -213,9 +223,8 @@ class CompiledFunction(rules.Wrapper):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        for variant in self._variants.get(arguments.key, ())[:1]:
-            if variant.guards.settings_hold() and (path := variant.guards.difference):
-                log.info("a call is recorded again, since %s has changed", places.spell(path))
+        if not waiting:
+            self._note_change(arguments.key, changes.describe_arguments(args, kwargs))
         try:
             recording = Recording(self._subject, arguments, family.state)
         except Refusal as refusal:
@@ -238,7 +247,7 @@ class CompiledFunction(rules.Wrapper):
             return result
         family.refused += 1
         family.state = state
-        log.info("a recording is dropped, since %s", complaint)
+        self._compiler.journal.note("a recording is dropped", *complaint[:2])
         if not complaint.may_pass or family.refused >= _MOST_REFUSED:
             self._hand_over(complaint, family, args)
         return result

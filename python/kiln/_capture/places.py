@@ -1,10 +1,13 @@
 """Says where in the user's code something happens."""
 
+import dis
+import functools
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +17,28 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CHECKPOINTING = os.path.join(_TORCH, "utils", "checkpoint.py")
 
 
-def _frames() -> Iterator[FrameType]:
+class Place(NamedTuple):
+    file: str = ""
+    line: int = 0
+    module: str = ""
+    is_backward: bool = False
+
+    def __str__(self) -> str:
+        line = f"{self.file}:{self.line}" if self.file else "an unknown line"
+        return (
+            "the gradient of " * self.is_backward + line + f" in {self.module}" * bool(self.module)
+        )
+
+
+def frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def _is_the_users(file: str) -> bool:
+@functools.lru_cache(maxsize=4096)
+def is_the_users(file: str) -> bool:
     is_standard = file.startswith(_STANDARD) and "site-packages" not in file
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
 
@@ -31,24 +48,45 @@ def is_pytorchs(code: CodeType) -> bool:
 
 
 def current_line() -> str:
-    frame = next((f for f in _frames() if _is_the_users(f.f_code.co_filename)), None)
+    frame = next((f for f in frames() if is_the_users(f.f_code.co_filename)), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
 def line_of(function: Any) -> str:
     """Where it is defined, or else where it is being called."""
     code = getattr(function, "__code__", None)
-    if code is None or not _is_the_users(code.co_filename):
+    if code is None or not is_the_users(code.co_filename):
         return current_line()
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
+def line_that_reads(path: list[tuple[Any, bool]], codes: Iterable[CodeType]) -> str:
+    """The first that names the end of a path that the guards give, or else the present line."""
+    for name in (key for key, _ in reversed(path) if isinstance(key, str)):
+        for code in codes:
+            if name in (*code.co_names, *code.co_freevars, *code.co_consts):
+                for step in dis.get_instructions(code):
+                    if step.argval == name and step.positions and step.positions.lineno:
+                        return f"{code.co_filename}:{step.positions.lineno}"
+    return current_line()
+
+
+def of_node(node: torch.fx.Node) -> Place:
+    lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    file, line = next((pair for pair in reversed(lines) if is_the_users(pair[0])), ("", 0))
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    path = [*modules.values()][-1][0] if modules else ""
+    # Dynamo writes L['self']._modules['layers'].
+    path = re.sub(r"(?:^[LG]|\._modules)\['([^']*)'\]", r".\1", path).lstrip(".")
+    return Place(file, int(line), path, node.meta.get("partitioner_tag") == "is_backward")
+
+
 def is_in_checkpointing() -> bool:
-    return any(frame.f_code.co_filename == _CHECKPOINTING for frame in _frames())
+    return any(frame.f_code.co_filename == _CHECKPOINTING for frame in frames())
 
 
 def is_in_logging() -> bool:
-    return any(frame.f_globals.get("__name__") == "logging" for frame in _frames())
+    return any(frame.f_globals.get("__name__") == "logging" for frame in frames())
 
 
 def spell(path: list[tuple[Any, bool]]) -> str:

@@ -23,6 +23,7 @@ class Take:
         self.trace = tape.recorder.trace
         self.constants = list(tape.recorder.constants)
         self.literals = list(tape.literals)
+        self.places = list(tape.locator.places)
         self.pattern = pattern
         # The inputs that the backward gives gradients to.
         self.gradients = gradients
@@ -75,13 +76,15 @@ class Plan:
     ) -> None:
         start = time.perf_counter()
         constants: list[Any] = []
-        traces = []
+        traces, importer = [], compiler.importer()
         for take in takes:
-            traces.append((take.trace, len(constants)))
+            traces.append((take.trace, len(constants), len(importer.origins.places)))
             constants += take.constants
-        importer = compiler.importer()
-        feeds, is_read, parts = _native.split_traces(importer, traces)
+            importer.origins.places += take.places
+        with importer.locating_errors():
+            feeds, is_read, parts = _native.split_traces(importer, traces)
         seconds = time.perf_counter() - start
+        self.origins = importer.origins
         self._feeds, self._takes, self._tangent_count = feeds, takes, tangent_count
 
         def runnable(part: tuple[_native.Graph, list[int]], seconds: float) -> Runnable:

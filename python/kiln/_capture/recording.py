@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 
 from kiln import _native
 from kiln._capture import draws, places, scalars, tensors
+from kiln._capture.locator import Locator
 from kiln._capture.region import BackwardRecording, Region
 from kiln._capture.results import Results
 from kiln._capture.settings import Settings
@@ -99,7 +101,7 @@ class Recording:
     def __init__(
         self, subject: Subject, arguments: _native.Arguments, earlier: State | None
     ) -> None:
-        self.tape = Tape()
+        self.tape = Tape(Locator(subject.function))
         self.backward: BackwardRecording | None = None
         self.picked: list[Any] = []
         self._subject, self._arguments = subject, arguments
@@ -125,6 +127,7 @@ class Recording:
         state = self.state
         watcher = Watcher(self.tape, lambda: state, lambda: False)
         first_node = eager.next_sequence_number()
+        self.tape.locator.start(sys._getframe())
         with _undisturbed():
             eager.push_mode(self.tape)
             try:
@@ -133,6 +136,7 @@ class Recording:
                 result = self._subject.function(*args, **kwargs)
             finally:
                 watcher.stop()
+                self.tape.locator.stop()
                 eager.pop_mode()
             watcher.check_hidden_state(state)
             try:
@@ -168,9 +172,12 @@ class Recording:
         if changed and self.complaint:
             self.tape.refusal = self.complaint._replace(may_pass=True)
         elif changed:
-            self.tape.refusal = Complaint(
-                f"it keeps changing {changed}", places.line_of(self._subject.function), True
+            line = (
+                places.line_that_reads(path, self.state.codes)
+                if path
+                else places.line_of(self._subject.function)
             )
+            self.tape.refusal = Complaint(f"it keeps changing {changed}", line, True)
 
     def _pick(self, value: Any) -> int:
         if id(value) not in self._positions:

@@ -69,6 +69,9 @@ class State:
         # Of attributes, that the code which has run may have used.
         self.names: set[str] = {"__call__", *(earlier.names if earlier else ())}
         self.watched: dict[tuple[int, str | None], tuple[Any, str | None]] = {}
+        self.codes: dict[types.CodeType, None] = dict(
+            earlier.codes if earlier else {}
+        )  # the user's
         self.hidden: list[tuple[Any, Any]] = []  # objects with hidden state, and that state
         self.reads_rates = False  # in code other than PyTorch's
         self._on_tensor: Callable[[torch.Tensor], None] | None = on_tensor
@@ -89,6 +92,8 @@ class State:
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         used, imported, names = _names_in(code)
+        if places.is_the_users(code.co_filename):
+            self.codes[code] = None
         followed: set[int] = set()
         for name in used:
             self._follow(namespace, name, names, followed)

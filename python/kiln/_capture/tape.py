@@ -9,6 +9,7 @@ import torch
 from kiln import _host, _native
 from kiln._capture import draws, ops, places
 from kiln._capture.blanks import Blanks
+from kiln._capture.locator import Locator
 from kiln._capture.ops import Kind, Op
 from kiln._capture.tensors import Tensors
 from kiln._errors import Refusal
@@ -29,12 +30,11 @@ class Complaint(NamedTuple):
         return f"{self.reason} ({self.line})"
 
 
-class Tape:
+class Tape(eager.Mode):
     """After a refusal it only runs ops, since the user's function must run to its end."""
 
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
         self.recorder = _native.Recorder(_host)
         self.tensors = Tensors(self.recorder)
         self.blanks = Blanks()
@@ -50,14 +50,6 @@ class Tape:
         self._is_paused = False
         self._stranger_lines: list[str] = []
         self._states_before_draws: list[torch.Tensor] = []
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return False
 
     def refuse(self, refusal: Refusal, may_pass: bool = False) -> None:
         if self.refusal is None:
@@ -106,6 +98,7 @@ class Tape:
             if self.refusal or self._is_paused:
                 with eager.with_conjugation():
                     return overload(*args, **kwargs)
+            self.recorder.set_place(self.locator.here())
             return self._record(ops.describe(overload), args, kwargs)
         except Exception:
             self.refuse(Refusal(f"it catches an error from {overload}"))

@@ -13,7 +13,6 @@ from kiln._capture.region import BackwardRecording, Pattern
 from kiln._capture.state import State
 from kiln._capture.tape import Complaint, Tape
 from kiln._capture.watcher import Watcher
-from kiln._environment import log
 from kiln._errors import KilnError, Refusal
 from kiln._private import eager
 from kiln._programs import ProgramCompiler
@@ -46,6 +45,7 @@ class Variant:
         self.plan: Plan | None = None
         self.recordings: weakref.WeakSet[BackwardRecording] = weakref.WeakSet()
         self._compiler = compiler
+        self._missed_step = -1
         self._passes: list[Take] = []
         self._recorded_calls = self._calls_waiting = self._refused_passes = 0
         self._lock = threading.RLock()
@@ -63,7 +63,7 @@ class Variant:
                 takes = self._passes or [self.forward]
                 plan = Plan(self._compiler, takes, len(self.interface.differentiable_outputs))
             self._has_conditions |= plan.reaches_outside
-            self.plan = plan
+            self.plan, self._missed_step = plan, -1
             return plan
 
     def run(self, picked: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +122,15 @@ class Variant:
                 outputs[k] = outputs[k].detach()
         return outputs
 
+    def line_of_miss(self) -> str:
+        """Of the check that last failed, if one has."""
+        if self.plan is None or self._missed_step < 0:
+            return ""
+        sites = self.plan.forward.program.notes()[self._missed_step][0]
+        return str(self.plan.origins[sites[0]].place._replace(module="")) if sites else ""
+
     def _missed_at(self, plan: Plan, step: int) -> Outcome:
+        self._missed_step = step
         names = [name for name, _ in plan.forward.program.steps()[: step + 1]]
         if self.interface.effect in names[:-1]:
             self.complaint = Complaint(
@@ -208,7 +216,7 @@ class Variant:
         if complaint:
             # Unlike a forward call, a backward pass cannot be shielded from finalizers.
             self._refused_passes += 1
-            log.info("a backward pass is not kept, since %s", complaint)
+            self._compiler.journal.note("a backward pass is not kept", *complaint[:2])
             if self._refused_passes < _MOST_REFUSED_PASSES:
                 return
             self.complaint = complaint

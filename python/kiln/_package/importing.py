@@ -17,7 +17,7 @@ from kiln._importer import Boundary, GraphImporter
 from kiln._native import SourceKind
 from kiln._package import elements
 from kiln._private import core, exporting
-from kiln._programs import ProgramCompiler, freeze
+from kiln._programs import Importer, ProgramCompiler, freeze
 
 _aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 @dataclass
 class Imported:
-    importer: _native.Importer
+    importer: Importer
     part: _native.Graph | None
     constants: list[Any]
     sources: list[Source]
@@ -117,7 +117,8 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
     tape, importer = recording.tape, compiler.importer(makes_draws=False, is_for_package=True)
     if tape.refusal or tape.has_checks or not all(map(elements.spell, tape.recorder.constants)):
         return None
-    feeds, _, [(part, order)] = _native.split_traces(importer, [(tape.recorder.trace, 0)])
+    importer.origins.places += tape.locator.places
+    feeds, _, [(part, order)] = _native.split_traces(importer, [(tape.recorder.trace, 0, 0)])
     if any(feed.span for feed in feeds):
         return None
     by_id = {id(tensors[node]): own for node, own in sources.items()}

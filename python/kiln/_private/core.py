@@ -12,6 +12,8 @@ OpOverload = torch._ops.OpOverload
 Operator = torch._ops.OperatorBase | torch._ops.OpOverloadPacket | CustomOpDef
 storage_address = torch._C._storage_id  # type: ignore[attr-defined]
 free_weak_reference = torch.UntypedStorage._free_weak_ref
+is_profiling = torch._C._autograd._profiler_enabled
+profiler_range = torch._C._profiler._RecordFunctionFast
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 

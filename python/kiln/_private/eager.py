@@ -1,7 +1,9 @@
 """The dispatcher and autograd, as recording an eager call needs them."""
 
+import collections
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 increment_versions = _C._increment_version
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Node | None] = _C._current_autograd_node
 graph_task: Callable[[], int] = _C._current_graph_task_id
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 # True in a backward pass that was not asked for only some gradients.
@@ -45,6 +48,20 @@ without_script_fusion = functools.partial(torch.jit._fuser.optimized_execution, 
 # A mode runs its ops without this, on which some kernels rely.
 with_conjugation = functools.partial(_C._SetExcludeDispatchKeyGuard, _Key.Conjugate, False)
 are_modes_bypassed = functools.partial(_C._dispatch_tls_is_dispatch_key_excluded, _Key.Python)
+
+
+class Mode:
+    """What `push_mode` takes. A TorchDispatchMode would import Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return False
 
 
 @contextlib.contextmanager
@@ -103,6 +120,21 @@ def is_dynamos(code: CodeType) -> bool:
 
 def enters_dynamo(code: CodeType) -> bool:
     return is_dynamos(code) and code.co_name == "compile_wrapper"
+
+
+def graph_breaks() -> collections.Counter[str]:
+    """By reason, in this process. No back end hears of those that make Dynamo skip a frame."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    kinds = ("graph_break", "unimplemented") if utils else ()
+    counters: Any = getattr(utils, "counters", {})
+    return sum((counters.get(kind, collections.Counter()) for kind in kinds), collections.Counter())
+
+
+def behind_dynamo(function: Any) -> Any:
+    """What torch.compile was given, if it made `function`. Otherwise None."""
+    if isinstance(function, torch.nn.Module):
+        return vars(function)["_modules"].get("_orig_mod")
+    return getattr(function, "_torchdynamo_orig_callable", None)
 
 
 DYNAMOS_NOTES = frozenset(("_dynamo_static_input_type",))

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -129,6 +130,13 @@ def stable_inputs() -> Sequence[int]:
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
 
 
+def decline_donated_buffers() -> None:
+    """Kiln never overwrites what is saved. With any donated, AOTAutograd refuses retain_graph."""
+    context = torch._guards.TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
 def compile_with_patience(
     function: Callable[..., Any], limit: int, **settings: Any
 ) -> Callable[..., Any]:
@@ -137,7 +145,8 @@ def compile_with_patience(
 
     limit = max(limit, config.recompile_limit)
     if "recompile_limit" in inspect.signature(torch.compile).parameters:
-        return torch.compile(function, **settings, **{"recompile_limit": limit})
+        settings["recompile_limit"] = limit
+        return torch.compile(function, **settings)
     compiled = torch.compile(function, **settings)
 
     @functools.wraps(function, updated=())
@@ -146,6 +155,36 @@ def compile_with_patience(
             return compiled(*args, **kwargs)
 
     return call
+
+
+def graph_break(module: GraphModule) -> tuple[str, str] | None:
+    """Why Dynamo ended this graph early, and at which line."""
+    cause = getattr(module, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break or not cause.user_stack:
+        return None
+    frame = cause.user_stack[-1]
+    return str(cause.reason).partition("\n")[0], f"{frame.filename}:{frame.lineno}"
+
+
+def failed_guard() -> tuple[str, str] | None:
+    """Why Dynamo is tracing the present function once more, and that function's line."""
+    from torch._dynamo import symbolic_convert, utils
+
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    context = torch._guards.CompileContext.current_compile_id()
+    if tracer is None or context is None or not context.frame_compile_id:
+        return None
+    code = tracer.f_code
+    failures = utils.guard_failures.get(code)
+    if not failures:
+        return None
+    # Each earlier trace has added one, the latest used first. A comment may give the user's line.
+    text = str(failures[-context.frame_compile_id :][0]).partition("\n")[0]
+    guard = re.sub(r"^[\d/]+: ", "", text.partition("  #")[0]).strip()
+    line = re.search(r"# (\S+:\d+) in ", text)
+    return f"a guard fails: {guard}", line[
+        1
+    ] if line else f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

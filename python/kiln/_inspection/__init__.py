@@ -1,0 +1,1 @@
+"""kiln.explain and kiln.verify."""

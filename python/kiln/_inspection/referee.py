@@ -1,0 +1,83 @@
+"""Follows an eager call in float64. Branches, indices and random numbers stay eager's."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from kiln._capture import ops
+from kiln._inspection.rehearsal import is_plain, whole_storage, written_by
+from kiln._private import core, eager
+
+
+def _is_float(value: Any) -> bool:
+    return is_plain(value) and value.is_floating_point()
+
+
+class Referee(eager.Mode):
+    """Each storage of floats has a shadow, on which each op runs a second time.
+
+    With `jitters`, each value is moved at random by up to a rounding of eager's type. That shows
+    how far rounding can move a result, even where eager's own errors happen to cancel.
+    """
+
+    def __init__(self, jitters: bool) -> None:
+        self._generator = torch.Generator().manual_seed(0) if jitters else None
+        self._shadows: weakref.WeakKeyDictionary[Any, dict[Any, torch.Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def precise(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.precise(item) for item in value]
+        if isinstance(value, torch.dtype) and value.is_floating_point:
+            return torch.float64
+        if not _is_float(value):
+            return value
+        storage = value.untyped_storage()
+        readings, key = self._shadows.setdefault(storage, {}), (value.dtype, storage.nbytes())
+        if key not in readings:
+            readings[key] = self._jittered(
+                whole_storage(value).to(torch.float64, copy=True), value.dtype
+            )
+        return readings[key].as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        with core.without_modes():
+            copy: torch.Tensor = self.precise(tensor).clone()
+            return copy
+
+    def __torch_dispatch__(self, overload: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
+        with eager.with_conjugation():
+            if op is None or op.kind in (ops.Kind.VIEW, ops.Kind.IGNORED, ops.Kind.LITERAL):
+                return overload(*args, **kwargs)
+            arguments = op.arguments(args, kwargs)
+            precise, targets = self.precise(arguments), written_by(op, arguments)
+            results = overload(*args, **kwargs)
+            can_repeat = not op.signature.has_effect(args, kwargs) or (
+                not (op.is_custom or op.may_draw) and bool(targets)
+            )
+            if not (
+                can_repeat and all(map(_is_float, targets)) and self._repeat(op, precise, results)
+            ):
+                for target in filter(_is_float, targets):
+                    self.precise(target).copy_(target)
+        return results
+
+    def _jittered(self, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if self._generator is None:
+            return value
+        noise = torch.rand(value.shape, generator=self._generator, device="cpu").to(value)
+        return value * noise.sub_(0.5).mul_(torch.finfo(dtype).eps).add_(1)
+
+    def _repeat(self, op: ops.Op, precise: list[Any], results: Any) -> bool:
+        try:
+            better = ops.tensors_in(op.run(precise))
+            for result, value in zip(ops.tensors_in(results), better, strict=True):
+                if _is_float(result) and result.shape == value.shape:
+                    self.precise(result).copy_(self._jittered(value, result.dtype))
+        except (RuntimeError, ValueError):  # It has no kernel for float64.
+            return False
+        return True

@@ -1,0 +1,40 @@
+"""The function that explain or verify was given, in its eager and its compiled form."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kiln import _compile
+from kiln._journal import Journal
+from kiln._private import eager
+
+
+class Subject:
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._given, self._parts = function, _compile.parts_of(function)
+        traced = None if self._parts else eager.behind_dynamo(function)
+        if self._parts and options:
+            raise TypeError("the function is compiled already, so it takes no options")
+        self._is_traced = traced is not None
+        self.original = self._parts.original if self._parts else (traced or function)
+        if not callable(self.original):
+            raise TypeError(f"Kiln takes a function or a module, not {type(function).__name__}")
+        self._recipe = self._parts.recipe if self._parts else _compile.recipe_of(**options)
+
+    def compiled(self) -> tuple[Callable[..., Any], Journal]:
+        return (self._given, self._parts.journal) if self._parts else self.compiled_afresh()
+
+    def compiled_afresh(self) -> tuple[Callable[..., Any], Journal]:
+        if self._is_traced:
+            journal = Journal()
+            return self._recipe.through_dynamo(self.original, journal), journal
+        # A method such as `generate` stays in Python, and calls the compiled forward.
+        owner = getattr(self._given, "__self__", None)
+        if self._parts and isinstance(owner, torch.nn.Module) and _compile.parts_of(owner):
+            compiled = getattr(self._recipe.apply(owner), self._given.__name__)
+        else:
+            compiled = self._recipe.apply(self.original)
+        parts = _compile.parts_of(compiled)
+        assert parts is not None
+        return compiled, parts.journal

@@ -1,0 +1,41 @@
+#include "python/bind_machine.h"
+
+#include <nanobind/stl/string.h>
+
+#include "compile/disk_cache.h"
+#include "compile/toolchain.h"
+#include "runtime/cuda_driver.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+
+nb::bytes build_cubin(const std::string& source, int architecture) {
+  std::string cubin;
+  {
+    const nb::gil_scoped_release unlocked;
+    cubin = compile_cuda(source, architecture);
+  }
+  return nb::bytes(cubin.data(), cubin.size());
+}
+
+// Gives the entries, their bytes, and a warning or nothing.
+nb::tuple survey_cache(std::string folder, bool removes) {
+  DiskCache cache(std::move(folder), 1);
+  const auto [entries, bytes] = cache.survey(removes);
+  return nb::make_tuple(entries, bytes, cache.warning());
+}
+
+}  // namespace
+
+void bind_machine(nb::module_& module) {
+  module.def("new_stream", [](int index) {
+    return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream());
+  });
+  module.def("compile_cuda", build_cubin);
+  module.def("identify_nvrtc", identify_nvrtc);
+  module.def("survey_cache", survey_cache);
+}
+
+}  // namespace kiln::python
