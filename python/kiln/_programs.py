@@ -133,8 +133,9 @@ def is_fallback(name: str, is_kernel: bool) -> bool:
 
 
 def fallback_reason(origins: Origins, sites: list[int]) -> str:
-    refusal = origins[sites[0]].refusal if sites else ""
-    return refusal or "PyTorch's library serves it"
+    if not sites:
+        return "it copies or writes a tensor in a way that Kiln has no kernel for"
+    return origins[sites[0]].refusal or "PyTorch's library serves it"
 
 
 def _report(number: int, program: _native.Program, origins: Origins) -> None:
