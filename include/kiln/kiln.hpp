@@ -55,7 +55,8 @@ class Instance {
 
   std::vector<Output> run(const std::vector<DLTensor>& inputs, void* stream = nullptr) {
     std::vector<DLManagedTensor*> outputs(output_count_);
-    throw_if(kiln_instance_run(instance_.get(), inputs.data(), inputs.size(), outputs.data(), outputs.size(), stream));
+    throw_if(kiln_instance_run(instance_.get(), inputs.data(), inputs.size(), outputs.data(),
+                               outputs.size(), stream));
     return {outputs.begin(), outputs.end()};
   }
 

@@ -4,8 +4,8 @@
 // depth, and the others are batches. An item is a block of each operand's rows. One operand is
 // packed into panels, unless it lies so; the other is broadcast from where it lies, a slab at a
 // time. An operand that is not a plain matrix of floats, such as the windows of a padded image, is
-// first computed a piece at a time. The rest of the kernel runs on each slab of sums as soon as that
-// is complete.
+// first computed a piece at a time. The rest of the kernel runs on each slab of sums as soon as
+// that is complete.
 #include "cpu/product.h"
 
 #include <algorithm>
@@ -56,7 +56,11 @@ static_assert((kStrips + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
 class Generator {
  public:
   Generator(const Kernel& kernel, const Target& target)
-      : kernel_(kernel), sweeps_(kernel), out_(kernel), lanes_(target.vector_bytes / 4), panel_(target.panel_width()) {
+      : kernel_(kernel),
+        sweeps_(kernel),
+        out_(kernel),
+        lanes_(target.vector_bytes / 4),
+        panel_(target.panel_width()) {
     sum_ = static_cast<int>(std::ranges::find(kernel.body, Code::kReduce, &Instruction::code) -
                             kernel.body.begin());
     broadcast_.value = kernel.body[sum_].arguments[0];
@@ -194,7 +198,7 @@ class Generator {
     operand.side = {.rows = hint(extent(operand.rows)),
                     .is_in_memory = operand.row_step && operand.load == operand.value,
                     .runs_along_depth = !prefers_rows,
-.is_in_panels = lies_in_panels(operand)};
+                    .is_in_panels = lies_in_panels(operand)};
   }
 
   // How far apart neighbouring rows are in the first result.
@@ -361,9 +365,10 @@ class Generator {
   // The last whole slab asks for the panels that follow these: the deeper ones, or else the next.
   void look_ahead_to_panels() {
     if (!packed_.side.is_in_panels) return;
-    out_.line("if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
-              " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
-              panel_, " : columns * depth - k * ", panel_, ");");
+    out_.line(
+        "if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
+        " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
+        panel_, " : columns * depth - k * ", panel_, ");");
   }
 
   // The next slab, which may be the first at the next depth.

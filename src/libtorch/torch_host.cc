@@ -27,10 +27,12 @@ std::optional<c10::Stream> torch_stream(DLDevice device, [[maybe_unused]] void* 
   if (device.device_type != kDLCUDA) return std::nullopt;
 #ifdef KILN_TORCH_HAS_CUDA
   const auto index = static_cast<c10::DeviceIndex>(device.device_id);
-  return stream != nullptr ? c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(stream), index).unwrap()
-                           : c10::cuda::getDefaultCUDAStream(index).unwrap();
+  return stream != nullptr
+             ? c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(stream), index).unwrap()
+             : c10::cuda::getDefaultCUDAStream(index).unwrap();
 #else
-  throw std::runtime_error("kiln::torch was built without CUDA. Configure with -DKILN_TORCH_CUDA=ON.");
+  throw std::runtime_error(
+      "kiln::torch was built without CUDA. Configure with -DKILN_TORCH_CUDA=ON.");
 #endif
 }
 
@@ -41,7 +43,8 @@ const void* find(const char* op, int writes_out) {
   const size_t first = whole.find('.');
   const size_t last = whole.rfind('.');
   if (first == last) return nullptr;
-  const std::string name = whole.substr(0, first) + "::" + whole.substr(first + 1, last - first - 1);
+  const std::string name =
+      whole.substr(0, first) + "::" + whole.substr(first + 1, last - first - 1);
   std::string overload = writes_out != 0 ? "out" : whole.substr(last + 1);
   if (overload == "default") overload.clear();
   const auto handle = c10::Dispatcher::singleton().findSchema({name, overload});
@@ -58,10 +61,18 @@ Value look_up(const std::map<std::string, Value>& table, const char* name) {
 }
 
 c10::ScalarType dtype_named(const char* name) {
-  static const std::map<std::string, c10::ScalarType> all{
-      {"bool", c10::kBool},   {"uint8", c10::kByte},    {"int8", c10::kChar},         {"int16", c10::kShort},
-      {"int32", c10::kInt},   {"int64", c10::kLong},    {"float16", c10::kHalf},      {"bfloat16", c10::kBFloat16},
-      {"float32", c10::kFloat}, {"float64", c10::kDouble}, {"complex64", c10::kComplexFloat}, {"complex128", c10::kComplexDouble}};
+  static const std::map<std::string, c10::ScalarType> all{{"bool", c10::kBool},
+                                                          {"uint8", c10::kByte},
+                                                          {"int8", c10::kChar},
+                                                          {"int16", c10::kShort},
+                                                          {"int32", c10::kInt},
+                                                          {"int64", c10::kLong},
+                                                          {"float16", c10::kHalf},
+                                                          {"bfloat16", c10::kBFloat16},
+                                                          {"float32", c10::kFloat},
+                                                          {"float64", c10::kDouble},
+                                                          {"complex64", c10::kComplexFloat},
+                                                          {"complex128", c10::kComplexDouble}};
   return look_up(all, name);
 }
 
@@ -107,11 +118,13 @@ c10::IValue take(const KilnValue& value) {
 
 // Makes the conversions that Python's bindings would.
 c10::IValue fit(c10::IValue value, c10::TypePtr type, std::optional<int32_t> length) {
-  if (value.isNone()) return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : value;
+  if (value.isNone())
+    return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : value;
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
   if (const auto list = type->cast<c10::ListType>()) {
     const c10::TypePtr element = list->getElementType();
-    c10::impl::GenericList items(element->kind() == c10::TypeKind::SymIntType ? c10::IntType::get() : element);
+    c10::impl::GenericList items(element->kind() == c10::TypeKind::SymIntType ? c10::IntType::get()
+                                                                              : element);
     if (value.isList()) {
       for (const c10::IValue& item : value.toListRef()) items.push_back(fit(item, element, {}));
     } else {
@@ -124,7 +137,8 @@ c10::IValue fit(c10::IValue value, c10::TypePtr type, std::optional<int32_t> len
     number.unsafeGetTensorImpl()->set_wrapped_number(true);
     return number;
   }
-  if (type->kind() == c10::TypeKind::FloatType && value.isInt()) return static_cast<double>(value.toInt());
+  if (type->kind() == c10::TypeKind::FloatType && value.isInt())
+    return static_cast<double>(value.toInt());
   if (type->kind() == c10::TypeKind::BoolType && value.isInt()) return value.toInt() != 0;
   return value;
 }
@@ -149,8 +163,8 @@ void hand_back(const c10::IValue& result, void (*give)(void*, const KilnValue*),
   give(receiver, &value);
 }
 
-const char* call(const void* op, const KilnValue* arguments, size_t count, DLDevice device, void* stream,
-                 void (*give)(void*, const KilnValue*), void* receiver) {
+const char* call(const void* op, const KilnValue* arguments, size_t count, DLDevice device,
+                 void* stream, void (*give)(void*, const KilnValue*), void* receiver) {
   thread_local std::string message;
   try {
     const c10::InferenceMode inference;
@@ -159,7 +173,8 @@ const char* call(const void* op, const KilnValue* arguments, size_t count, DLDev
     const c10::OptionalStreamGuard on_stream(torch_stream(device, stream));
     const auto& handle = *static_cast<const c10::OperatorHandle*>(op);
     const std::vector<c10::Argument>& parameters = handle.schema().arguments();
-    if (count > parameters.size()) throw std::runtime_error("it takes fewer arguments in this libtorch");
+    if (count > parameters.size())
+      throw std::runtime_error("it takes fewer arguments in this libtorch");
     for (size_t k = 0; k < parameters.size(); ++k) {
       // A newer release may have added parameters with defaults.
       if (k >= count) stack.push_back(parameters[k].default_value().value());
@@ -189,7 +204,8 @@ struct GraphPool {
 int begin_capture(void** memory, DLDevice device, void* stream) try {
   if (*memory == nullptr) *memory = new GraphPool{static_cast<c10::DeviceIndex>(device.device_id)};
   const GraphPool& pool = *static_cast<GraphPool*>(*memory);
-  allocator::beginAllocateToPool(pool.device, pool.id, [stream](cudaStream_t own) { return own == stream; });
+  allocator::beginAllocateToPool(pool.device, pool.id,
+                                 [stream](cudaStream_t own) { return own == stream; });
   return 1;
 } catch (const std::exception&) {
   return 0;
@@ -210,9 +226,14 @@ void free_graph_memory(void* memory) {
 }  // namespace
 
 const KilnHost* torch_host() {
-  static const KilnHost host{sizeof(KilnHost), find, call, [] { return at::get_num_threads(); },
+  static const KilnHost host{sizeof(KilnHost),
+                             find,
+                             call,
+                             [] { return at::get_num_threads(); },
 #ifdef KILN_TORCH_HAS_CUDA
-                             begin_capture, end_capture, free_graph_memory
+                             begin_capture,
+                             end_capture,
+                             free_graph_memory
 #endif
   };
   return &host;
@@ -223,7 +244,8 @@ void* TorchRunner::stream() const {
   for (size_t k = 0; k < model_.output_count(); ++k) {
     const DLDevice device = model_.output(k).device;
     if (device.device_type == kDLCUDA)
-      return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device.device_id)).stream();
+      return c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device.device_id))
+          .stream();
   }
 #endif
   return nullptr;
@@ -235,7 +257,8 @@ std::vector<at::Tensor> TorchRunner::run(const std::vector<at::Tensor>& inputs) 
   for (const at::Tensor& input : inputs)
     given.push_back(held.emplace_back(at::toDLPack(input.resolve_conj().resolve_neg()))->dl_tensor);
   std::vector<at::Tensor> results;
-  for (Output& output : instance_.run(given, stream())) results.push_back(at::fromDLPack(output.release()));
+  for (Output& output : instance_.run(given, stream()))
+    results.push_back(at::fromDLPack(output.release()));
   return results;
 }
 

@@ -142,8 +142,8 @@ static void kiln_pack_strips(kiln_operand from, i64 rows, i64 depth, f32* strips
     }                                                                                         \
     const i64 step = STEP, panel_step = PANEL_STEP;                                           \
     for (; TURN > 1 && depth >= TURN; depth -= TURN, panel += TURN * panel_step) {            \
-      __builtin_prefetch(ahead, 0, 2); \
-      __builtin_prefetch(ahead + KILN_LINE, 0, 2);                                                        \
+      __builtin_prefetch(ahead, 0, 2);                                                        \
+      __builtin_prefetch(ahead + KILN_LINE, 0, 2);                                            \
       ahead += ahead_step;                                                                    \
       KILN_UNROLLED for (int u = 0; u < TURN; ++u) KILN_STEP(ROWS, VECTORS, u, 0)             \
           KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                      \

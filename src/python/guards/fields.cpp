@@ -42,7 +42,8 @@ int find_dict_version(nb::handle instance, nb::handle bump) {
   return kAfterSize;
 }
 
-void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& api, Fields& fields) {
+void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& api,
+                        Fields& fields) {
   const nb::object plain = specimens.attr("plain");
   const int at = find_field(plain, nb::cast<intptr_t>(specimens.attr("address_of_plain")));
   const auto described = try_to_describe(api, plain.ptr());
@@ -63,7 +64,8 @@ void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& 
   fields.impl_autograd = autograd;
   const intptr_t type = own[fields.impl_end - 2];
   specimens.attr("retype_plain")();
-  if (own[fields.impl_end - 2] != type && fields.autograd_flags != 0 && fields.autograd_grad_fn != 0)
+  if (own[fields.impl_end - 2] != type && fields.autograd_flags != 0 &&
+      fields.autograd_grad_fn != 0)
     fields.tensor_impl = at;
 }
 

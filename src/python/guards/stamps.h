@@ -58,7 +58,6 @@ class Stamps {
   bool have_tokens(const Tensors& tensors) const;
   // Brings `tensor_words_` up to date. Returns whether it was.
   bool read_tensors();
-  
 
   const Types& types_;
   bool is_blind_ = false;

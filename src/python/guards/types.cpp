@@ -26,7 +26,8 @@ const Rule& Types::rule(PyTypeObject* type) {
                          nb::cast<bool>(rule[2]),
                          nb::cast<bool>(rule[3]),
                          or_null(4),
-                         or_null(5), nb::cast<std::vector<int>>(rule[6])};
+                         or_null(5),
+                         nb::cast<std::vector<int>>(rule[6])};
 }
 
 bool Types::describe(PyObject* tensor, Tokens& tokens) const {

@@ -33,8 +33,8 @@ struct Rule {
   bool by_identity;  // only the very same object is alike
   bool is_value;     // nothing depends on which of two equal ones it is
   bool has_attributes;
-  PyObject* skipped;   // a set of attributes that no call reads; or null
-  PyObject* contents;  // gives a tuple of whatever else an object holds; or null
+  PyObject* skipped;        // a set of attributes that no call reads; or null
+  PyObject* contents;       // gives a tuple of whatever else an object holds; or null
   std::vector<int> fields;  // if given, the contents change only with these words of the object
 };
 
