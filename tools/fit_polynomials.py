@@ -88,6 +88,22 @@ PROBLEMS = (
         target=lambda d: mp.log(mp.erfc(d + 1), 2),
         weight=lambda d: mp.ln2 * mp.erfc(d + 1) / mp.erf(d + 1),
     ),
+    Problem(
+        "atan(q) = q + q z P(z), z = q^2",
+        degree=8,
+        low=0,
+        high=1,
+        target=lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        weight=lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+    ),
+    Problem(
+        "asin(s) = s + s z P(z), z = s^2",
+        degree=4,
+        low=0,
+        high=0.25,
+        target=lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        weight=lambda z: z * mp.sqrt(z) / mp.asin(mp.sqrt(z)),
+    ),
     # Past pi/4, because the quadrant of a large argument comes from a rounded product.
     Problem(
         "sin(r) = r + r z P(z), z = r^2",
@@ -158,6 +174,7 @@ def main() -> None:
         print(f"{problem.name}: relative error {error:.1e}")
         print(f"  {float32_literals(coefficients[::-1])}")
     print(f"ln 2: {float32_literals(split(mp.log(2), (16, 24)))}")
+    print(f"1 / ln 2: {float32_literals(split(1 / mp.log(2), (24, 24)))}")
     print(f"pi / 2 in float32: {float32_literals(split(mp.pi / 2, (24, 24, 24)))}")
     print(f"pi / 2 in float64: {split(mp.pi / 2, (33, 53))}")
 

@@ -16,8 +16,9 @@ constexpr std::string_view kEachLane = "for (int l = 0; l < KILN_LANES; ++l) ";
 
 // These are in prelude/vector_math.c, for float32.
 bool is_own_math(Op op, DType dtype) {
-  constexpr std::array kOwn{Op::kExp,  Op::kExpm1, Op::kLog, Op::kLog1p,
-                            Op::kTanh, Op::kErf,   Op::kSin, Op::kCos};
+  constexpr std::array kOwn{Op::kExp,  Op::kExpm1, Op::kLog,  Op::kLog1p, Op::kTanh,
+                            Op::kErf,  Op::kSin,   Op::kCos,  Op::kExp2,  Op::kLog2,
+                            Op::kAsin, Op::kAcos,  Op::kAtan, Op::kAtan2};
   return dtype == DType::kF32 && std::ranges::count(kOwn, op) != 0;
 }
 

@@ -31,6 +31,15 @@ UNARY(tanh, f32)
 UNARY(erf, f32)
 UNARY(sin, f32)
 UNARY(cos, f32)
+UNARY(exp2, f32)
+UNARY(log2, f32)
+UNARY(asin, f32)
+UNARY(acos, f32)
+UNARY(atan, f32)
+
+void shim_atan2_f32(const f32* y, const f32* x, f32* out, int count) {
+  EACH_VECTOR(i) store_f32(out + i, vatan2_f32(load_f32(y + i), load_f32(x + i)));
+}
 
 // Writes one run of `count` results for each operation.
 #define ARITHMETIC(T)                                                                     \

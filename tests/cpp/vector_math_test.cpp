@@ -17,7 +17,9 @@
 extern "C" {
 using MapFloats = void(const float* x, float* out, int count);
 MapFloats shim_exp_f32, shim_expm1_f32, shim_log_f32, shim_log1p_f32, shim_tanh_f32, shim_erf_f32,
-    shim_sin_f32, shim_cos_f32, shim_vround_bf16, shim_vround_f16;
+    shim_sin_f32, shim_cos_f32, shim_exp2_f32, shim_log2_f32, shim_asin_f32, shim_acos_f32,
+    shim_atan_f32, shim_vround_bf16, shim_vround_f16;
+void shim_atan2_f32(const float* y, const float* x, float* out, int count);
 
 using Widen = float(uint16_t half);
 using Narrow = uint16_t(float x);
@@ -90,10 +92,10 @@ std::vector<float> every_nth_float(uint32_t stride) {
 std::vector<float> math_inputs(uint32_t stride) {
   std::vector<float> values = every_nth_float(stride);
   // Where a result overflows, underflows or saturates, and where a function changes its method.
-  for (float edge :
-       {0.0f,      0x1p-126f, 0x1p-25f,   0.29289323f, 0.34657359f, 0.41421357f, 0.70710677f,
-        0.875f,    1.0f,      1.4142135f, 4.0f,        10.0f,       20.0f,       87.33655f,
-        88.72284f, 89.0f,     103.97208f, 104.0f,      0x1p20f,     kInfinity}) {
+  for (float edge : {0.0f,      0.5f,        128.0f,      150.0f,      151.0f,      0x1p-126f,
+                     0x1p-25f,  0.29289323f, 0.34657359f, 0.41421357f, 0.70710677f, 0.875f,
+                     1.0f,      1.4142135f,  4.0f,        10.0f,       20.0f,       87.33655f,
+                     88.72284f, 89.0f,       103.97208f,  104.0f,      0x1p20f,     kInfinity}) {
     add_neighbours(values, edge, 16);
   }
   // Reducing an angle cancels the most bits next to a multiple of pi/2.
@@ -118,17 +120,18 @@ struct MathFunction {
   const char* name;
   MapFloats* vectorised;
   double (*exact)(double);
+  double ulps = 2;
 };
 
 void PrintTo(const MathFunction& function, std::ostream* out) { *out << function.name; }
 
 class VectorMathTest : public testing::TestWithParam<MathFunction> {};
 
-TEST_P(VectorMathTest, StaysWithinTwoUlp) {
+TEST_P(VectorMathTest, StaysWithinItsBound) {
   const std::vector<float> inputs = math_inputs(4099);
   const std::vector<float> results = map_floats(GetParam().vectorised, inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    ASSERT_LE(ulp_error(results[i], GetParam().exact(inputs[i])), 2.0)
+    ASSERT_LE(ulp_error(results[i], GetParam().exact(inputs[i])), GetParam().ulps)
         << std::hexfloat << inputs[i] << " gives " << results[i];
   }
 }
@@ -158,8 +161,36 @@ INSTANTIATE_TEST_SUITE_P(Prelude, VectorMathTest,
                                          MathFunction{"tanh", shim_tanh_f32, std::tanh},
                                          MathFunction{"erf", shim_erf_f32, std::erf},
                                          MathFunction{"sin", shim_sin_f32, std::sin},
-                                         MathFunction{"cos", shim_cos_f32, std::cos}),
+                                         MathFunction{"cos", shim_cos_f32, std::cos},
+                                         MathFunction{"exp2", shim_exp2_f32, std::exp2},
+                                         MathFunction{"log2", shim_log2_f32, std::log2},
+                                         MathFunction{"asin", shim_asin_f32, std::asin, 3},
+                                         MathFunction{"acos", shim_acos_f32, std::acos},
+                                         MathFunction{"atan", shim_atan_f32, std::atan}),
                          testing::PrintToStringParamName());
+
+TEST(VectorMath, PowersOfTwoAreExact) {
+  std::vector<float> exponents;
+  for (int n = -149; n < 128; ++n) exponents.push_back(static_cast<float>(n));
+  pad_to_whole_vectors(exponents);
+  const std::vector<float> powers = map_floats(shim_exp2_f32, exponents);
+  for (size_t i = 0; i < powers.size(); ++i) ASSERT_EQ(powers[i], std::exp2(exponents[i]));
+  EXPECT_EQ(map_floats(shim_log2_f32, powers), exponents);
+}
+
+TEST(VectorMath, Atan2FindsEveryQuadrant) {
+  std::vector<float> ys = every_nth_float(9'000'011);
+  for (const float edge : {0.0f, 1.0f, 3.0f, kInfinity}) add_neighbours(ys, edge, 1);
+  pad_to_whole_vectors(ys);
+  std::vector<float> results(ys.size());
+  for (const float x : ys) {
+    shim_atan2_f32(ys.data(), std::vector(ys.size(), x).data(), results.data(), count_of(ys));
+    for (size_t i = 0; i < ys.size(); ++i) {
+      ASSERT_LE(ulp_error(results[i], std::atan2(double{ys[i]}, double{x})), 3.0)
+          << std::hexfloat << ys[i] << ", " << x << " gives " << results[i];
+    }
+  }
+}
 
 // A 16-bit float format: its definition in plain arithmetic, and the prelude's version of it.
 struct HalfFormat {

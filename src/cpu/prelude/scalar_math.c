@@ -14,6 +14,12 @@ KILN_THROUGH_VECTOR(tanh)
 KILN_THROUGH_VECTOR(erf)
 KILN_THROUGH_VECTOR(sin)
 KILN_THROUGH_VECTOR(cos)
+KILN_THROUGH_VECTOR(exp2)
+KILN_THROUGH_VECTOR(log2)
+KILN_THROUGH_VECTOR(asin)
+KILN_THROUGH_VECTOR(acos)
+KILN_THROUGH_VECTOR(atan)
+KILN_INLINE f32 atan2_f32(f32 y, f32 x) { return vatan2_f32(splat_f32(y), splat_f32(x))[0]; }
 
 #define KILN_DEFINE_SCALAR(T, Bits, suffix)                                   \
   KILN_INLINE T max_##T(T a, T b) { return a != a || a > b ? a : b; }         \

@@ -45,19 +45,11 @@ static inline vf32 kiln_times_sign_of(vf32 value, vf32 x) {
   return (vf32)((vu32)value ^ ((vu32)x & 0x80000000));
 }
 
-static inline vf32 vexp_f32(vf32 x) {
-  // Lanes that give zero sit the arithmetic out. Underflow is slow on many processors, and a masked
-  // softmax is full of it.
-  vi32 vanishes = x < -104.0f;
-  x = (vf32)(~vanishes & (vi32)kiln_at_most(x, 89.0f));
+#define KILN_EXP_ROUNDER (KILN_ROUNDER + 2 * KILN_EXPONENT_BIAS)
 
-  // x = n ln 2 + r
-  const f32 rounder = KILN_ROUNDER + 2 * KILN_EXPONENT_BIAS;
-  vf32 rounded = KILN_HORNER(x, KILN_CONSTANT(KILN_LOG2_E), rounder);
-  vf32 n = rounded - rounder;
-  vf32 r = KILN_MULTIPLY_ADD(n, KILN_CONSTANT(-KILN_LN2_HIGH), x);
-  r = KILN_MULTIPLY_ADD(n, KILN_CONSTANT(-KILN_LN2_LOW), r);
-
+// 2^n exp(r), where `rounded` is n + KILN_EXP_ROUNDER. Lanes that give zero sit the arithmetic out:
+// underflow is slow on many processors, and a masked softmax is full of it.
+static inline vf32 kiln_exp_of_parts(vf32 rounded, vf32 r, vi32 vanishes) {
   vf32 p = KILN_HORNER(KILN_CONSTANT(0.0013820912f), r, 0.00836867f);
   p = KILN_HORNER(p, r, 0.041668262f);
   p = KILN_HORNER(p, r, 0.16666521f);
@@ -69,6 +61,26 @@ static inline vf32 vexp_f32(vf32 x) {
   vu32 first = (vu32)rounded >> 1 << 23;
   vu32 second = ((vu32)rounded << 23) - first;
   return (vf32)(~vanishes & (vi32)(p * (vf32)first * (vf32)second));
+}
+
+static inline vf32 vexp_f32(vf32 x) {
+  vi32 vanishes = x < -104.0f;
+  x = (vf32)(~vanishes & (vi32)kiln_at_most(x, 89.0f));
+
+  // x = n ln 2 + r
+  vf32 rounded = KILN_HORNER(x, KILN_CONSTANT(KILN_LOG2_E), KILN_EXP_ROUNDER);
+  vf32 n = rounded - KILN_EXP_ROUNDER;
+  vf32 r = KILN_MULTIPLY_ADD(n, KILN_CONSTANT(-KILN_LN2_HIGH), x);
+  r = KILN_MULTIPLY_ADD(n, KILN_CONSTANT(-KILN_LN2_LOW), r);
+  return kiln_exp_of_parts(rounded, r, vanishes);
+}
+
+static inline vf32 vexp2_f32(vf32 x) {
+  vi32 vanishes = x < -151.0f;
+  x = (vf32)(~vanishes & (vi32)kiln_at_most(x, 129.0f));
+  vf32 rounded = x + KILN_EXP_ROUNDER;
+  vf32 r = (x - (rounded - KILN_EXP_ROUNDER)) * (KILN_LN2_HIGH + KILN_LN2_LOW);
+  return kiln_exp_of_parts(rounded, r, vanishes);
 }
 
 static inline vf32 vexpm1_f32(vf32 x) {
@@ -154,8 +166,8 @@ static inline vi32 kiln_nearest_exponent(vf32 x) {
 
 static inline vf32 kiln_lower_exponent(vf32 x, vi32 n) { return (vf32)((vu32)x - ((vu32)n << 23)); }
 
-// log(x), given that x = 2^exponent (1 + f) wherever x is positive and finite.
-static inline vf32 kiln_log_of_parts(vf32 x, vi32 exponent, vf32 f) {
+// The logarithm of x, given that x = 2^exponent (1 + f) wherever x is positive and finite.
+static inline vf32 kiln_log_of_parts(vf32 x, vi32 exponent, vf32 f, int is_binary) {
   vf32 p = KILN_HORNER(KILN_CONSTANT(-0.0762317f), f, 0.12914729f);
   p = KILN_HORNER(p, f, -0.132475f);
   p = KILN_HORNER(p, f, 0.14180596f);
@@ -168,18 +180,26 @@ static inline vf32 kiln_log_of_parts(vf32 x, vi32 exponent, vf32 f) {
   vf32 n = __builtin_convertvector(exponent, vf32);
   vf32 tail = KILN_MULTIPLY_ADD(f * f, p, n * KILN_LN2_LOW);
   vf32 result = KILN_MULTIPLY_ADD(n, KILN_CONSTANT(KILN_LN2_HIGH), f + tail);
+  if (is_binary) {
+    tail = KILN_MULTIPLY_ADD(f * f * p, KILN_CONSTANT(KILN_LOG2_E), f * 1.925963e-08f);
+    result = KILN_MULTIPLY_ADD(f, KILN_CONSTANT(KILN_LOG2_E), tail) + n;
+  }
 
   result = select_f32(x < __builtin_inff(), result, x);
   result = select_f32(x == 0.0f, KILN_CONSTANT(-__builtin_inff()), result);
   return (vf32)((vi32)result | (x < 0.0f));  // All ones is a NaN.
 }
 
-static inline vf32 vlog_f32(vf32 x) {
+static inline vf32 kiln_log(vf32 x, int is_binary) {
   vi32 is_subnormal = x < 0x1p-126f;
   vf32 normal = select_f32(is_subnormal, x * 0x1p23f, x);
   vi32 n = kiln_nearest_exponent(normal);
-  return kiln_log_of_parts(x, n - (is_subnormal & 23), kiln_lower_exponent(normal, n) - 1.0f);
+  return kiln_log_of_parts(x, n - (is_subnormal & 23), kiln_lower_exponent(normal, n) - 1.0f,
+                           is_binary);
 }
+
+static inline vf32 vlog_f32(vf32 x) { return kiln_log(x, 0); }
+static inline vf32 vlog2_f32(vf32 x) { return kiln_log(x, 1); }
 
 static inline vf32 vlog1p_f32(vf32 x) {
   vf32 sum = x + 1.0f;
@@ -188,7 +208,7 @@ static inline vf32 vlog1p_f32(vf32 x) {
   vf32 offset =
       KILN_HORNER(kiln_lower_exponent(KILN_CONSTANT(4.0f), n), KILN_CONSTANT(0.25f), -1.0f);
   vf32 f = kiln_lower_exponent(x, n) + offset;
-  return select_f32(x == 0.0f, x, kiln_log_of_parts(sum, n, f));
+  return select_f32(x == 0.0f, x, kiln_log_of_parts(sum, n, f, 0));
 }
 
 // Up to here, the split of pi/2 below has enough bits.
@@ -249,4 +269,57 @@ static inline vf32 vcos_f32(vf32 x) {
   vf32 a = vabs_f32(x);
   vf32 result = kiln_turned_sine(a, 1);
   return all_lanes(a <= KILN_LARGEST_REDUCED_ANGLE) ? result : kiln_redo_huge_angles(x, result, 1);
+}
+
+// quarter_turns pi/2 + angle
+static inline vf32 kiln_add_turns(vf32 quarter_turns, vf32 angle) {
+  return quarter_turns * 1.5707964f + (quarter_turns * -4.371139e-08f + angle);
+}
+
+static inline vf32 vatan2_f32(vf32 y, vf32 x) {
+  vf32 across = vabs_f32(x), up = vabs_f32(y);
+  vi32 is_steep = up > across;
+  vf32 q = select_f32(is_steep, across, up) / select_f32(is_steep, up, across);
+  q = select_f32(up == across, select_f32(up == 0.0f, up, KILN_CONSTANT(1.0f)), q);
+
+  vf32 z = q * q;
+  vf32 p = KILN_HORNER(KILN_CONSTANT(-0.0017821442f), z, 0.010866271f);
+  p = KILN_HORNER(p, z, -0.031093534f);
+  p = KILN_HORNER(p, z, 0.05787887f);
+  p = KILN_HORNER(p, z, -0.08399208f);
+  p = KILN_HORNER(p, z, 0.10950861f);
+  p = KILN_HORNER(p, z, -0.14264014f);
+  p = KILN_HORNER(p, z, 0.1999853f);
+  p = KILN_HORNER(p, z, -0.333333f);
+  vf32 angle = kiln_times_sign_of(KILN_MULTIPLY_ADD(p * z, q, q), x);
+
+  vf32 turns =
+      select_f32(is_steep, KILN_CONSTANT(1.0f), 1.0f - kiln_times_sign_of(KILN_CONSTANT(1.0f), x));
+  return kiln_times_sign_of(kiln_add_turns(turns, select_f32(is_steep, -angle, angle)), y);
+}
+
+static inline vf32 vatan_f32(vf32 x) { return vatan2_f32(x, KILN_CONSTANT(1.0f)); }
+
+// asin(a) up to one half, and acos(a) beyond.
+static inline vf32 kiln_small_arc(vf32 a) {
+  vf32 z = select_f32(a > 0.5f, 0.5f - 0.5f * a, a * a);
+  vf32 s = select_f32(a > 0.5f, 2.0f * vsqrt_f32(z), a);
+  vf32 p = KILN_HORNER(KILN_CONSTANT(0.042158306f), z, 0.024184778f);
+  p = KILN_HORNER(p, z, 0.04546915f);
+  p = KILN_HORNER(p, z, 0.074953094f);
+  p = KILN_HORNER(p, z, 0.16666752f);
+  return KILN_MULTIPLY_ADD(p * z, s, s);
+}
+
+static inline vf32 vasin_f32(vf32 x) {
+  vf32 a = vabs_f32(x), arc = kiln_small_arc(a);
+  return kiln_times_sign_of(select_f32(a > 0.5f, kiln_add_turns(KILN_CONSTANT(1.0f), -arc), arc),
+                            x);
+}
+
+static inline vf32 vacos_f32(vf32 x) {
+  vf32 a = vabs_f32(x), arc = kiln_times_sign_of(kiln_small_arc(a), x);
+  vf32 turns =
+      select_f32(a > 0.5f, 1.0f - kiln_times_sign_of(KILN_CONSTANT(1.0f), x), KILN_CONSTANT(1.0f));
+  return kiln_add_turns(turns, select_f32(a > 0.5f, arc, -arc));
 }
