@@ -36,6 +36,11 @@ Distances through_view(const Node& view, const Distances& source) {
   const int64_t origin = address(-1);
   Distances distances;
   for (int dim = 0; dim < view.rank(); ++dim) distances.push_back(std::abs(address(dim) - origin));
+  // A dimension that is gathered where it was, as in resizing an image, keeps its place.
+  for (int dim = 0; dim < view.rank() && view.rank() == std::ssize(source); ++dim) {
+    if (distances[dim] == 0 && view.map[dim].uses(sym::Role::kIndirect) && !view.shape[dim].is(1))
+      distances[dim] = source[dim];
+  }
   return distances;
 }
 
@@ -67,6 +72,12 @@ Exprs strides_for(const Shape& shape, const Distances& distances) {
   return dense_strides(shape, order);
 }
 
+// For a scatter whose base is its own, and has no order to prefer.
+void follow_updates(const Node& scatter, const Distances& updates) {
+  if (scatter.rank() == std::ssize(updates))
+    scatter.operands[0]->strides = strides_for(scatter.shape, updates);
+}
+
 }  // namespace
 
 void assign_layouts(ir::Graph& graph, const std::vector<bool>& materialized) {
@@ -76,14 +87,18 @@ void assign_layouts(ir::Graph& graph, const std::vector<bool>& materialized) {
     if (node.prim == Prim::kScatter) node.operands[0]->strides = node.strides;
   }
   std::vector<Distances> known(graph.size());
+  std::vector<bool> is_blank(graph.size());
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;
+    if (node->prim == Prim::kScatter && is_blank[node->operands[0]->id])
+      follow_updates(*node, known[node->operands[1]->id]);
     if (node->prim == Prim::kScatter || node->prim == Prim::kWrite) {
       node->strides = node->operands[0]->strides;
     }
     if (!node->strides) {
       known[node->id] = inherit(*node, known);
       if (!materialized[node->id]) continue;
+      is_blank[node->id] = node->prim == Prim::kCopy && node->operands[0]->prim == Prim::kConstant;
       node->strides = strides_for(node->shape, known[node->id]);
     }
     known[node->id] = hints(node->shape, *node->strides);

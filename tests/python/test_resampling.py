@@ -12,6 +12,8 @@ aten = torch.ops.aten
 CASES = [
     ("upsample_nearest1d", [7], [17], ()),
     ("upsample_nearest2d", [5, 6], [10, 18], (2.0, 3.0)),
+    ("_upsample_nearest_exact2d", [5, 6], [20, 6], ()),
+    ("upsample_nearest1d", [3], [12], (4.3,)),
     ("_upsample_nearest_exact3d", [3, 8, 5], [4, 3, 9], ()),
     ("upsample_linear1d", [9], [13], (False, 1.5)),
     ("upsample_bilinear2d", [5, 9], [12, 4], (True,)),
@@ -21,12 +23,15 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "before", "after", "settings"), CASES)
-def test_resampling(machine, name, before, after, settings):
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_resampling(machine, name, before, after, settings, channels_last):
     def both_ways(x, gradient):
         forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
         return [forward(x, after, *settings), backward(gradient, after, [2, 3, *before], *settings)]
 
     args = machine.place([randn(2, 3, *before), randn(2, 3, *after)])
+    if channels_last:
+        args = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args]
     compiled = compile_graph(
         ProgramCompiler(Options(), machine.compiler), make_fx(both_ways)(*args)
     )

@@ -6,6 +6,8 @@
 namespace kiln::aten {
 namespace {
 
+constexpr int64_t kExactPositions = 1 << 23;
+
 enum class Filter : uint8_t { kNearest, kNearestExact, kLinear, kCubic };
 
 // For each position of the output, a position of the input and its weight; null stands for one.
@@ -46,6 +48,12 @@ class Resampling {
     for (int dim = x->rank() - 1; dim >= 2; --dim) {
       Shape shape = x->shape;
       shape[dim] = a_.shape()[dim];
+      if (const int64_t copies = repeats(dim, x->shape[dim], shape[dim])) {
+        Exprs map = a_.indices(shape);
+        map[dim] = map[dim] / copies;
+        x = view(x, shape, std::move(map));
+        continue;
+      }
       Term total;
       for (const auto& [position, weight] : contributions(dim, x->shape[dim], shape[dim])) {
         const std::vector<ir::Indirect> indirect{{position, x->shape[dim]}};
@@ -64,6 +72,10 @@ class Resampling {
     for (int dim = 2; dim < gradient->rank(); ++dim) {
       Shape shape = gradient->shape;
       shape[dim] = a_.shape()[dim];
+      if (const int64_t copies = repeats(dim, shape[dim], gradient->shape[dim])) {
+        gradient = sum_of_copies(gradient, shape, dim, copies);
+        continue;
+      }
       Term total = a_.constant(gradient->dtype, 0, shape);
       for (const auto& [position, weight] : contributions(dim, shape[dim], gradient->shape[dim])) {
         const std::vector<ir::Indirect> indirect{{position, shape[dim]}};
@@ -78,6 +90,25 @@ class Resampling {
   }
 
  private:
+  // How often each input is repeated, where that is all that happens; or else 0. Only for a power
+  // of two is eager's arithmetic on positions exact.
+  int64_t repeats(int dim, Expr in, Expr out) const {
+    const size_t given = first_scale_ + dim - 2;
+    for (const int64_t copies : {1, 2, 4}) {
+      if (filter_ < Filter::kLinear && out == in * copies && out->hi < kExactPositions &&
+          (!a_.has(given) || a_.real(given) == static_cast<double>(copies)))
+        return copies;
+    }
+    return 0;
+  }
+
+  Term sum_of_copies(Term x, const Shape& shape, int dim, int64_t copies) const {
+    Term total = a_.constant(x->dtype, 0, shape);
+    for (int64_t copy = 0; copy < copies; ++copy)
+      total = total + slice(x, dim, a_.number(copy), shape[dim], copies);
+    return total;
+  }
+
   // The distance between outputs, in inputs.
   Term step(int dim, Expr in, Expr out, DType dtype) const {
     if (aligns_)
