@@ -75,6 +75,10 @@ class Space {
 
 Exprs spatial(const Exprs& index) { return {index.begin() + 2, index.end()}; }
 
+bool has_taps(const Convolution& own) {
+  return !element_count(own.weight[0].context(), spatial(own.weight)).is(1);
+}
+
 // The order that a window is read in.
 std::vector<Part> window_order(const Convolution& own) {
   const bool has_wide_rows =
@@ -88,14 +92,40 @@ std::vector<int> channels_last(int rank) {
   return order;
 }
 
+// As opposed to a constant or a broadcast.
+bool is_whole(ir::Value x) {
+  if (x->operands.empty()) return x->strides.has_value();
+  return !x->is_plain_view() || element_count(x)->hint <= element_count(x->operands[0])->hint;
+}
+
+// Whether it will take after memory, such as an argument's, whose channels are far apart.
+bool lies_by_planes(ir::Value x) {
+  constexpr int kFarthest = 16;
+  for (int step = 0; step < kFarthest; ++step) {
+    if (x->strides) return !(*x->strides)[1].is(1);
+    const bool keeps_channels = x->prim == ir::Prim::kPointwise || x->prim == ir::Prim::kConcat ||
+                                (x->prim == ir::Prim::kView && x->map.size() == x->shape.size() &&
+                                 x->map[1] == ir::dim_variables(context_of(x), x->shape)[1]);
+    const auto source = std::ranges::find_if(x->operands, is_whole);
+    if (!keeps_channels || source == x->operands.end()) return false;
+    x = *source;
+  }
+  return false;
+}
+
+// Each pixel is read once for each tap, so one transposition beforehand pays.
+Term by_pixels(const Convolution& own, Term x) {
+  if (x->shape[1]->hint < kFewChannels || !has_taps(own) || !lies_by_planes(x)) return x;
+  return ir::copy(x, dense_strides(x->shape, channels_last(x->rank())), false);
+}
+
 Term weights(const Convolution& own, const Space& space, Term weight) {
   const int rank = weight->rank();
   std::vector<int> order = channels_last(rank);
   // A depthwise convolution's vectors run along the groups.
   const bool is_depthwise = own.weight[1].is(1) && own.weight[0].is(own.groups);
   if (is_depthwise) std::rotate(order.begin(), order.begin() + 1, order.end());
-  const bool has_taps = !element_count(context_of(weight), spatial(own.weight)).is(1);
-  if (has_taps && (is_depthwise || window_order(own).back() == kChannel))
+  if (has_taps(own) && (is_depthwise || window_order(own).back() == kChannel))
     weight = ir::copy(weight, dense_strides(weight->shape, order), false);
   Exprs map{space.overall(kFeature), space.index(kChannel)};
   for (int dim = 0; dim < rank - 2; ++dim) map.push_back(space.index(kTap, dim));
@@ -199,22 +229,23 @@ Term add_windows(const Convolution& own, Term features, Term weight) {
 
 Term Convolution::to_features(Term from_image, Term from_weight) const {
   const Space space(*this, features, {kSample, kPixel, kGroup, kFeature}, window_order(*this));
-  return as_pixels(
-      *this, space,
-      space.multiply(windows(*this, space, from_image), weights(*this, space, from_weight)),
-      features, kFeature);
+  return as_pixels(*this, space,
+                   space.multiply(windows(*this, space, by_pixels(*this, from_image)),
+                                  weights(*this, space, from_weight)),
+                   features, kFeature);
 }
 
 Term Convolution::to_image(Term from_features, Term from_weight) const {
   const bool has_stride = std::ranges::count(stride, 1) != std::ssize(stride);
-  return (has_stride ? add_windows : gather_features)(*this, from_features, from_weight);
+  return (has_stride ? add_windows : gather_features)(*this, by_pixels(*this, from_features),
+                                                      from_weight);
 }
 
 Term Convolution::to_weight(Term from_features, Term from_image) const {
   const std::vector<Part> window = window_order(*this);
   const Space space(*this, features, {kGroup, kFeature, window[0], window[1]}, {kSample, kPixel});
-  const Term product = space.multiply(plain_features(*this, space, from_features),
-                                      windows(*this, space, from_image));
+  const Term product = space.multiply(plain_features(*this, space, by_pixels(*this, from_features)),
+                                      windows(*this, space, by_pixels(*this, from_image)));
   const Exprs index = ir::dim_variables(context_of(product), weight);
   const Expr each = weight[0] / groups;
   return view(product, weight,

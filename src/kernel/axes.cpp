@@ -8,6 +8,9 @@ namespace {
 
 using sym::Role;
 
+// A scattered store costs more than a scattered load.
+constexpr double kStoreWeight = 4;
+
 // The distinct expressions that depend on the axes.
 Exprs indices_of(const Kernel& kernel) {
   Exprs found;
@@ -100,9 +103,9 @@ std::vector<Traffic> traffic_of(const Kernel& kernel) {
   std::vector<Traffic> all;
   for (const Instruction& instruction : kernel.body) {
     if (!instruction.is_access()) continue;
-    // A scattered store costs more than a scattered load.
-    Traffic traffic{&instruction, distances(kernel, instruction.expr),
-                    bytes_of(instruction.dtype) * (instruction.code == Code::kStore ? 4.0 : 1.0)};
+    Traffic traffic{
+        &instruction, distances(kernel, instruction.expr),
+        bytes_of(instruction.dtype) * (instruction.code == Code::kStore ? kStoreWeight : 1)};
     for (const Axis& axis : kernel.axes) {
       if (instruction.expr.uses(axis.variable)) {
         traffic.bytes *= static_cast<double>(axis.extent->hint);
@@ -124,7 +127,11 @@ double vote(const std::vector<Traffic>& all, int a, int b) {
 }
 
 void order_axes(Kernel& kernel) {
-  const std::vector<Traffic> traffic = traffic_of(kernel);
+  std::vector<Traffic> traffic = traffic_of(kernel);
+  // A CPU would rather scatter a row's result than gather each of its elements.
+  for (Traffic& each : traffic) {
+    if (each.access->per_row && !kernel.device.is_cuda()) each.bytes /= kStoreWeight;
+  }
   // Without a reduction, reduced axes stand for an order that must be kept. A product's lowering
   // has chosen theirs.
   const bool reduces = kernel.has(Code::kReduce) && !kernel.is_product();

@@ -23,7 +23,15 @@ class PartBuilder {
         part_{std::make_unique<ir::Graph>(joint.shared_context())},
         copies_(joint.size()),
         is_visited_(joint.size()),
-        needs_memory_(joint.size()) {}
+        needs_memory_(joint.size()) {
+    // A copy that is read many times over, as a convolution's weights are, is made for its layout.
+    for (const auto& view : joint.nodes()) {
+      const Node* source = ir::factor_behind(view.get());
+      if (source->prim == Prim::kCopy &&
+          element_count(view.get())->hint > element_count(source)->hint)
+        needs_memory_[source->id] = true;
+    }
+  }
 
   // Adds the nodes of a phase, but for its return. What it takes from an earlier one is computed
   // just before its first use.
