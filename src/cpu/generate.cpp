@@ -26,9 +26,8 @@ constexpr int64_t kElementBlock = 4096;
 constexpr int64_t kTileBlock = 256;
 constexpr int64_t kLongStream = 1 << 16;
 constexpr int kPrefetchBytes = 2048;
-constexpr int64_t kShortColumn = 128;
-constexpr int64_t kLongRow =
-    128;  // pays for several accumulators, which hide an addition's latency
+// From this length, a row pays for several accumulators, and a column for prefetching.
+constexpr int64_t kLongRow = 128;
 
 int vector_axis(const Kernel& kernel) {
   const bool along_rows = kernel::rows_run_along_memory(kernel);
@@ -98,7 +97,7 @@ class Generator {
   // The vectors of a block of short columns, if they all fit in registers; or else 0.
   int64_t column_registers() const {
     if (!uses_vectors() || sweeps_.count() > 1 || accumulations(0).size() != 1 ||
-        kernel_.row_length()->hint > kShortColumn)
+        kernel_.row_length()->hint >= kLongRow)
       return 0;
     for (const int64_t vectors : {6, 4, 3, 2}) {
       if (sym::is_multiple(extent(axis_), vectors * lanes_)) return vectors;
@@ -110,7 +109,7 @@ class Generator {
     if (column_registers() != 0) return column_registers() * lanes_;
     // Wide blocks stream better, but each thread needs some.
     const int64_t rows = kernel_.row_count()->hint;
-    int64_t block = sweeps_.count() > 1 ? 64 : 512;
+    int64_t block = sweeps_.count() > 1 ? 64 : 4096;
     while (block > 2L * lanes_ && rows / block < 2L * target_.processors) block /= 2;
     return block;
   }
@@ -266,15 +265,32 @@ class Generator {
                        true);
   }
 
+  bool is_long_stream(const Instruction& load) const {
+    if (load.code != Code::kLoad || !kernel::dependencies(load).empty()) return false;
+    const Expr step = kernel::stride_along(load.expr, kernel_.axes[axis_].variable);
+    return step && step.is(1) && element_count(load.buffer)->hint >= kLongStream;
+  }
+
   // The processor's own prefetching stops at each page. Weights are the most likely to be far away.
   void prefetch_streams(const Names& names) {
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      const Instruction& load = kernel_.body[id];
-      if (load.code != Code::kLoad || !kernel::dependencies(load).empty()) continue;
-      const Expr step = kernel::stride_along(load.expr, kernel_.axes[axis_].variable);
-      if (step && step.is(1) && element_count(load.buffer)->hint >= kLongStream)
+      if (is_long_stream(kernel_.body[id]))
         out_.line("__builtin_prefetch((const char*)(", vectors_.address(id, names), ") + ",
                   kPrefetchBytes, ");");
+    }
+  }
+
+  // A block of columns reads short runs that are far apart, so it asks for those of a later step.
+  void prefetch_steps(const Names& names, int64_t block) {
+    const kernel::Axis& down = kernel_.axes.back();
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      const Instruction& load = kernel_.body[id];
+      if (!is_long_stream(load) || down.extent->hint < kLongRow) continue;
+      const Expr step = kernel::stride_along(load.expr, down.variable);
+      const int64_t steps = 2 * kPrefetchBytes / (block * bytes_of(load.dtype)) + 1;
+      if (step && step->hint > block)
+        out_.line("__builtin_prefetch(", vectors_.address(id, names), " + (",
+                  out_.index(step * steps), "));");
     }
   }
 
@@ -379,6 +395,7 @@ class Generator {
           const Names outer = names;
           hoist_above_vectors(goals, names);
           each_column([&](Names& inner) {
+            if (sweep == 0 && statements.width() > 1) prefetch_steps(inner, capacity * lanes_);
             sweep_body(statements, sweep, inner, [&](int id, const std::string& value) {
               fold(statements, id, slot(id), slot(id), value);
               return slot(id);
@@ -447,7 +464,9 @@ kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes
 std::string prelude(int lanes, bool has_products) {
   return cat("#define KILN_LANES ", lanes, '\n', preludes::vector, preludes::vector_math,
              preludes::scalar_math, preludes::scalar,
-             has_products ? cat(preludes::product, preludes::attention, preludes::selection) : "");
+             has_products
+                 ? cat(preludes::product, preludes::thin, preludes::attention, preludes::selection)
+                 : "");
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {

@@ -10,6 +10,7 @@ extern const std::string_view vector;
 extern const std::string_view vector_math;
 extern const std::string_view scalar_math;
 extern const std::string_view product;
+extern const std::string_view thin;
 extern const std::string_view attention;
 extern const std::string_view selection;
 extern const std::string_view device;

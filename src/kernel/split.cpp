@@ -29,8 +29,10 @@ int64_t gpu_parts(int64_t processors, int64_t rows, int64_t length, bool along_m
 int64_t cpu_parts(int64_t threads, int64_t rows, int64_t length, bool along_memory) {
   // Long chains of additions lose precision, so even one thread sums in parts.
   const int64_t longest_chain = along_memory ? 1 << 18 : 1 << 12;
-  const int64_t shortest = along_memory ? 1 << 15 : 1 << 9;
-  const int64_t tasks = along_memory ? rows : ceil_div(rows, 64);
+  const int64_t shortest = along_memory ? 1 << 15 : 1 << 7;
+  // Columns that come from memory are read fastest in runs of a page or more.
+  const int64_t tasks =
+      along_memory ? rows : ceil_div(rows, rows * length >= (1 << 19) ? 4096 : 64);
   const int64_t for_threads =
       tasks < threads && rows * length > (1 << 17) ? ceil_div(4 * threads, tasks) : 1;
   return std::max(length > longest_chain ? length * 4 / longest_chain : 1,

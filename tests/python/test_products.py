@@ -68,6 +68,26 @@ def test_random_convolutions(seed):
     )
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_products_with_few_rows(seed):
+    draw = random.Random(seed)
+    batch, few = draw.choice([1, 1, 3]), draw.randint(2, 8)
+    inner, many = draw.choices([32, 37, 64, 131, 1100, 4203], k=2)
+    rows, columns = draw.sample([few, many], 2)
+    operands = laid_out(draw, batch, rows, inner), laid_out(draw, batch, inner, columns)
+    check(lambda x, y, z: torch.baddbmm(z, x, y).relu(), *operands, randn(columns, grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_rows_that_are_few_in_some_calls(dtype):
+    def function(x):
+        return F.linear(x, first.to(x.dtype)) @ second.to(x.dtype)
+
+    first, second = randn(75, 43, dtype=dtype), randn(75, 50, dtype=dtype)
+    given = [(randn(rows, 43, dtype=dtype, grad=True),) for rows in (3, 2, 8, 9, 200, 5)]
+    check(function, *given[0], calls=given[1:], tolerance=max(1e-5, 4 * torch.finfo(dtype).eps))
+
+
 def test_what_follows_a_product_is_in_its_kernel():
     x, weight, bias = randn(37, 600), randn(90, 600) / 20, randn(90)
     check(
@@ -139,6 +159,20 @@ def test_random_attention(seed):
         heads(key_heads * group, queries),
         heads(key_heads, keys),
         heads(key_heads, keys),
+    )
+
+
+@pytest.mark.parametrize(
+    ("queries", "group", "keys", "width"),
+    [(1, 1, 1, 7), (1, 4, 203, 72), (3, 2, 64, 256), (4, 1, 5, 1)],
+)
+def test_attention_with_few_queries(queries, group, keys, width):
+    mask = torch.rand(3, 1, queries, keys) < 0.7
+    mask[0] = False
+    check(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),
+        randn(3, 2 * group, queries, width, grad=True),
+        *(randn(3, 2, keys, width, grad=True) for _ in range(2)),
     )
 
 

@@ -145,17 +145,79 @@ __attribute__((noinline)) static void kiln_attend_block(const kiln_attention* jo
   if (job->result.at) kiln_write_queries(job, &block, sums, job->result, 0, workspace);
 }
 
+// Turns one query's scores into weights that are yet to be divided by their total.
+static inline f32 kiln_weigh_keys(const kiln_attention* job, f32* scores, const f32* mask,
+                                  f32* log_sum) {
+  i64 k = 0;
+  for (; k + KILN_LANES <= job->keys; k += KILN_LANES)
+    store_f32(scores + k,
+              load_f32(scores + k) * job->scale + (mask ? load_f32(mask + k) : splat_f32(0)));
+  for (; k < job->keys; ++k) scores[k] = scores[k] * job->scale + (mask ? mask[k] : 0);
+  store_f32(scores + k, splat_f32(-__builtin_inff()));
+  vf32 peaks = splat_f32(-__builtin_inff()), totals = splat_f32(0);
+  for (k = 0; k < job->keys; k += KILN_LANES) peaks = vmax_f32(load_f32(scores + k), peaks);
+  f32 largest = peaks[0], total = 0;
+  KILN_EACH_LANE(lane) largest = max_f32(largest, peaks[lane]);
+  const vf32 peak = kiln_finite_peak(splat_f32(largest));
+  for (k = 0; k < job->keys; k += KILN_LANES) {
+    const vf32 weight = vexp_f32(load_f32(scores + k) - peak);
+    store_f32(scores + k, weight);
+    totals += weight;
+  }
+  KILN_EACH_LANE(lane) total += totals[lane];
+  total = total == 0 ? 1 : total;
+  if (log_sum) *log_sum = peak[0] + log_f32(total);
+  return total;
+}
+
+// An item is one head, whose few queries would not fill a vector. Scores are held as [query][key].
+__attribute__((noinline)) static void kiln_attend_thinly(const kiln_attention* job, i64 item,
+                                                         f32* workspace) {
+  const kiln_block block = {item / job->heads, item % job->heads};
+  const i64 pitch = (job->keys + 2 * KILN_LANES) & -KILN_LANES;
+  f32 *sums = workspace, *scores = workspace + KILN_ROOM, totals[KILN_FEW];
+  kiln_clear_sums(scores, pitch, job->queries, job->keys);
+  kiln_thin_along_f32(&(kiln_thin){kiln_at_keys(job, job->key, &block).at, job->key.row_step,
+                                   job->keys, kiln_at_queries(job->query, &block), job->queries,
+                                   job->width, scores, pitch});
+  for (i64 q = 0; q < job->queries; ++q) {
+    totals[q] = kiln_weigh_keys(
+        job, scores + q * pitch, job->mask.at ? kiln_row(job->mask, block.batch, block.head, q) : 0,
+        job->log_sum.at ? kiln_row(job->log_sum, block.batch, block.head, q) : 0);
+  }
+  if (!job->result.at) return;
+  kiln_clear_sums(sums, KILN_WIDEST_HEAD, job->queries, job->width);
+  kiln_thin_across_f32(&(kiln_thin){kiln_at_keys(job, job->value, &block).at,
+                                    job->value.row_step,
+                                    job->width,
+                                    {scores, pitch, 1},
+                                    job->queries,
+                                    job->keys,
+                                    sums,
+                                    KILN_WIDEST_HEAD});
+  for (i64 q = 0; q < job->queries; ++q, sums += KILN_WIDEST_HEAD) {
+    f32* row = kiln_row(job->result, block.batch, block.head, q);
+    const f32 share = 1 / totals[q];
+    for (i64 d = 0; d < job->width; ++d) row[d] = sums[d] * share;
+  }
+}
+
+KILN_SPECIALIZED void kiln_attend_heads(const kiln_attention* job, i64 item, f32* workspace) {
+  const int is_thin = job->queries <= KILN_FEW / 2 && !job->is_causal && job->keys <= KILN_ROOM;
+  is_thin ? kiln_attend_thinly(job, item, workspace) : kiln_attend_block(job, item, workspace);
+}
+
 // With one query each, as in decoding, the heads of a group make up a block.
-static inline void kiln_attend(const kiln_attention* job, i64 item, f32* workspace) {
+KILN_SPECIALIZED void kiln_attend(const kiln_attention* job, i64 item, f32* workspace) {
   if (job->queries != 1 || job->is_causal || job->group > KILN_QUERIES)
-    return kiln_attend_block(job, item, workspace);
+    return kiln_attend_heads(job, item, workspace);
   if (item % job->group != 0) return;
   kiln_attention block = *job;
   block.heads /= job->group, block.queries = job->group, block.group = 1;
   kiln_heads* const by_query[] = {&block.query, &block.mask, &block.result, &block.log_sum};
   for (int k = 0; k < 4; ++k)
     by_query[k]->row_step = by_query[k]->head_step, by_query[k]->head_step *= job->group;
-  kiln_attend_block(&block, item / job->group, workspace);
+  kiln_attend_heads(&block, item / job->group, workspace);
 }
 
 // Adds to the gradients of the block's queries, and of its keys and values in the workspace.

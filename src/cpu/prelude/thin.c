@@ -1,0 +1,159 @@
+// The inner loops of products with few rows on one side: see cpu/thin_product.h.
+
+#define KILN_FEW 8
+#define KILN_BYTES_AHEAD 4096
+#define KILN_SPECIALIZED static inline __attribute__((always_inline))
+
+// Adds to sums[t * pitch + row], which need room for whole vectors.
+typedef struct {
+  const void* many;
+  i64 step;  // the one of its two that is not 1
+  i64 rows;
+  kiln_operand few;  // whose depth_step is 1
+  i64 count;
+  i64 depth;
+  f32* sums;
+  i64 pitch;
+} kiln_thin;
+
+typedef enum { kiln_type_f32, kiln_type_bf16, kiln_type_f16 } kiln_type;
+
+KILN_SPECIALIZED i64 kiln_bytes(kiln_type type) { return type == kiln_type_f32 ? 4 : 2; }
+
+KILN_SPECIALIZED vf32 kiln_vector_at(kiln_type type, const void* from) {
+  return type == kiln_type_f32    ? load_f32(from)
+         : type == kiln_type_bf16 ? load_bf16(from)
+                                  : load_f16(from);
+}
+
+KILN_SPECIALIZED f32 kiln_element_at(kiln_type type, const void* from) {
+  if (type == kiln_type_f32) return *(const f32*)from;
+  return type == kiln_type_bf16 ? widen_bf16(*(const u16*)from) : widen_f16(*(const u16*)from);
+}
+
+static inline void kiln_clear_sums(f32* sums, i64 pitch, i64 count, i64 rows) {
+  for (; count > 0; --count, sums += pitch) {
+    for (i64 row = 0; row < rows; row += KILN_LANES) store_f32(sums + row, splat_f32(0));
+  }
+}
+
+typedef KILN_VECTOR(f32, 4) kiln_four;
+
+#define KILN_ADD_PAIRS(a, b) \
+  (KILN_SHUFFLE(a, b, KILN_EVEN_ELEMENTS) + KILN_SHUFFLE(a, b, KILN_ODD_ELEMENTS))
+
+// The sum of each of four vectors' lanes.
+KILN_SPECIALIZED kiln_four kiln_add_lanes(const vf32* x) {
+  const vf32 low = KILN_ADD_PAIRS(x[0], x[1]), high = KILN_ADD_PAIRS(x[2], x[3]);
+  const union {
+    vf32 whole;
+    kiln_four blocks[KILN_LANES / 4];
+  } all = {KILN_ADD_PAIRS(low, high)};
+  kiln_four total = all.blocks[0];
+  KILN_UNROLLED for (int k = 1; k < KILN_LANES / 4; ++k) total += all.blocks[k];
+  return total;
+}
+
+// Dot products of `height` of the many rows with `width` of the few. Past the last, rows repeat.
+KILN_SPECIALIZED void kiln_dot_tile(const kiln_thin* job, kiln_type type, int height, int width,
+                                    i64 row, i64 first, i64 ahead) {
+  const i64 bytes = kiln_bytes(type), whole = job->depth & -KILN_LANES;
+  const char* many[4];
+  const f32* few[4];
+  vf32 tile[8];
+  KILN_UNROLLED for (int r = 0; r < height; ++r) many[r] =
+      (const char*)job->many + kiln_least(row + r, job->rows - 1) * job->step * bytes;
+  KILN_UNROLLED for (int t = 0; t < width; ++t) few[t] =
+      job->few.at + kiln_least(first + t, job->count - 1) * job->few.row_step;
+  KILN_UNROLLED for (int k = 0; k < 8; ++k) tile[k] = splat_f32(0);
+  for (i64 k = 0; k < whole; k += KILN_LANES) {
+    KILN_UNROLLED for (int r = 0; r < height; ++r) {
+      __builtin_prefetch(many[r] + k * bytes + ahead);
+      const vf32 loaded = kiln_vector_at(type, many[r] + k * bytes);
+      KILN_UNROLLED for (int t = 0; t < width; ++t) tile[t * height + r] =
+          kiln_multiply_add(loaded, load_f32(few[t] + k), tile[t * height + r]);
+    }
+  }
+  const kiln_four totals[2] = {kiln_add_lanes(tile), kiln_add_lanes(tile + 4)};
+  KILN_UNROLLED for (int t = 0; t < width; ++t) {
+    if (first + t == job->count) break;
+    f32* sums = job->sums + (first + t) * job->pitch + row;
+    KILN_UNROLLED for (int r = 0; r < height; ++r) sums[r] +=
+        totals[(t * height + r) / 4][(t * height + r) % 4];
+  }
+}
+
+// Each of the many rows runs along memory.
+KILN_SPECIALIZED void kiln_thin_along(const kiln_thin* job, kiln_type type) {
+  const i64 bytes = kiln_bytes(type), row_bytes = job->step * bytes;
+  const i64 ahead = (KILN_BYTES_AHEAD / (4 * job->depth * bytes + 1) + 1) * 4 * row_bytes;
+  for (i64 row = 0; row < job->rows; row += 4) {
+    if (job->count <= 2) {
+      kiln_dot_tile(job, type, 4, 2, row, 0, ahead);
+      continue;
+    }
+    for (i64 half = row; half < row + 4; half += 2) {
+      for (i64 first = 0; first < job->count; first += 4)
+        kiln_dot_tile(job, type, 2, 4, half, first, ahead);
+    }
+  }
+  for (i64 k = job->depth & -KILN_LANES; k < job->depth; ++k) {
+    for (i64 row = 0; row < job->rows; ++row) {
+      const f32 element =
+          kiln_element_at(type, (const char*)job->many + row * row_bytes + k * bytes);
+      for (i64 t = 0; t < job->count; ++t)
+        job->sums[t * job->pitch + row] += element * job->few.at[t * job->few.row_step + k];
+    }
+  }
+}
+
+// Adds `turn` steps from `k` on to every sum.
+KILN_SPECIALIZED void kiln_add_steps(const kiln_thin* given, kiln_type type, int turn, i64 k,
+                                     i64 ahead) {
+  const kiln_thin job = *given;  // A store to the sums cannot change this one.
+  const i64 bytes = kiln_bytes(type), step = job.step * bytes;
+  const char* many = (const char*)job.many + k * step;
+  i64 row = 0;
+  for (; row + KILN_LANES <= job.rows; row += KILN_LANES, many += KILN_LANES * bytes) {
+    vf32 loaded[KILN_TURN];
+    KILN_UNROLLED for (int u = 0; u < turn; ++u) {
+      __builtin_prefetch(many + u * step + ahead);
+      loaded[u] = kiln_vector_at(type, many + u * step);
+    }
+    const f32* few = job.few.at + k;
+    f32* sums = job.sums + row;
+    for (i64 t = 0; t < job.count; ++t, few += job.few.row_step, sums += job.pitch) {
+      vf32 sum = splat_f32(few[0]) * loaded[0];
+      KILN_UNROLLED for (int u = 1; u < turn; ++u) sum =
+          kiln_multiply_add(splat_f32(few[u]), loaded[u], sum);
+      store_f32(sums, load_f32(sums) + sum);
+    }
+  }
+  for (; row < job.rows; ++row, many += bytes) {
+    for (i64 u = 0; u < turn; ++u) {
+      for (i64 t = 0; t < job.count; ++t)
+        job.sums[t * job.pitch + row] +=
+            kiln_element_at(type, many + u * step) * job.few.at[t * job.few.row_step + k + u];
+    }
+  }
+}
+
+// The many rows lie side by side.
+KILN_SPECIALIZED void kiln_thin_across(const kiln_thin* job, kiln_type type) {
+  const i64 bytes = kiln_bytes(type);
+  const i64 ahead = (KILN_BYTES_AHEAD / (job->rows * bytes + 1) + KILN_TURN) * job->step * bytes;
+  i64 k = 0;
+  for (; k + KILN_TURN <= job->depth; k += KILN_TURN)
+    kiln_add_steps(job, type, KILN_TURN, k, ahead);
+  for (; k < job->depth; ++k) kiln_add_steps(job, type, 1, k, ahead);
+}
+
+#define KILN_DEFINE_THIN(way, T)                                                      \
+  __attribute__((noinline)) static void kiln_thin_##way##_##T(const kiln_thin* job) { \
+    kiln_thin_##way(job, kiln_type_##T);                                              \
+  }
+#define KILN_DEFINE_BOTH_WAYS(T) KILN_DEFINE_THIN(along, T) KILN_DEFINE_THIN(across, T)
+
+KILN_DEFINE_BOTH_WAYS(f32)
+KILN_DEFINE_BOTH_WAYS(bf16)
+KILN_DEFINE_BOTH_WAYS(f16)

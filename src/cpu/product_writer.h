@@ -1,0 +1,95 @@
+// What the loops of every product share.
+//
+// An axis that only one operand depends on counts among that operand's rows, a reduced axis is
+// depth, and the others are batches.
+#pragma once
+
+#include <functional>
+
+#include "cpu/blocking.h"
+#include "cpu/statements.h"
+
+namespace kiln::cpu {
+
+// Counted together, outermost first.
+using Axes = std::vector<int>;
+
+// The positions from `begin` to `end`, which are names in C.
+struct Range {
+  const Axes& axes;
+  std::string begin;
+  std::string end;
+};
+
+struct Factor {
+  int value = kernel::kNone;
+  Axes rows;
+  int load = kernel::kNone;  // its only one
+  // Of that load; null unless it reads a plain matrix.
+  Expr row_step;
+  Expr depth_step;
+  Side side{};
+};
+
+// The workspace, in floats.
+inline constexpr int64_t kPanels = 16;  // after a tag that says which item's they are
+inline constexpr int64_t kSums = kPanels + kPanelRoom;
+inline constexpr int64_t kStage = kSums + kSumRoom;
+inline constexpr int64_t kStageRoom = kPiece * (std::max(kDeepest, kWidest) + 16);
+inline constexpr int64_t kStrips = kStage + kStageRoom;
+static_assert((kStrips + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
+
+class ProductWriter {
+ public:
+  ProductWriter(const kernel::Kernel& kernel, const Target& target);
+
+  const kernel::Kernel& kernel() const { return kernel_; }
+  const Target& target() const { return target_; }
+  kernel::SourceWriter& out() { return out_; }
+  const std::array<Factor, 2>& factors() const { return factors_; }
+  const Axes& batch() const { return batch_; }
+  const Axes& depth() const { return depth_; }
+  int lanes() const { return target_.vector_bytes / 4; }
+  Expr extent(const Axes& axes) const;
+  int64_t hint(const Axes& axes) const { return std::max<int64_t>(extent(axes)->hint, 1); }
+
+  // Declares the axes' variables.
+  void locate(const Axes& axes, const std::string& position);
+  // Of its load, in a scope of its own.
+  void take_address(std::string_view target, const Factor& factor, const std::string& row,
+                    const std::string& step);
+  // Computes a rectangle of the factor into `stage`, with vectors along `inner`.
+  void stage(const Factor& factor, const Range& outer, const Range& inner, std::string_view pitch);
+  // Runs the rest of the kernel on a rectangle of sums, with vectors along `inner`.
+  void finish_sums(const Range& outer, const Range& inner, std::string_view sums,
+                   std::string_view pitch);
+
+ private:
+  using Names = Statements::Names;
+  using Inside = std::function<void()>;
+
+  Expr stride(int access, int axis) const;
+  bool runs_along(int access, const Axes& axes) const;
+  Expr even_step(int access, const Axes& axes) const;
+  bool lies_in_panels(const Factor& factor) const;
+  void examine(Factor& factor) const;
+  int64_t distance_in_result(const Factor& factor) const;
+  bool is_plain_copy(const Factor& factor, int axis) const;
+
+  void write(Statements& statements, const std::vector<int>& goals, Names& names,
+             const std::function<bool(int)>& is_ready);
+  void each_run(const Range& range, char name, const Inside& inside);
+  void each_position(const Range& range, const Inside& inside);
+  void along_run(const Axes& axes, const Factor* staged);
+
+  const kernel::Kernel& kernel_;
+  const Target& target_;
+  kernel::Sweeps sweeps_;
+  kernel::SourceWriter out_;
+  int sum_;
+  Axes batch_;
+  Axes depth_;
+  std::array<Factor, 2> factors_;
+};
+
+}  // namespace kiln::cpu
