@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from kiln import _aot, _host, _native, _options, _stats
+from kiln._capture import places
 from kiln._capture.function import RecordedGraph
 from kiln._journal import Journal
 from kiln._private import core, tracing
@@ -62,7 +63,11 @@ class Backend:
     ) -> Callable[..., Any]:
         journal = self._journal or Journal()
         if cause := tracing.failed_guard():
-            journal.note("Dynamo traces a function again", *cause)
+            reason, line = cause
+            is_ours = line.startswith(places.KILN)
+            journal.note(
+                "Dynamo traces a function again", reason, places.current_line() if is_ours else line
+            )
         if cause := tracing.graph_break(module):
             journal.note("Dynamo breaks a graph", *cause)
         compiler = ProgramCompiler(_options.parse(mode, options or {}), self._native, journal)

@@ -197,13 +197,14 @@ def test_only_the_calls_of_that_kind_are_handed_over():
 
 
 @pytest.mark.parametrize(
-    ("dynamic", "programs", "hand_overs"), [(None, 4, 1), (True, 1, 0), (False, 7, 0)]
+    ("dynamic", "programs", "hand_overs"), [(None, 3, 1), (True, 1, 0), (False, 7, 0)]
 )
 def test_dynamic(dynamic, programs, hand_overs):
     compiled, before = kiln.compile(lambda x: x.softmax(0), dynamic=dynamic), kiln.stats()
     for size in [*range(3, 10)] * 2:
         x = randn(size)
         torch.testing.assert_close(compiled(x), x.softmax(0))
+        assert not vars(x)
     counts = Counts.since(before)
     assert (counts.programs, len(counts.hand_overs)) == (programs, hand_overs)
 

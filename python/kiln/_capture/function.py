@@ -44,6 +44,16 @@ class _Family:
 
     latest: Variant | None = None
     state: State | None = None  # of a recording that was refused
+    # Each tensor's sizes, with None for those that have changed; until Dynamo has been told.
+    sizes: list[list[int | None]] = field(default_factory=list)
+
+    def note_sizes(self, tensors: Sequence[torch.Tensor]) -> None:
+        if [len(sizes) for sizes in self.sizes] != [x.dim() for x in tensors]:
+            self.sizes = [list(x.shape) for x in tensors]
+        self.sizes = [
+            [old if old == new else None for old, new in zip(sizes, x.shape, strict=True)]
+            for sizes, x in zip(self.sizes, tensors, strict=True)
+        ]
 
 
 class CompiledFunction(rules.Wrapper):
@@ -64,9 +74,7 @@ class CompiledFunction(rules.Wrapper):
         self._compiler = compiler
         self._make_substitute = substitute
         self._substitute: Callable[..., Any] | None = None
-        self._most_shapes = (
-            _MOST_STATIC_SHAPES if is_static or is_guarded_by_caller else _MOST_SHAPES
-        )
+        self._is_static = is_static or is_guarded_by_caller
         self._variants: dict[bytes, list[Variant]] = {}
         self._families: dict[Any, _Family] = {}
         # Attributes that no code names, and whose change was seen to make no difference.
@@ -129,11 +137,18 @@ class CompiledFunction(rules.Wrapper):
             )
         kind = (arguments.family, settings.kind_of_call())
         family = self._families.get(kind) or _Family()
-        if family.is_handed_over and self._substitute:
+        if family.is_handed_over and self._substitute and not family.sizes:
             return self._substitute(*args, **kwargs)
         given = [x for x in arguments.objects if isinstance(x, torch.Tensor)]
+        is_plain = not arguments.has_unusual_tensor and all(
+            type(x) in _host.TENSOR_TYPES for x in given
+        )
+        if not self._is_static:
+            family.note_sizes(given if is_plain else [])
         complaint: Complaint | None
-        if arguments.has_unusual_tensor or any(type(x) not in _host.TENSOR_TYPES for x in given):
+        if family.is_handed_over:
+            complaint = None
+        elif not is_plain:
             complaint = self._complain(
                 "an argument is not a plain tensor on a CPU or an NVIDIA GPU"
             )
@@ -142,7 +157,12 @@ class CompiledFunction(rules.Wrapper):
         else:
             complaint = self._objection(arguments, self._families.setdefault(kind, family), given)
         if complaint:
-            return self._hand_over(complaint, family, args)(*args, **kwargs)
+            self._hand_over(complaint, family, args)
+        if family.is_handed_over and self._substitute:
+            # Dynamo would otherwise spend a whole trace on finding out which sizes change.
+            sizes, family.sizes = family.sizes, []
+            with eager.as_dynamic(zip(given, sizes, strict=False)):
+                return self._substitute(*args, **kwargs)
         is_awaited = any(len(variant.recordings) >= _MOST_AWAITING_BACKWARD for variant in waiting)
         if is_awaited or settings.is_capturing() or not self._recording.acquire(blocking=False):
             return self._run_eagerly(args, kwargs)
@@ -166,9 +186,8 @@ class CompiledFunction(rules.Wrapper):
             return self._complain("it is called under saved-tensor hooks, as by checkpointing")
         replays = sum(v.hits for key in family.keys for v in self._variants.get(key, ()))
         recurring = min(replays // _REPLAYS_PER_SHAPE + 1, _MOST_RECURRING_SHAPES)
-        if arguments.key not in family.keys and len(family.keys) >= max(
-            self._most_shapes, recurring
-        ):
+        most_shapes = _MOST_STATIC_SHAPES if self._is_static else max(_MOST_SHAPES, recurring)
+        if arguments.key not in family.keys and len(family.keys) >= most_shapes:
             return self._complain("its arguments' sizes or numbers keep changing")
         is_idle = family.latest is not None and not family.latest.hits
         if (family.unused >= _MOST_UNUSED and is_idle and arguments.key in family.keys) or (

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -143,6 +143,28 @@ DYNAMOS_NOTES = frozenset(("_dynamo_static_input_type",))
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:
     marks = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
     return any(vars(tensor).get(mark) for mark in marks)
+
+
+@contextlib.contextmanager
+def as_dynamic(tensors: Iterable[tuple[torch.Tensor, Sequence[int | None]]]) -> Iterator[None]:
+    """Has Dynamo try a symbol for each size that is None, by the mark that it does not guard."""
+    marked = []
+    for tensor, sizes in tensors:
+        if None in sizes and not any(name.startswith("_dynamo_") for name in vars(tensor)):
+            vars(tensor)[_unguarded_mark()] = {k for k, size in enumerate(sizes) if size is None}
+            marked.append(tensor)
+    try:
+        yield
+    finally:
+        for tensor in marked:
+            vars(tensor).pop(_unguarded_mark(), None)
+
+
+def _unguarded_mark() -> str:
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    is_new = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
+    return "_dynamo_propagated_dynamic_indices" if is_new else "_dynamo_weak_dynamic_indices"
 
 
 def version_of(tensor: torch.Tensor) -> int:
