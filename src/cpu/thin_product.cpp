@@ -16,9 +16,9 @@ constexpr int64_t kPitch = kChunk + 16;
 constexpr int64_t kDeepestChunk = 4096;
 static_assert(kFew * (kDeepestChunk + 16) <= kStageRoom && kChunk * kRowUnit <= kStageRoom);
 
-// Whether it is a plain matrix in memory, of float32 or of narrower floats.
+// Whether it is in panels, or a plain matrix of float32 or of narrower floats.
 bool can_stream(const ProductWriter& writer, const Factor& factor) {
-  if (!factor.row_step) return false;
+  if (!factor.row_step) return factor.side.is_in_panels;
   const kernel::Instruction& value = writer.kernel().body[factor.value];
   const bool is_widened = value.code == Code::kApply && value.op == ir::Op::kCast &&
                           value.arguments[0] == factor.load &&
@@ -36,6 +36,7 @@ size_t short_side(const ProductWriter& writer) {
 
 // Where rows lie side by side, a wide item makes long runs.
 int64_t rows_in_an_item(const ProductWriter& writer, const Factor& many) {
+  if (!many.row_step) return std::max(kRowUnit, writer.target().panel_width());
   if (many.depth_step.is(1)) return kRowUnit;
   const int64_t share = many.side.rows * writer.hint(writer.batch()) / writer.target().processors;
   const int64_t items = share / kChunk + 1;
@@ -60,12 +61,21 @@ void multiply_chunk(ProductWriter& writer, const Factor& few, const Factor& many
   out.block(cat("for (i64 k = 0; k < depth; k += ", kDeepestChunk, ')'), [&] {
     out.line("const i64 k_end = KILN_MIN(k + ", kDeepestChunk, ", depth);");
     fetch_few(writer, few);
+    const auto stream = [&](std::string_view way, const std::string& step, const std::string& row,
+                            const std::string& rows) {
+      out.line("kiln_thin job = {0, ", step, ", ", rows, ", few, count, k_end - k, sums + (", row,
+               " - row_begin), ", kPitch, "};");
+      writer.take_address("job.many", many, row, "k");
+      out.line("kiln_thin_", way, '_', writer.kernel().body[many.load].dtype, "(&job);");
+    };
+    if (!many.row_step) {
+      return out.block("for (i64 row = row_begin; row < row_end; row += KILN_PANEL)",
+                       [&] { stream("across", "KILN_PANEL", "row", "KILN_PANEL"); });
+    }
     const bool along_depth = many.depth_step.is(1);
-    out.line("kiln_thin job = {0, ", out.index(along_depth ? many.row_step : many.depth_step),
-             ", row_end - row_begin, few, count, k_end - k, sums, ", kPitch, "};");
-    writer.take_address("job.many", many, "row_begin", "k");
-    out.line(along_depth ? "kiln_thin_along_" : "kiln_thin_across_",
-             writer.kernel().body[many.load].dtype, "(&job);");
+    stream(along_depth ? "along" : "across",
+           out.index(along_depth ? many.row_step : many.depth_step), "row_begin",
+           "row_end - row_begin");
   });
   const Range short_rows{few.rows, "0", "count"};
   const Range long_rows{many.rows, "row_begin", "row_end"};

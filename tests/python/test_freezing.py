@@ -86,3 +86,14 @@ def test_weights_that_are_packed_ahead(layer, shape):
         torch.testing.assert_close(compiled(x), expected, rtol=1e-4, atol=1e-4)
     counts = Counts.since(before)
     assert (counts.compiled_runs, counts.eager_runs) == (1, 0)
+
+
+@torch.no_grad()
+def test_packed_weights_serve_any_batch(tmp_path):
+    model, path = nn.Sequential(nn.Linear(4203, 128), nn.Linear(128, 1088)), tmp_path / "model.kiln"
+    sizes = [{0: torch.export.Dim("batch")}]
+    assert not kiln.export(model, (randn(3, 4203),), path=path, dynamic_shapes=sizes).needs_libtorch
+    loaded = kiln.load(path)
+    for batch in (1, 8, 9, 70):
+        x = randn(batch, 4203)
+        torch.testing.assert_close(loaded(x), model(x), rtol=1e-4, atol=1e-4)

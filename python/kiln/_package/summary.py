@@ -1,6 +1,7 @@
 """Opens a package, and says what it holds."""
 
 import os
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,12 +43,13 @@ class Summary:
 
     def __str__(self) -> str:
         host = f"needs the libtorch host, for {', '.join(self.libtorch_ops)}"
+        buffers = ", ".join(self.mutable_buffers)
         return "\n".join(
             (
                 f"{self.path}: {self.file_bytes:,} bytes, for {' and '.join(self.targets)}",
                 *(f"input {name}: {text}" for name, text in self.inputs.items()),
                 *(f"output {name}: {text}" for name, text in self.outputs.items()),
-                *(f"mutable buffer {name}" for name in self.mutable_buffers),
+                *textwrap.wrap(f"mutable buffers: {buffers}" if buffers else "", 100),
                 f"kernel steps: {self.kernel_steps}",
                 host if self.needs_libtorch else "runs on libkiln_runtime alone",
             )
