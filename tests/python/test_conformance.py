@@ -73,8 +73,9 @@ class Batch:
         tensors = []
         for k in self.places:
             x = self.leaves[k]
-            if widened and x.is_floating_point():
-                tensors.append(x.detach().double().requires_grad_(x.requires_grad))
+            if widened and (x.is_floating_point() or x.is_complex()):
+                wide = torch.promote_types(x.dtype, torch.float64)
+                tensors.append(x.detach().to(wide).requires_grad_(x.requires_grad))
             else:
                 tensors.append(duplicate(x, x.device) if x.layout == torch.strided else x)
         torch.manual_seed(0)
@@ -122,12 +123,12 @@ def compare(ours, eagers, referee):
     except AssertionError:
         if not (
             is_dense
-            and eagers.is_floating_point()
+            and (eagers.is_floating_point() or eagers.is_complex())
             and (ours.dtype, ours.shape) == (eagers.dtype, eagers.shape)
         ):
             raise
         # Sums may be reordered and kept wider, so float64 is the referee.
-        truth = referee().double()
+        truth = referee().to(torch.promote_types(eagers.dtype, torch.float64))
         finite = truth.isfinite() & eagers.isfinite()
         agrees = [(ours == other) | (ours.isnan() & other.isnan()) for other in (eagers, truth)]
         error, eagers_error = ((x - truth).where(finite, 0).abs().max() for x in (ours, eagers))

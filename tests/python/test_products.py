@@ -171,8 +171,8 @@ def test_attention_with_few_queries(queries, group, keys, width):
     mask[0] = False
     check(
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True),
-        randn(3, 2 * group, queries, width, grad=True),
-        *(randn(3, 2, keys, width, grad=True) for _ in range(2)),
+        randn(3, 2 * group, queries, width),
+        *(randn(3, 2, keys, width) for _ in range(2)),
     )
 
 

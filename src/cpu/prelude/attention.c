@@ -146,8 +146,7 @@ __attribute__((noinline)) static void kiln_attend_block(const kiln_attention* jo
 }
 
 // Turns one query's scores into weights that are yet to be divided by their total.
-static inline f32 kiln_weigh_keys(const kiln_attention* job, f32* scores, const f32* mask,
-                                  f32* log_sum) {
+static inline f32 kiln_weigh_keys(const kiln_attention* job, f32* scores, const f32* mask) {
   i64 k = 0;
   for (; k + KILN_LANES <= job->keys; k += KILN_LANES)
     store_f32(scores + k,
@@ -165,9 +164,7 @@ static inline f32 kiln_weigh_keys(const kiln_attention* job, f32* scores, const 
     totals += weight;
   }
   KILN_EACH_LANE(lane) total += totals[lane];
-  total = total == 0 ? 1 : total;
-  if (log_sum) *log_sum = peak[0] + log_f32(total);
-  return total;
+  return total == 0 ? 1 : total;
 }
 
 // An item is one head, whose few queries would not fill a vector. Scores are held as [query][key].
@@ -181,11 +178,9 @@ __attribute__((noinline)) static void kiln_attend_thinly(const kiln_attention* j
                                    job->keys, kiln_at_queries(job->query, &block), job->queries,
                                    job->width, scores, pitch});
   for (i64 q = 0; q < job->queries; ++q) {
-    totals[q] = kiln_weigh_keys(
-        job, scores + q * pitch, job->mask.at ? kiln_row(job->mask, block.batch, block.head, q) : 0,
-        job->log_sum.at ? kiln_row(job->log_sum, block.batch, block.head, q) : 0);
+    totals[q] = kiln_weigh_keys(job, scores + q * pitch,
+                                job->mask.at ? kiln_row(job->mask, block.batch, block.head, q) : 0);
   }
-  if (!job->result.at) return;
   kiln_clear_sums(sums, KILN_WIDEST_HEAD, job->queries, job->width);
   kiln_thin_across_f32(&(kiln_thin){kiln_at_keys(job, job->value, &block).at,
                                     job->value.row_step,
@@ -202,8 +197,10 @@ __attribute__((noinline)) static void kiln_attend_thinly(const kiln_attention* j
   }
 }
 
+// A backward makes the scores again in tiles, and they must round as they did for `log_sum`.
 KILN_SPECIALIZED void kiln_attend_heads(const kiln_attention* job, i64 item, f32* workspace) {
-  const int is_thin = job->queries <= KILN_FEW / 2 && !job->is_causal && job->keys <= KILN_ROOM;
+  const int is_thin = job->queries <= KILN_FEW / 2 && !job->is_causal && job->keys <= KILN_ROOM &&
+                      job->result.at && !job->log_sum.at;
   is_thin ? kiln_attend_thinly(job, item, workspace) : kiln_attend_block(job, item, workspace);
 }
 
