@@ -35,6 +35,8 @@ def describe_machine(device: str, dtype: torch.dtype) -> str:
     hardware = proc_field("/proc/cpuinfo", "model name") or platform.machine()
     if device == "cuda":
         hardware = f"{torch.cuda.get_device_name()} on {hardware}"
+    else:
+        hardware += f" with {torch.backends.cpu.get_cpu_capability()}"
     dtype_name = str(dtype).removeprefix("torch.")
     threads = torch.get_num_threads()
     return f"{hardware}, {threads} threads, {dtype_name}, PyTorch {torch.__version__}"

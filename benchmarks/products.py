@@ -30,6 +30,7 @@ PRODUCTS = [
 # Each product gets a new weight, so that these come from memory, as a model's do.
 WEIGHT_BYTES = 128 << 20
 ROUNDS = 15
+DECODING_BATCHES = (1, 4, 8)
 
 
 def load_ceilings() -> ctypes.CDLL:
@@ -81,14 +82,16 @@ def main() -> None:
     work = workloads.build("llama_decode", "cpu")
     size = sum(parameter.nbytes for parameter in work.model.parameters())
     memory = torch.ones(size // 4)
-    ours, ceiling = median_seconds(
-        functools.partial(kiln.compile(work.forward), *work.inputs),
-        lambda: ceilings.read_all(ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(size)),
-    )
-    print(
-        f"\n`llama_decode` reads its weights at {size / ours / 1e9:.1f} GB/s, which is "
-        f"{ceiling / ours:.0%} of a plain loop's {size / ceiling / 1e9:.1f}."
-    )
+    print("\n| `llama_decode` | PyTorch GB/s | Kiln GB/s | Plain loop GB/s | Of that |")
+    print("|---|---:|---:|---:|---:|")
+    for batch in DECODING_BATCHES:
+        tokens = work.inputs[0].repeat(batch, 1)
+        times = median_seconds(
+            *(functools.partial(f, tokens) for f in (work.forward, kiln.compile(work.forward))),
+            lambda: ceilings.read_all(ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(size)),
+        )
+        cells = [*(f"{size / taken / 1e9:.1f}" for taken in times), f"{times[2] / times[1]:.0%}"]
+        print(f"| Batch of {batch} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
