@@ -137,12 +137,32 @@ def compare(ours, eagers, referee):
             raise
 
 
-def runs_eagerly(op, sample):
+def nans_from_poisoned_memory(op, sample):
+    """Where eager's results are NaN, if new memory holds NaN."""
+    batch = Batch(op, [sample])
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.no_grad():
+            results = batch.observe(batch.function())
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return [bool(x.isnan().any()) for x in results if isinstance(x, torch.Tensor)]
+
+
+def reads_unwritten_memory(op, sample):
+    """As native_batch_norm does, into `out`, for an input that is not contiguous."""
+    functional = ENTRIES[op.full_name]
+    return op is not functional and sum(nans_from_poisoned_memory(op, sample)) > sum(
+        nans_from_poisoned_memory(functional, sample)
+    )
+
+
+def eager_has_an_answer(op, sample):
     batch = Batch(op, [sample])
     try:
         if all(batch.leaves[k].numel() <= LARGEST_SAMPLE for k in batch.places):
             batch.observe(batch.function())
-            return True
+            return not reads_unwritten_memory(op, sample)
     except Exception:
         return False
     return False
@@ -158,7 +178,7 @@ def choose_samples(op, device, dtype, seed, count):
     # What as_strided and its like read depends on the layout.
     keeps_layout = "strided" in op.name or "sparse" in op.name
     varied = (s.noncontiguous() if k % 2 and not keeps_layout else s for k, s in enumerate(samples))
-    return list(itertools.islice((s for s in varied if runs_eagerly(op, s)), count))
+    return list(itertools.islice((s for s in varied if eager_has_an_answer(op, s)), count))
 
 
 def with_mutating_variants(op):
