@@ -31,6 +31,11 @@ def real_machine(request):
     return available(request.param)
 
 
+@pytest.fixture(params=["emulator", "cuda"])
+def any_gpu(request):
+    return available(request.param)
+
+
 @pytest.fixture
 def gpu():
     return available("cuda")

@@ -22,7 +22,11 @@ LIBRARY_OP = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 )
 
-_emulator = _native.Compiler(toolchain.build, _stats.compiler)
+# With few multiprocessors, small tensors get the launch shapes that large ones get on a real GPU.
+_EMULATORS = {
+    "emulator": _native.Compiler(toolchain.build, _stats.compiler, 4),
+    "wide emulator": _native.Compiler(toolchain.build, _stats.compiler, 132),
+}
 
 
 @dataclass
@@ -86,6 +90,16 @@ def randn(*shape, dtype=torch.float32, grad=False):
     return torch.randn(shape).to(dtype).requires_grad_(grad)
 
 
+def laid_out(draw, *shape, dtype=torch.float32):
+    """In any order of dimensions, and perhaps as part of something larger."""
+    order = draw.sample(range(len(shape)), len(shape))
+    step, margin = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
+    whole = randn(
+        *(shape[dim] for dim in order[:-1]), shape[order[-1]] * step + margin, dtype=dtype
+    )
+    return whole[..., margin::step].permute([order.index(dim) for dim in range(len(shape))])
+
+
 def duplicate(value, device):
     """A copy with the same strides and offset."""
     if not isinstance(value, torch.Tensor):
@@ -129,8 +143,8 @@ class Machine:
     def __init__(self, name):
         self.name = name
         self.device = "cuda" if name == "cuda" else "cpu"
-        self.compiler = _emulator if name == "emulator" else _stats.compiler
-        self.backend = Backend(_emulator) if name == "emulator" else "kiln"
+        self.compiler = _EMULATORS.get(name, _stats.compiler)
+        self.backend = Backend(self.compiler) if name in _EMULATORS else "kiln"
         # It sends even a static graph through AOTAutograd, and so compiles its first call.
         self.tracing_backend = Backend(self.compiler, records=False)
 

@@ -40,7 +40,7 @@ def compile_graph(
     start = time.perf_counter()
     _strides.correct_strides(module)
     boundary = boundary or Boundary()
-    graph = GraphImporter(module, boundary, compiler.importer(makes_draws))
+    graph = GraphImporter(module, boundary, compiler.importer(makes_draws, boundary.is_inference))
     seconds = time.perf_counter() - start
     graph.compile_subgraphs(functools.partial(compile_graph, compiler, makes_draws=makes_draws))
     compiled = CompiledGraph(

@@ -29,7 +29,10 @@ class Importer:
         default_float: int,
         deterministic: bool,
         allows_tf32: bool,
+        convolves_in_tf32: bool,
         emulates_gpu: bool,
+        has_tensor_cores: bool,
+        is_inference: bool,
         is_for_package: bool,
         resident_threads: dict[int, int],
         lowered_sites: int,
@@ -81,7 +84,10 @@ class Compiler:
     def __init__(self) -> None: ...
     @overload
     def __init__(
-        self, emulator: Callable[[str, list[tuple[str, int]]], bytes], beside: Compiler
+        self,
+        emulator: Callable[[str, list[tuple[str, int]]], bytes],
+        beside: Compiler,
+        multiprocessors: int = 4,
     ) -> None: ...
     @property
     def emulates_gpu(self) -> bool: ...

@@ -43,14 +43,17 @@ def freeze(
     return graph, _native.freeze(graph, part is not None, cpu_level)
 
 
+def _gpus() -> list[Any]:
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        return []
+    return [torch.cuda.get_device_properties(k) for k in range(torch.cuda.device_count())]
+
+
 def _resident_threads() -> dict[int, int]:
     """By CUDA index. Eager's dropout lays out its random numbers by this."""
-    if not torch.cuda.is_initialized() or torch.version.cuda is None:
-        return {}
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-        for k, gpu in enumerate(gpus)
+        for k, gpu in enumerate(_gpus())
     }
 
 
@@ -59,16 +62,22 @@ class ProgramCompiler:
     options: Options
     native: _native.Compiler = _stats.compiler
     journal: Journal = dataclasses.field(default_factory=Journal)
+    is_for_package: bool = False
+    gpu_architecture: int = 0  # that a package is for
 
-    def importer(self, makes_draws: bool = True, is_for_package: bool = False) -> Importer:
+    def importer(self, makes_draws: bool = True, is_inference: bool = False) -> Importer:
         number, lowered_sites = self.journal.next_importer()
+        majors = [gpu.major for gpu in _gpus()] + [self.gpu_architecture // 10 or 9]
         importer = Importer(
             default_float=_host.DTYPES.index(torch.get_default_dtype()),
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
+            convolves_in_tf32=core.convolves_in_tf32(),
             emulates_gpu=self.native.emulates_gpu,
-            is_for_package=is_for_package,
-            resident_threads=_resident_threads() if makes_draws else {},
+            has_tensor_cores=min(majors) >= 8,
+            is_inference=is_inference or self.is_for_package,
+            is_for_package=self.is_for_package,
+            resident_threads=_resident_threads() if makes_draws and not self.is_for_package else {},
             lowered_sites=lowered_sites,
         )
         importer.origins = Origins(number, importer.sites)

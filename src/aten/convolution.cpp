@@ -19,7 +19,7 @@ class Space {
  public:
   Space(const Convolution& own, const Shape& pixels, std::vector<Part> kept,
         const std::vector<Part>& summed)
-      : context_(own.image[0].context()) {
+      : context_(own.image[0].context()), allows_tf32_(own.allows_tf32) {
     const size_t kept_count = kept.size();
     kept.insert(kept.end(), summed.begin(), summed.end());
     const std::array<Shape, 6> sizes{{{own.image[0]},
@@ -54,7 +54,9 @@ class Space {
     return view(x, std::move(shape), std::move(map), conditions);
   }
 
-  Term multiply(Term left, Term right) const { return ir::product(left, right, summed_); }
+  Term multiply(Term left, Term right) const {
+    return ir::product(left, right, summed_, allows_tf32_);
+  }
 
   // The map into a product that has these indices for its parts, and zero for the others.
   Exprs place(std::initializer_list<std::pair<Part, Exprs>> indices) const {
@@ -68,6 +70,7 @@ class Space {
   size_t first(Part part) const { return std::ranges::find(parts_, part) - parts_.begin(); }
 
   sym::Context& context_;
+  bool allows_tf32_;
   Shape shape_;
   std::vector<Part> parts_;
   std::vector<int> summed_;

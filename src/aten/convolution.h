@@ -14,6 +14,7 @@ struct Convolution {
   std::vector<int64_t> padding;
   std::vector<int64_t> dilation;
   int64_t groups;
+  bool allows_tf32 = false;
 
   // Each from the other two, in float32. The last two are the gradients of the first.
   Term to_features(Term from_image, Term from_weight) const;

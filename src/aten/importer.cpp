@@ -134,7 +134,7 @@ std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
       throw Unsupported{"Kiln has no kernels for an operand's type or device"};
     }
   });
-  for (const auto& type : results) {
+  for (const auto& type : std::span(results).first(lowering.is_partial ? 1 : results.size())) {
     if (!type) continue;
     if (type->dtype == DType::kOpaque)
       throw Unsupported{"Kiln has no kernels for the result's type or device"};
@@ -144,9 +144,11 @@ std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
   }
   Args args(*this, call, results);
   const Results values = lowering.build(args);
-  KILN_CHECK(values.size() == results.size(), call.name, " was lowered to ", values.size(),
-             " results");
-  std::vector<int> handles(values.size(), -1);
+  const bool leaves_some = lowering.is_partial && values.size() < results.size();
+  KILN_CHECK(leaves_some || values.size() == results.size(), call.name, " was lowered to ",
+             values.size(), " results");
+  std::vector<int> handles =
+      leaves_some ? fall_back(call, results, false) : std::vector<int>(values.size(), -1);
   for (size_t k = 0; k < values.size(); ++k) {
     const auto& type = results[k];
     if (!type || values[k] == nullptr) continue;

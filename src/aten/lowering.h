@@ -95,6 +95,8 @@ struct Results : std::vector<Term> {
 struct Lowering {
   std::function<Results(const Args&)> build;
   bool is_view = false;  // its results share the storage of argument 0
+  // It may give only the first results. PyTorch then makes the rest, if anything reads them.
+  bool is_partial = false;
 };
 
 // `names` are separated by spaces, and leave out "aten." and ".default".
@@ -102,6 +104,7 @@ class Registry {
  public:
   void add(std::string_view names, const std::function<Results(const Args&)>& build);
   void add_view(std::string_view names, const std::function<Results(const Args&)>& build);
+  void add_partial(std::string_view names, const std::function<Results(const Args&)>& build);
   // Ops that go to PyTorch, neither keep nor return an operand, and never wait for a GPU.
   // See Call for `live_results`.
   void add_library(std::string_view names, int live_results = Call::kAllResults);

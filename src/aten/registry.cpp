@@ -34,6 +34,11 @@ void Registry::add_view(std::string_view names, const std::function<Results(cons
   insert(names, {build, true});
 }
 
+void Registry::add_partial(std::string_view names,
+                           const std::function<Results(const Args&)>& build) {
+  insert(names, {.build = build, .is_partial = true});
+}
+
 void Registry::add_library(std::string_view names, int live_results) {
   for (std::string& name : full_names(names)) libraries_.emplace(std::move(name), live_results);
 }

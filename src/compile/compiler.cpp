@@ -5,11 +5,10 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "compile/generation.h"
 #include "compile/reproducer.h"
 #include "compile/toolchain.h"
-#include "cpu/attention.h"
 #include "cpu/generate.h"
-#include "cpu/selection.h"
 #include "cuda/generate.h"
 #include "ir/kernel_calls.h"
 #include "passes/passes.h"
@@ -17,8 +16,6 @@
 
 namespace kiln {
 namespace {
-
-constexpr Target kEmulatedGpu{.is_gpu = true, .processors = 4, .architecture = 90};
 
 std::string build_natively(const Unit& unit) {
   return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
@@ -42,14 +39,15 @@ class Compiler::Job {
       : compiler_(compiler),
         graph_(graph),
         options_(options),
-        disk_(compiler.emulates_gpu_ ? "" : options.cache_folder, options.cache_bytes) {
+        disk_(compiler.emulates_gpu() ? "" : options.cache_folder, options.cache_bytes) {
     for (const auto& node : graph.nodes()) {
       if (!targets_.contains(node->device)) {
         targets_[node->device] =
-            compiler.emulates_gpu_ ? kEmulatedGpu
-                                   : detect_target(node->device, options.cpu_threads,
-                                                   node->device.is_cuda() ? options.gpu_architecture
-                                                                          : options.cpu_level);
+            compiler.emulates_gpu()
+                ? compiler.emulated_
+                : detect_target(
+                      node->device, options.cpu_threads,
+                      node->device.is_cuda() ? options.gpu_architecture : options.cpu_level);
       }
       // A program that leaves a device to PyTorch needs no compiler for it.
       const bool is_computed = node->call ? ir::becomes_kernel(*node->call) : !node->is_external();
@@ -93,7 +91,7 @@ class Compiler::Job {
     dump("fuse.txt", [&] { return print(schedule); });
     finished("fuse");
 
-    for (size_t step = 0; step < schedule.steps.size(); ++step) generate(schedule, step);
+    for (size_t step = 0; step < schedule.steps.size();) step += generate(schedule, step);
     const size_t kernel_count = kernels_.size();
     for (const auto& [device, toolchain] : toolchains_) {
       if (targets_.at(device).is_gpu && schedule.steps.size() > 1) request(cuda::copier(), device);
@@ -115,38 +113,33 @@ class Compiler::Job {
     finished("plan");
   }
 
-  void generate(const kernel::Schedule& schedule, size_t step) {
-    const std::vector<ir::Origin> origins = plan::origins_of(schedule, step);
-    result_.notes.steps.push_back(plan::take_note(schedule, step, origins));
-    const auto* kernel = std::get_if<kernel::Kernel>(&schedule.steps[step]);
-    const ir::Node& first = *schedule.values[step][0];
-    if (kernel == nullptr && !ir::becomes_kernel(*first.call)) return;
-    const Device device = kernel != nullptr ? kernel->device : Device();
-    const Target& target = targets_.at(device);
-    kernel::Source source;
-    if (kernel != nullptr) {
-      source = (target.is_gpu ? cuda::generate : cpu::generate)(*kernel, target);
-    } else {
-      const bool selects = first.call->name == ir::kSelect;
-      source = (selects ? cpu::generate_selection : cpu::generate_attention)(first, target);
-    }
+  // Returns how many steps it has dealt with.
+  size_t generate(const kernel::Schedule& schedule, size_t first) {
+    auto [source, device, steps] = generate_step(schedule, first, targets_);
+    const std::vector<ir::Origin> origins = plan::origins_of(schedule, first, steps);
+    result_.notes.steps.push_back(plan::take_note(schedule, first, steps, origins));
+    if (!source) return steps;
     // Equal kernels get one name, so that they compile once.
-    source.kind +=
-        name_endings_.try_emplace(source.definition, plan::name_after(origins)).first->second;
-    request(std::move(source), device);
+    source->kind +=
+        name_endings_.try_emplace(source->definition, plan::name_after(origins)).first->second;
+    request(std::move(*source), device, steps);
+    return steps;
   }
 
-  void request(kernel::Source made, Device device) {
+  void request(kernel::Source made, Device device, size_t steps = 0) {
     const kernel::Source& source = sources_.emplace_back(std::move(made));
+    const Target& target = targets_.at(device);
     const auto or_zero = [&](Expr e) { return e ? e : graph_.context().constant(0); };
-    requests_.push_back({&source, targets_.at(device), toolchains_.at(device)});
+    requests_.push_back({&source, target, toolchains_.at(device)});
     kernels_.push_back({{.device = device,
                          .threads = source.width,
                          .work = or_zero(source.work),
                          .cost = or_zero(source.cost),
                          .sizes = source.sizes,
-                         .checks = source.checks},
-                        source.buffers});
+                         .checks = source.checks,
+                         .starts_early = source.waits && target.can_start_early()},
+                        source.buffers,
+                        steps});
   }
 
   void build_kernels() {
@@ -240,11 +233,12 @@ class Compiler::Job {
 };
 
 Compiler::Compiler() : kernels_(build_natively) {}
-Compiler::Compiler(KernelStore::Toolchain emulator)
-    : kernels_(std::move(emulator)), emulates_gpu_(true) {}
+Compiler::Compiler(KernelStore::Toolchain emulator, int multiprocessors)
+    : kernels_(std::move(emulator)),
+      emulated_{.is_gpu = true, .processors = multiprocessors, .architecture = 90} {}
 
 std::string Compiler::identify_toolchain(const Target& target) {
-  if (emulates_gpu_) return "emulator";
+  if (emulates_gpu()) return "emulator";
   if (target.is_gpu) return digest(cat(build_id(), identify_nvrtc()));
   const std::scoped_lock lock(mutex_);
   std::string& identity = c_compilers_[c_compiler_command()];

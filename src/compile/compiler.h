@@ -37,9 +37,9 @@ class Compiler {
   Compiler();
   // Generates CUDA for CPU tensors too, and has `emulator` make it into CPU kernels whose work
   // items are blocks. This tests the GPU's code without a GPU.
-  explicit Compiler(KernelStore::Toolchain emulator);
+  explicit Compiler(KernelStore::Toolchain emulator, int multiprocessors = 4);
 
-  bool emulates_gpu() const { return emulates_gpu_; }
+  bool emulates_gpu() const { return emulated_.is_gpu; }
   // A failure inside Kiln writes a reproducer, and its message says where.
   Compilation compile(ir::Graph& graph, const CompileOptions& options);
   // Compiles what a reproducer holds.
@@ -54,7 +54,7 @@ class Compiler {
   std::mutex mutex_;
   std::map<std::string, std::string> c_compilers_;  // identities, by command
   KernelStore kernels_;
-  bool emulates_gpu_ = false;
+  Target emulated_;
 };
 
 }  // namespace kiln

@@ -46,7 +46,7 @@ void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
   const size_t first = units.size();
   const bool has_products = std::ranges::any_of(
       family, [](const Pending& kernel) { return kernel.request->source->needs_products; });
-  units.resize(first + count, {target, target.is_gpu ? cuda::prelude()
+  units.resize(first + count, {target, target.is_gpu ? cuda::prelude(has_products)
                                                      : cpu::prelude(example->width, has_products)});
   std::ranges::stable_sort(family, std::greater(), &Pending::size);
   for (Pending& kernel : family) {

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "base/integers.h"
+
 namespace kiln::cpu {
 namespace {
 
@@ -16,9 +18,6 @@ constexpr double kReread = 0.1;
 constexpr double kCyclesPerItem = 300;
 constexpr int64_t kCachedFloats = 256 << 10;
 constexpr int64_t kMostParts = 64;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 int64_t largest_block(int64_t rows, const Cut& cut) {
   return std::min(ceil_div(ceil_div(rows, cut.unit), cut.count) * cut.unit, rows);

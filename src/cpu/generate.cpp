@@ -449,7 +449,7 @@ kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes
   std::string& text = source.definition;
   text = "(void* const* pointers, const i64* sizes, i64 begin, i64 end, f32* workspace) {\n";
   for (size_t k = 0; k < source.buffers.size(); ++k)
-    text += cat("  ", out.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
+    text += cat("  ", source.pointer_type(k), " const p", k, " = pointers[", k, "];\n");
   for (size_t k = 0; k < source.sizes.size(); ++k)
     text += cat("  const i64 s", k, " = sizes[", k, "];\n");
   text += out.body() + "  return 0;\n}\n";

@@ -12,29 +12,15 @@ using kernel::Instruction;
 using kernel::kNone;
 
 ProductWriter::ProductWriter(const kernel::Kernel& kernel, const Target& target)
-    : kernel_(kernel), target_(target), sweeps_(kernel), out_(kernel) {
-  sum_ = static_cast<int>(std::ranges::find(kernel.body, Code::kReduce, &Instruction::code) -
-                          kernel.body.begin());
+    : kernel_(kernel), target_(target), sweeps_(kernel), out_(kernel), axes_(kernel, sweeps_) {
   auto& [left, right] = factors_;
-  left.value = kernel.body[sum_].arguments[0];
-  right.value = kernel.body[sum_].arguments[1];
-  for (int axis = 0; axis < std::ssize(kernel.axes); ++axis) {
-    const bool is_left = sweeps_.depends_on(left.value, axis);
-    const bool is_batch = is_left == sweeps_.depends_on(right.value, axis);
-    Axes& rows = is_left ? left.rows : right.rows;
-    (kernel.axes[axis].reduced ? depth_ : (is_batch ? batch_ : rows)).push_back(axis);
-  }
+  left = {kernel.body[axes_.sum].arguments[0], axes_.rows[0]};
+  right = {kernel.body[axes_.sum].arguments[1], axes_.rows[1]};
   examine(left);
   examine(right);
   (distance_in_result(left) < distance_in_result(right) ? left : right).side.leads_result = true;
   out_.line("f32* const stage = workspace + ", kStage, ';');
-  out_.line("const i64 depth = ", out_.index(extent(depth_)), ';');
-}
-
-Expr ProductWriter::extent(const Axes& axes) const {
-  Expr total = kernel_.context->constant(1);
-  for (const int axis : axes) total = total * kernel_.axes[axis].extent;
-  return total;
+  out_.line("const i64 depth = ", out_.index(extent(axes_.depth)), ';');
 }
 
 Expr ProductWriter::stride(int access, int axis) const {
@@ -62,13 +48,13 @@ Expr ProductWriter::even_step(int access, const Axes& axes) const {
 // Whether its load reads [panels, depth, a panel's rows].
 bool ProductWriter::lies_in_panels(const Factor& factor) const {
   const Expr panel = kernel_.context->constant(target_.panel_width());
-  if (factor.load != factor.value || even_step(factor.load, depth_) != panel ||
+  if (factor.load != factor.value || even_step(factor.load, axes_.depth) != panel ||
       !kernel::dependencies(kernel_.body[factor.load]).empty())
     return false;
   Expr inside = kernel_.context->constant(1);
   bool is_past_panel = false;
   for (const int axis : factor.rows | std::views::reverse) {
-    if (stride(factor.load, axis) != (is_past_panel ? inside * extent(depth_) : inside))
+    if (stride(factor.load, axis) != (is_past_panel ? inside * extent(axes_.depth) : inside))
       return false;
     inside = inside * kernel_.axes[axis].extent;
     is_past_panel |= inside == panel;
@@ -86,17 +72,17 @@ void ProductWriter::examine(Factor& factor) const {
       return step ? step->hint : sym::kInfinity;
     });
   }
-  const bool along_depth = runs_along(factor.load, depth_);
+  const bool along_depth = runs_along(factor.load, axes_.depth);
   const bool along_rows = runs_along(factor.load, factor.rows);
   if ((along_depth || along_rows) && kernel::dependencies(kernel_.body[factor.load]).empty() &&
-      even_step(factor.load, factor.rows) && even_step(factor.load, depth_)) {
+      even_step(factor.load, factor.rows) && even_step(factor.load, axes_.depth)) {
     factor.row_step = even_step(factor.load, factor.rows);
-    factor.depth_step = even_step(factor.load, depth_);
+    factor.depth_step = even_step(factor.load, axes_.depth);
   }
   // Of two ways to fetch, the one with longer runs.
   const auto run = [&](const Axes& axes) { return kernel_.axes[axes.back()].extent->hint; };
   const bool prefers_rows =
-      along_rows && (!along_depth || (!factor.row_step && run(factor.rows) > run(depth_)));
+      along_rows && (!along_depth || (!factor.row_step && run(factor.rows) > run(axes_.depth)));
   factor.side = {.rows = hint(factor.rows),
                  .is_in_memory = factor.row_step && factor.load == factor.value,
                  .runs_along_depth = !prefers_rows,
@@ -124,7 +110,7 @@ void ProductWriter::take_address(std::string_view target, const Factor& factor,
                                  const std::string& row, const std::string& step) {
   out_.block("", [&] {
     locate(factor.rows, row);
-    locate(depth_, step);
+    locate(axes_.depth, step);
     out_.line(target, " = (void*)(", Statements(kernel_, out_, kNone, 1).address(factor.load, {}),
               ");");
   });
@@ -181,7 +167,7 @@ void ProductWriter::along_run(const Axes& axes, const Factor* staged) {
     Statements statements(kernel_, out_, axis, width);
     Names inner = names;
     const std::string place = cat("cell + ", a);
-    if (!staged) inner[sum_] = width > 1 ? cat("load_f32(", place, ')') : cat("cell[", a, ']');
+    if (!staged) inner[axes_.sum] = width > 1 ? cat("load_f32(", place, ')') : cat("cell[", a, ']');
     write(statements, goals, inner, [](int) { return true; });
     if (staged)
       out_.line(width > 1 ? "store_f32(" : "*(", place, width > 1 ? ", " : ") = (",

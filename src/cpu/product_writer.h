@@ -1,18 +1,15 @@
 // What the loops of every product share.
-//
-// An axis that only one operand depends on counts among that operand's rows, a reduced axis is
-// depth, and the others are batches.
 #pragma once
 
 #include <functional>
 
 #include "cpu/blocking.h"
 #include "cpu/statements.h"
+#include "kernel/product_axes.h"
 
 namespace kiln::cpu {
 
-// Counted together, outermost first.
-using Axes = std::vector<int>;
+using kernel::Axes;
 
 // The positions from `begin` to `end`, which are names in C.
 struct Range {
@@ -47,10 +44,10 @@ class ProductWriter {
   const Target& target() const { return target_; }
   kernel::SourceWriter& out() { return out_; }
   const std::array<Factor, 2>& factors() const { return factors_; }
-  const Axes& batch() const { return batch_; }
-  const Axes& depth() const { return depth_; }
+  const Axes& batch() const { return axes_.batch; }
+  const Axes& depth() const { return axes_.depth; }
   int lanes() const { return target_.vector_bytes / 4; }
-  Expr extent(const Axes& axes) const;
+  Expr extent(const Axes& axes) const { return kernel::extent_of(kernel_, axes); }
   int64_t hint(const Axes& axes) const { return std::max<int64_t>(extent(axes)->hint, 1); }
 
   // Declares the axes' variables.
@@ -86,9 +83,7 @@ class ProductWriter {
   const Target& target_;
   kernel::Sweeps sweeps_;
   kernel::SourceWriter out_;
-  int sum_;
-  Axes batch_;
-  Axes depth_;
+  kernel::ProductAxes axes_;
   std::array<Factor, 2> factors_;
 };
 

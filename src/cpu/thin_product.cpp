@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "base/integers.h"
+
 namespace kiln::cpu {
 namespace {
 
@@ -40,7 +42,7 @@ int64_t rows_in_an_item(const ProductWriter& writer, const Factor& many) {
   if (many.depth_step.is(1)) return kRowUnit;
   const int64_t share = many.side.rows * writer.hint(writer.batch()) / writer.target().processors;
   const int64_t items = share / kChunk + 1;
-  return std::clamp((share / items + kRowUnit - 1) / kRowUnit * kRowUnit, 2 * kRowUnit, kChunk);
+  return std::clamp(round_up(share / items, kRowUnit), 2 * kRowUnit, kChunk);
 }
 
 // Declares `few`, which has its rows from `k` on, each along memory.

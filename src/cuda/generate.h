@@ -7,13 +7,16 @@
 
 namespace kiln::cuda {
 
-kernel::Source generate(const kernel::Kernel& kernel, const Target& target);
+// A body is a source whose definition has statements alone, which find their place from `block`.
+kernel::Source write_body(const kernel::Kernel& kernel, const Target& target);
+// Gives a body its parameters. `leads` says that the next step is one of Kiln's kernels.
+kernel::Source finish(kernel::Source body, bool leads);
 
-// What a unit of kernels starts with.
 // See Segment::copier.
 kernel::Source copier();
 
-std::string prelude();
+// What a unit of kernels starts with.
+std::string prelude(bool has_products);
 std::string function(const std::string& name, const kernel::Source& source);
 
 }  // namespace kiln::cuda

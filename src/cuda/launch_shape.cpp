@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/integers.h"
 #include "kernel/axes.h"
 
 namespace kiln::cuda {
@@ -17,6 +18,10 @@ constexpr int64_t kBlock = 256;
 constexpr int64_t kLargestBlock = 1024;
 constexpr int kMaxLanes = 8;
 constexpr int kMaxUnrolled = 8;
+// Units for each thread. A row that is read once, and leaves only sums, takes fewer threads, since
+// combining their results would otherwise be much of the work.
+constexpr int kUnitsToKeep = 3;
+constexpr int kUnitsToStream = 8;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
 
 int64_t power_of_two(int64_t at_least, int64_t lo, int64_t hi) {
@@ -64,9 +69,16 @@ void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
   shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
 }
 
-void shape_rows(int64_t rows, int64_t length, const Target& target, LaunchShape& shape) {
-  // About three units a thread, or fewer if the rows alone cannot fill the device.
-  int64_t threads = power_of_two((length + 2) / 3, 1, kLargestBlock);
+bool stores_elements(const Kernel& kernel) {
+  return std::ranges::any_of(
+      kernel.body, [](const Instruction& own) { return own.code == Code::kStore && !own.per_row; });
+}
+
+void shape_rows(int64_t rows, int64_t length, int64_t units_each, const Target& target,
+                LaunchShape& shape) {
+  // A thread gets fewer units if the rows alone cannot fill the device.
+  int64_t threads = power_of_two(ceil_div(length, units_each), 1, kLargestBlock);
+  threads = std::max(threads, power_of_two(ceil_div(length, kUnitsToKeep), 1, 32));
   const int64_t most = power_of_two(length, 1, kLargestBlock);
   while (threads < most && rows * threads < target.processors * 512L) threads *= 2;
   if (threads == kLargestBlock && length <= 4 * threads && rows > target.processors) threads /= 2;
@@ -74,12 +86,12 @@ void shape_rows(int64_t rows, int64_t length, const Target& target, LaunchShape&
   shape.rows_per_block = static_cast<int>(std::max<int64_t>(128 / threads, 1));
 }
 
-void shape_columns(int64_t rows, int64_t across, int64_t length, const Target& target,
-                   LaunchShape& shape) {
+void shape_columns(int64_t rows, int64_t across, int64_t length, int64_t reductions,
+                   const Target& target, LaunchShape& shape) {
   shape.row_is_fastest = true;
-  const bool fills_device = rows >= target.processors * 1024L || length <= 4;
+  const bool fills_device = rows * reductions >= target.processors * 1024L || length <= 4;
   if (fills_device && length <= 512) {
-    shape.rows_per_block = kBlock;
+    shape.rows_per_block = rows < target.processors * 1024L ? kBlock / 2 : kBlock;
     return;
   }
   int64_t width = power_of_two(across, 1, 32);
@@ -122,7 +134,7 @@ Expr count(sym::Context& context, const std::vector<Digit>& digits) {
 }
 
 LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& sweeps,
-                                const Target& target) {
+                                const Target& target, int threads) {
   const int axes = static_cast<int>(kernel.axes.size());
   const int parallel = kernel.parallel_count();
   const bool along_rows = kernel.has(Code::kScan) || kernel::rows_run_along_memory(kernel);
@@ -135,16 +147,25 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
   const int64_t rows = count(*kernel.context, shape.row_digits)->hint;
   if (parallel == axes) {
     tile_transposition(kernel, shape);
-    shape.rows_per_block = rows < target.processors * kBlock ? 128 : kBlock;
+    shape.rows_per_block = std::max<int>(rows < target.processors * kBlock ? 128 : kBlock, threads);
     return shape;
   }
   const int64_t length = count(*kernel.context, shape.element_digits)->hint;
   if (along_rows) {
-    shape_rows(rows, length, target, shape);
+    const bool streams = sweeps.count() == 1 && !stores_elements(kernel);
+    shape_rows(rows, length, streams ? kUnitsToStream : kUnitsToKeep, target, shape);
   } else {
-    shape_columns(rows, shape.row_digits[0].extent->hint, length, target, shape);
+    shape_columns(rows, shape.row_digits[0].extent->hint, length,
+                  std::ranges::count(kernel.body, Code::kReduce, &Instruction::code), target,
+                  shape);
   }
+  if (const int factor = threads / shape.threads(); factor > 1)
+    (shape.row_is_fastest && shape.threads_per_row > 1 ? shape.threads_per_row
+                                                       : shape.rows_per_block) *= factor;
   shape.unrolled = choose_unrolling(kernel, sweeps, shape);
+  // Loads overtake an earlier turn's stores only through restricted pointers, and those cannot
+  // wait.
+  shape.starts_early = shape.unrolled == 1 || !stores_elements(kernel);
   return shape;
 }
 

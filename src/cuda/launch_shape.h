@@ -29,6 +29,8 @@ struct LaunchShape {
   bool row_is_fastest = false;  // neighbouring threads take neighbouring rows
   // If not zero, each thread takes this many units of its row, and keeps its loads in registers.
   int unrolled = 0;
+  // Before the kernel ahead of it has ended, for which it then waits.
+  bool starts_early = true;
 
   int threads() const { return rows_per_block * threads_per_row; }
 };
@@ -36,7 +38,8 @@ struct LaunchShape {
 Expr units(const kernel::Kernel& kernel, const LaunchShape& shape, int axis);
 Expr count(sym::Context& context, const std::vector<Digit>& digits);
 
+// Blocks that would be smaller are widened to `threads`.
 LaunchShape choose_launch_shape(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps,
-                                const Target& target);
+                                const Target& target, int threads = 0);
 
 }  // namespace kiln::cuda

@@ -115,7 +115,7 @@ Term reduce(Reducer reducer, Term x, std::vector<int> dims);
 inline Term sum(Term x, std::vector<int> dims) { return reduce(Reducer::kSum, x, std::move(dims)); }
 // The same as sum(left * right, dims), for operands of one rank. Where each has rows of its own,
 // they are read a block at a time.
-Term product(Term left, Term right, std::vector<int> dims);
+Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32 = false);
 Term scan(Reducer reducer, Term x, int dim);
 // Without strides, the layout pass chooses them.
 Term copy(Term x, std::optional<Exprs> strides, bool fresh);

@@ -179,8 +179,9 @@ Term reduce(Reducer reducer, Term x, std::vector<int> dims) {
   return x->graph->add(std::move(node));
 }
 
-Term product(Term left, Term right, std::vector<int> dims) {
+Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32) {
   Node node = derived(Prim::kProduct, left, {left, right});
+  node.allows_tf32 = allows_tf32;
   const Shape whole = node.shape = broadcast_shape(left->shape, right->shape);
   std::erase_if(dims, [&](int dim) { return whole[dim].is(1); });
   for (const int dim : dims) node.shape[dim] = context_of(left).constant(1);

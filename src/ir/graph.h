@@ -28,7 +28,7 @@ enum class Prim : uint8_t {
   // `reducer` over `dims`, which stay as size one.
   kReduce,
   // The sum over `dims` of the products of two float32 operands, each of which may have size one
-  // where the other does not. Only a CPU has kernels for it.
+  // where the other does not. If it `allows_tf32`, a GPU may first round them to that.
   kProduct,
   // The running `reducer` along dims[0].
   kScan,
@@ -98,6 +98,7 @@ struct Node {
   Exprs conditions;
   Exprs bounds;
   bool accumulates = false;
+  bool allows_tf32 = false;
   bool fresh = false;
   bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
   bool stable = false;     // an input, such as a parameter, whose address seldom changes

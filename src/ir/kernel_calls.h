@@ -1,4 +1,4 @@
-// Calls on a CPU that the compiler turns into kernels, so that no program holds them.
+// Calls that the compiler turns into kernels, so that no program holds them.
 #pragma once
 
 #include "runtime/call.h"
@@ -8,12 +8,12 @@ namespace attention {
 
 // (query, key, value, mask or None, scale, is causal) -> the result, and each row's log-sum-exp.
 // Tensors are float32 [batch, heads, rows, width] with a last stride of 1. Keys may have fewer
-// heads.
+// heads. A GPU takes 16-bit floats whose rows are aligned to 16 bytes, and gives only the result.
 inline constexpr std::string_view kForward = "kiln.attention";
 // (the same, result, log-sum-exp, the result's gradient) -> the gradients of the first three.
 inline constexpr std::string_view kBackward = "kiln.attention_backward";
 
-// As in cpu/prelude/attention.c.
+// As in cpu/prelude/attention.c and cuda/prelude/heads.cu.
 inline constexpr int64_t kWidestHead = 256;
 inline constexpr int64_t kQueriesInABlock = 64;
 

@@ -17,6 +17,8 @@ struct Target {
 
   // How many simple instructions on elements take as long as starting one more kernel.
   double launch_cost() const { return is_gpu ? 5e5 * processors : 2e4; }
+  // Whether a kernel may start before the one ahead of it has ended.
+  bool can_start_early() const { return is_gpu && architecture >= 90; }
   // The floats across a CPU's tile of sums: see cpu/prelude/product.c.
   int64_t panel_width() const { return int64_t{vector_bytes} / 4 * vector_registers / 8; }
 };

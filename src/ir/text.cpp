@@ -17,7 +17,8 @@ struct ListAttribute {
 constexpr std::array<ListAttribute, 3> kLists{
     {{"bounds", &Node::bounds}, {"map", &Node::map}, {"conditions", &Node::conditions}}};
 
-constexpr std::array<Flag<Node>, 4> kFlags{{{"fresh", &Node::fresh},
+constexpr std::array<Flag<Node>, 5> kFlags{{{"fresh", &Node::fresh},
+                                            {"tf32", &Node::allows_tf32},
                                             {"unaligned", &Node::unaligned},
                                             {"stable", &Node::stable},
                                             {"accumulates", &Node::accumulates}}};

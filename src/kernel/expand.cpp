@@ -54,7 +54,8 @@ class Expansion {
       store.per_row = true;
       store.arguments[0] = out_.add({.code = Code::kReduce,
                                      .dtype = root_.dtype,
-                                     .arguments = {operand(0), operand(1), kNone}});
+                                     .arguments = {operand(0), operand(1), kNone},
+                                     .allows_tf32 = root_.allows_tf32});
       index = within(root_);
     } else if (root_.prim == Prim::kReduce || root_.prim == Prim::kScan) {
       const Node& source = *root_.operands[0];

@@ -8,6 +8,7 @@
 #include "kernel/axes.h"
 #include "kernel/expand.h"
 #include "kernel/group.h"
+#include "kernel/padding.h"
 #include "kernel/split.h"
 #include "kernel/task_graph.h"
 
@@ -63,6 +64,7 @@ class Fusion {
     std::vector<std::vector<const Node*>> members(tasks_.size());
     for (int task = 0; task < std::ssize(tasks_); ++task)
       members[order_.leader(task)].push_back(tasks_[task].node);
+    mark_light_tasks();
     for (const int task : order_.order()) {
       emit(task);
       schedule_.values.resize(schedule_.steps.size(), members[task]);
@@ -137,6 +139,7 @@ class Fusion {
     const bool is_host_chore = builtin::serves(*node.call) && !node.call->writes_out &&
                                std::ranges::none_of(node.operands, is_on_gpu);
     producer_[node.id] = order_.add(predecessors, is_host_chore ? kAtOnce : node.id);
+    if (node.call->has_effect || node.call->mutates) order_.set_barrier(task);
     tasks_.push_back({&node});
   }
 
@@ -212,6 +215,25 @@ class Fusion {
     second.reset();
   }
 
+  // A GPU's light kernels can share a launch, if they stand side by side.
+  void mark_light_tasks() {
+    std::vector<int64_t> result_bytes(tasks_.size());
+    std::vector<bool> is_heavy(tasks_.size());
+    for (int task = 0; task < std::ssize(tasks_); ++task) {
+      const auto& [node, kernel, group] = tasks_[task];
+      const int leader = order_.leader(task);
+      if (!kernel || !targets_.at(node->device).is_gpu || !is_light(*kernel)) {
+        is_heavy[leader] = true;
+      } else if (node->prim != Prim::kWrite && node->prim != Prim::kScatter) {
+        result_bytes[leader] += element_count(node)->hint * bytes_of(node->dtype);
+      }
+    }
+    for (int task = 0; task < std::ssize(tasks_); ++task) {
+      if (order_.leader(task) == task && !is_heavy[task])
+        order_.set_light(task, result_bytes[task]);
+    }
+  }
+
   void emit(int leader) {
     Task& task = tasks_[leader];
     if (!task.kernel) {
@@ -222,11 +244,12 @@ class Fusion {
       schedule_.steps.emplace_back(std::move(*task.kernel));
       return;
     }
-    const Kernel kernel = task.group->assemble([&](const Node* value) {
+    Kernel kernel = task.group->assemble([&](const Node* value) {
       return value->is_external() || is_returned_[value->id] ||
              std::ranges::any_of(readers_[value->id],
                                  [&](int reader) { return order_.leader(reader) != leader; });
     });
+    if (targets_.at(kernel.device).is_gpu) kernel = pad_by_masks(std::move(kernel));
     const int64_t parts =
         task.group->needs_whole_rows() || !kernel.has(Code::kReduce)
             ? 1

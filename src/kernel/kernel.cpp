@@ -68,6 +68,19 @@ const ir::Node* storage_of(const ir::Node* value) {
   return value->overwrites != nullptr ? value->overwrites : value;
 }
 
+bool is_light(const Kernel& kernel) {
+  constexpr double kMostBytes = 16 << 20;
+  const double iterations = static_cast<double>(kernel.row_count()->hint) *
+                            static_cast<double>(kernel.row_length()->hint);
+  double bytes = 0;
+  for (const Instruction& access : kernel.body) {
+    if (!access.is_access()) continue;
+    bytes += std::min(iterations, static_cast<double>(element_count(access.buffer)->hint)) *
+             bytes_of(access.dtype);
+  }
+  return !kernel.is_product() && bytes <= kMostBytes && iterations <= kMostBytes;
+}
+
 std::vector<int> dependencies(const Instruction& instruction) {
   std::vector<int> needed;
   for (const int argument : instruction.arguments) {
@@ -167,6 +180,16 @@ void Transplant::copy_effects() {
   for (int id = 0; id < std::ssize(from_.body); ++id) {
     if (from_.body[id].code == Code::kStore || from_.body[id].is_check()) copy(id);
   }
+}
+
+Kernel rewrite(const Kernel& kernel,
+               const std::function<int(Builder&, Transplant&, const Instruction&)>& replace) {
+  Kernel result{.context = kernel.context, .device = kernel.device, .axes = kernel.axes};
+  Builder out(result);
+  Exprs axes;
+  for (const Axis& axis : kernel.axes) axes.push_back(axis.variable);
+  Transplant(kernel, out, std::move(axes), std::bind_front(replace, std::ref(out))).copy_effects();
+  return result;
 }
 
 }  // namespace kiln::kernel

@@ -42,6 +42,7 @@ struct Instruction {
   ir::Scalar scalar;
   bool accumulates = false;  // a store that combines by `reducer`
   bool per_row = false;      // a store made once for each row, not for each element
+  bool allows_tf32 = false;  // a sum of products
   std::string_view origin;   // the op that a failed check names
 
   bool operator==(const Instruction&) const = default;
@@ -69,6 +70,9 @@ struct Kernel {
 
 // The node that owns the memory which `value` lives in.
 const ir::Node* storage_of(const ir::Node* value);
+
+// Whether a GPU takes little longer to run it than to start it.
+bool is_light(const Kernel& kernel);
 
 // The instructions that `instruction` needs, those that its index names included.
 std::vector<int> dependencies(const Instruction& instruction);
@@ -117,5 +121,9 @@ class Transplant {
   Override override_;
   std::vector<int> copies_;
 };
+
+// The kernel with the same axes, and with what `replace` gives for an instruction, unless kNone.
+Kernel rewrite(const Kernel& kernel,
+               const std::function<int(Builder&, Transplant&, const Instruction&)>& replace);
 
 }  // namespace kiln::kernel

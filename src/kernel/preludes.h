@@ -14,5 +14,8 @@ extern const std::string_view thin;
 extern const std::string_view attention;
 extern const std::string_view selection;
 extern const std::string_view device;
+extern const std::string_view tiles;
+extern const std::string_view heads;
+extern const std::string_view ranks;
 
 }  // namespace kiln::preludes

@@ -10,19 +10,17 @@ std::string_view complaint(const Instruction& check) {
                                       : "ZeroDivisionError";
 }
 
+std::string Source::pointer_type(size_t parameter) const {
+  return cat(written[parameter] ? "" : "const ", memory_type(buffers[parameter]->dtype), '*');
+}
+
 SourceWriter::SourceWriter(const Kernel& kernel) {
   int64_t cost = 0;
   for (const Instruction& instruction : kernel.body) {
     cost += instruction.code == Code::kApply ? traits(instruction.op).cost : 1;
     if (!instruction.is_access()) continue;
     cost += bytes_of(instruction.dtype);
-    const ir::Node* storage = storage_of(instruction.buffer);
-    const size_t position = std::ranges::find(source_.buffers, storage) - source_.buffers.begin();
-    if (position == source_.buffers.size()) {
-      source_.buffers.push_back(storage);
-      source_.written.push_back(false);
-    }
-    if (instruction.code == Code::kStore) source_.written[position] = true;
+    add_pointer(instruction.buffer, instruction.code == Code::kStore);
   }
   source_.cost = kernel.context->constant(cost);
   for (const Axis& axis : kernel.axes) {
@@ -39,9 +37,26 @@ std::string SourceWriter::pointer(const ir::Node* value) const {
   return cat('p', std::ranges::find(source_.buffers, storage_of(value)) - source_.buffers.begin());
 }
 
-std::string SourceWriter::pointer_type(size_t parameter) const {
-  return cat(source_.written[parameter] ? "" : "const ",
-             memory_type(source_.buffers[parameter]->dtype), '*');
+std::string SourceWriter::add_pointer(const ir::Node* value, bool is_written) {
+  const ir::Node* storage = storage_of(value);
+  const size_t position = std::ranges::find(source_.buffers, storage) - source_.buffers.begin();
+  if (position == source_.buffers.size()) {
+    source_.buffers.push_back(storage);
+    source_.written.push_back(false);
+  }
+  if (is_written) source_.written[position] = true;
+  return cat('p', position);
+}
+
+void SourceWriter::lines(std::string_view text) {
+  for (size_t end = 0; (end = text.find('\n')) != std::string_view::npos;
+       text.remove_prefix(end + 1))
+    line(text.substr(2, end - 2));
+}
+
+Source SourceWriter::take_body() {
+  source_.definition = std::move(body_);
+  return std::move(source_);
 }
 
 std::string SourceWriter::index(Expr e, const Variables& variables, bool narrow) {

@@ -13,11 +13,14 @@ struct Source {
   Expr work;                    // items that threads share out on a CPU, blocks on a GPU
   Expr cost;                    // simple instructions in all, to decide how many threads pay
   bool needs_products = false;  // their prelude, attention's and selection's
+  bool waits = false;  // on a GPU, for earlier kernels, so that it may start before they end
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;
   std::vector<KernelCheck>
       checks;  // a CPU kernel returns the failed one's position, counting from 1
+
+  std::string pointer_type(size_t parameter) const;
 };
 
 // The C type of a value in a register, and in memory.
@@ -52,6 +55,9 @@ class SourceWriter {
     body_ += '\n';
   }
 
+  // Another writer's body.
+  void lines(std::string_view text);
+
   // Writes `head {`, runs `inside`, and closes the block.
   template <typename Inside>
   void block(const std::string& head, const Inside& inside) {
@@ -63,7 +69,8 @@ class SourceWriter {
   }
 
   std::string pointer(const ir::Node* value) const;
-  std::string pointer_type(size_t parameter) const;
+  // Makes it a parameter, unless it is one.
+  std::string add_pointer(const ir::Node* value, bool is_written);
 
   // Spells the variables other than sizes.
   using Variables = std::function<std::string(Expr)>;
@@ -72,6 +79,8 @@ class SourceWriter {
 
   Source& source() { return source_; }
   const std::string& body() const { return body_; }
+  // The source, with the body as its definition.
+  Source take_body();
 
  private:
   Source source_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/integers.h"
 #include "kernel/axes.h"
 #include "kernel/sweeps.h"
 
@@ -11,8 +12,6 @@ namespace {
 using ir::Op;
 using ir::Reducer;
 using sym::Role;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 int64_t gpu_parts(int64_t processors, int64_t rows, int64_t length, bool along_memory) {
   if (along_memory) {
@@ -57,7 +56,7 @@ Cut choose_cut(const Kernel& kernel, int64_t parts, bool along_memory) {
   // Chunks of the innermost axis hold whole vectors, and a whole number for each thread.
   const bool is_innermost = cut.first_inner + 1 == kernel.axes.size();
   const int64_t granule = is_innermost ? (along_memory ? 256 : 32) : 1;
-  cut.chunk = std::max<int64_t>(ceil_div(ceil_div(extent->hint, parts), granule) * granule, 2);
+  cut.chunk = std::max<int64_t>(round_up(ceil_div(extent->hint, parts), granule), 2);
   cut.part_extents.push_back(sym::ceil_div(extent, cut.chunk));
   return cut;
 }
@@ -185,17 +184,12 @@ Kernel expand_deviations(const Kernel& kernel) {
     return instruction.code == Code::kReduce && instruction.reducer == Reducer::kSquaredDeviations;
   };
   if (std::ranges::none_of(kernel.body, is_deviations)) return kernel;
-  Kernel result{.context = kernel.context, .device = kernel.device, .axes = kernel.axes};
-  Builder out(result);
-  Exprs axes;
-  for (const Axis& axis : kernel.axes) axes.push_back(axis.variable);
-  Transplant(kernel, out, std::move(axes), [&](Transplant& into, const Instruction& instruction) {
+  return rewrite(kernel, [&](Builder& out, Transplant& into, const Instruction& instruction) {
     if (!is_deviations(instruction)) return kNone;
     const int x = into.copy(instruction.arguments[0]);
     const int mean = divide(out, out.reduce(Reducer::kSum, x), kernel.row_length());
     return out.reduce(Reducer::kSum, squared_distance(out, x, mean));
-  }).copy_effects();
-  return result;
+  });
 }
 
 }  // namespace kiln::kernel

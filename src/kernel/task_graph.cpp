@@ -1,7 +1,8 @@
 #include "kernel/task_graph.h"
 
 #include <algorithm>
-#include <queue>
+#include <map>
+#include <set>
 
 #include "base/error.h"
 
@@ -9,6 +10,8 @@ namespace kiln::kernel {
 namespace {
 
 constexpr int kSearchBudget = 512;
+// Of the results that exist before they are due.
+constexpr int64_t kMostEarlyBytes = 4 << 20;
 
 }  // namespace
 
@@ -59,30 +62,81 @@ void TaskGraph::merge(int a, int b) {
   }
 }
 
-std::vector<int> TaskGraph::order() {
-  std::vector<int> waiting_for(tasks_.size());
-  std::vector<int> leaders;
-  for (int task = 0; task < std::ssize(tasks_); ++task) {
-    if (leader(task) != task) continue;
-    leaders.push_back(task);
-    for (const int successor : tasks_[task].successors) ++waiting_for[leader(successor)];
+class TaskGraph::Ordering {
+ public:
+  explicit Ordering(TaskGraph& graph)
+      : graph_(graph), tasks_(graph.tasks_), waiting_for_(tasks_.size()) {}
+
+  std::vector<int> run() {
+    std::vector<int> leaders;
+    for (int task = 0; task < std::ssize(tasks_); ++task) {
+      if (graph_.leader(task) != task) continue;
+      leaders.push_back(task);
+      if (tasks_[task].is_barrier) barriers_.insert(task);
+      for (const int successor : tasks_[task].successors) ++waiting_for_[graph_.leader(successor)];
+    }
+    for (const int task : leaders) {
+      if (waiting_for_[task] == 0) make_ready(task);
+    }
+    while (!ready_.empty()) {
+      const size_t before = result_.size();
+      const Entry due = *ready_.begin();
+      take(due);
+      if (tasks_[due.second].light_bytes) bring_forward(due.first);
+      for (size_t k = before; k < result_.size(); ++k) release_successors(result_[k]);
+    }
+    KILN_CHECK(result_.size() == leaders.size(), "fusion made a cycle");
+    return std::move(result_);
   }
-  using Entry = std::pair<int, int>;
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> ready;
-  for (const int task : leaders) {
-    if (waiting_for[task] == 0) ready.emplace(tasks_[task].priority, task);
+
+ private:
+  using Entry = std::pair<int, int>;  // a priority and its task
+
+  void make_ready(int task) {
+    ready_.emplace(tasks_[task].priority, task);
+    if (tasks_[task].light_bytes) light_.emplace(tasks_[task].priority, task);
   }
-  std::vector<int> result;
-  while (!ready.empty()) {
-    result.push_back(ready.top().second);
-    ready.pop();
-    for (const int successor : tasks_[result.back()].successors) {
-      const int next = leader(successor);
-      if (--waiting_for[next] == 0) ready.emplace(tasks_[next].priority, next);
+
+  void take(Entry entry) {
+    ready_.erase(entry);
+    light_.erase(entry);
+    barriers_.erase(entry.second);
+    result_.push_back(entry.second);
+  }
+
+  void bring_forward(int now) {
+    for (; !early_.empty() && early_.begin()->first <= now; early_.erase(early_.begin()))
+      early_bytes_ -= early_.begin()->second;
+    while (!light_.empty()) {
+      const auto [priority, task] = *light_.begin();
+      const int64_t bytes = tasks_[task].light_bytes.value_or(0);
+      if (early_bytes_ + bytes > kMostEarlyBytes ||
+          (!barriers_.empty() && *barriers_.begin() < task))
+        return;
+      early_.emplace(priority, bytes);
+      early_bytes_ += bytes;
+      take({priority, task});
     }
   }
-  KILN_CHECK(result.size() == leaders.size(), "fusion made a cycle");
-  return result;
-}
+
+  void release_successors(int task) {
+    for (const int successor : tasks_[task].successors) {
+      const int next = graph_.leader(successor);
+      if (--waiting_for_[next] == 0) make_ready(next);
+    }
+  }
+
+  TaskGraph& graph_;
+  const std::vector<Task>& tasks_;
+  std::vector<int> waiting_for_;
+  std::set<Entry> ready_;
+  std::set<Entry> light_;
+  std::set<int> barriers_;
+  std::multimap<int, int64_t> early_;  // bytes, by the priority at which they are due
+  int64_t early_bytes_ = 0;
+  std::vector<int> result_;
+};
+
+std::vector<int> TaskGraph::order() { return Ordering(*this).run(); }
 
 }  // namespace kiln::kernel

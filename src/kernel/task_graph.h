@@ -1,6 +1,8 @@
 // The dependences between tasks, kept free of cycles while tasks merge.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace kiln::kernel {
@@ -18,6 +20,11 @@ class TaskGraph {
   // `a` stays the leader.
   void merge(int a, int b);
 
+  // When a light leader is due, others that are ready come forward to stand beside it.
+  void set_light(int task, int64_t result_bytes) { tasks_[task].light_bytes = result_bytes; }
+  // Nothing comes forward past it.
+  void set_barrier(int task) { tasks_[task].is_barrier = true; }
+
   // The leaders, in an order that they can run in.
   std::vector<int> order();
 
@@ -28,7 +35,11 @@ class TaskGraph {
     std::vector<int> predecessors;
     std::vector<int> successors;
     int visit = 0;
+    std::optional<int64_t> light_bytes;
+    bool is_barrier = false;
   };
+
+  class Ordering;
 
   bool may_reach_indirectly(int from, int to);
 

@@ -132,11 +132,16 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost());
 }
 
-// Keeping the operand of such a cast holds the same values in fewer bytes.
-bool widens_a_computed_value(const Node& node) {
-  if (node.prim != Prim::kPointwise || node.op != ir::Op::kCast) return false;
-  const Node& operand = *node.operands[0];
-  return operand.prim == Prim::kPointwise && bytes_of(operand.dtype) < bytes_of(node.dtype);
+// The nodes from a computed value to a cast that widens it, or else only `node`. Keeping the first
+// holds the same values in fewer bytes.
+std::vector<const Node*> from_narrow_source(const Node& node) {
+  if (node.prim != Prim::kPointwise || node.op != ir::Op::kCast) return {&node};
+  std::vector<const Node*> path{node.operands[0], &node};
+  while (path[0]->is_plain_view() && count(*path[0]->operands[0]) == count(node))
+    path.insert(path.begin(), path[0]->operands[0]);
+  const bool widens =
+      path[0]->prim == Prim::kPointwise && bytes_of(path[0]->dtype) < bytes_of(node.dtype);
+  return widens ? path : std::vector{&node};
 }
 
 // A product fetches each element several times.
@@ -174,11 +179,10 @@ std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& tar
     costs[node->id] = cost_of(*node, costs);
     if (!is_worth_keeping(*node, demands[node->id], costs[node->id], targets.at(node->device)))
       continue;
-    if (widens_a_computed_value(*node)) {
-      keep(*node->operands[0]);
-      costs[node->id] = cost_of(*node, costs);
-    } else {
-      keep(*node);
+    const std::vector<const Node*> path = from_narrow_source(*node);
+    keep(*path[0]);
+    for (const Node* later : path | std::views::drop(1)) {
+      if (!kept[later->id]) costs[later->id] = cost_of(*later, costs);
     }
   }
   return kept;

@@ -83,7 +83,7 @@ void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_
   // Decided first, since putting nodes back renumbers them.
   std::unordered_map<Value, Value> packed;
   for (const auto& node : nodes) {
-    if (node->prim != Prim::kProduct || is_constant[node->id]) continue;
+    if (node->prim != Prim::kProduct || is_constant[node->id] || node->device.is_cuda()) continue;
     for (const Value operand : node->operands) {
       const Node* factor = ir::factor_behind(operand);
       if (is_constant[operand->id] && factor->dtype == DType::kF32 &&

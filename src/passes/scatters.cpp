@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "ir/build.h"
+#include "ir/kernel_calls.h"
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -83,12 +84,14 @@ void scatter_into_inputs(ir::Graph& graph) {
   for (const auto& node : graph.nodes()) {
     if (node->call && node->call->checks) last_check = node->id;
     for (const ir::Node* operand : node->operands) {
-      if (node->call && !node->call->borrows) is_handed_out[operand->id] = true;
+      // On a GPU, a library that read the input would tie its CUDA graph to that address.
+      if (node->call &&
+          (!node->call->borrows || (operand->device.is_cuda() && !ir::becomes_kernel(*node->call))))
+        is_handed_out[operand->id] = true;
     }
   }
   for (const auto& write : graph.nodes()) {
-    // On a GPU, a library that read the input would tie its CUDA graph to that address.
-    if (write->prim != Prim::kWrite || write->device.is_cuda()) continue;
+    if (write->prim != Prim::kWrite) continue;
     const std::vector<Value> scatters = scatters_behind(*write, uses);
     if (scatters.empty() || is_handed_out[scatters[0]->id] || scatters.back()->id < last_check)
       continue;

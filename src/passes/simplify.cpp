@@ -26,7 +26,8 @@ struct NodeHash {
 struct SameValue {
   static auto key(const Node& n) {
     return std::tie(n.prim, n.dtype, n.device, n.shape, n.operands, n.op, n.reducer, n.scalar,
-                    n.expr, n.dims, n.map, n.conditions, n.bounds, n.accumulates, n.strides);
+                    n.expr, n.dims, n.map, n.conditions, n.bounds, n.accumulates, n.allows_tf32,
+                    n.strides);
   }
   bool operator()(const Node* a, const Node* b) const { return key(*a) == key(*b); }
 };

@@ -108,8 +108,10 @@ std::string short_name(std::string_view op) {
 
 }  // namespace
 
-std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t step) {
-  std::vector<const Node*> pending = schedule.values[step];
+std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t first, size_t count) {
+  std::vector<const Node*> pending;
+  for (const auto& values : std::span(schedule.values).subspan(first, count))
+    pending.insert(pending.end(), values.begin(), values.end());
   std::unordered_set<const Node*> seen(pending.begin(), pending.end());
   std::map<int, ir::Origin> working;
   std::map<int, ir::Origin> idle;
@@ -140,10 +142,15 @@ std::string name_after(const std::vector<ir::Origin>& origins) {
   return join(names, "");
 }
 
-StepNote take_note(const kernel::Schedule& schedule, size_t step,
+StepNote take_note(const kernel::Schedule& schedule, size_t first, size_t count,
                    const std::vector<ir::Origin>& origins) {
-  const auto* kernel = std::get_if<kernel::Kernel>(&schedule.steps[step]);
-  StepNote note = kernel != nullptr ? measure(*kernel) : measure(*schedule.values[step][0]);
+  StepNote note;
+  for (size_t step = first; step < first + count; ++step) {
+    const auto* kernel = std::get_if<kernel::Kernel>(&schedule.steps[step]);
+    const StepNote own = kernel != nullptr ? measure(*kernel) : measure(*schedule.values[step][0]);
+    note.bytes += own.bytes;
+    note.operations += own.operations;
+  }
   for (const ir::Origin& origin : origins) note.sites.push_back(origin.site);
   return note;
 }

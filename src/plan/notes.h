@@ -20,12 +20,12 @@ struct Notes {
   std::map<std::string, std::string> sources;  // by kernel name
 };
 
-// The calls whose work the step does, in their order.
-std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t step);
+// The calls whose work these steps do, in their order.
+std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t first, size_t count);
 // The first few of their ops, as part of an identifier: `_addmm_gelu`.
 std::string name_after(const std::vector<ir::Origin>& origins);
 
-StepNote take_note(const kernel::Schedule& schedule, size_t step,
+StepNote take_note(const kernel::Schedule& schedule, size_t first, size_t count,
                    const std::vector<ir::Origin>& origins);
 
 // By step, the bytes of the buffers that are alive, without the arguments.

@@ -14,6 +14,7 @@ void reuse_dying_operands(ir::Graph& graph, const kernel::Schedule& schedule);
 struct ReadyKernel {
   Launch launch;
   std::vector<const ir::Node*> buffers;
+  size_t steps = 1;  // that it stands for
 };
 
 // `kernels` are in the schedule's order.

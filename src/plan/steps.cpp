@@ -113,11 +113,13 @@ Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
                       std::vector<ReadyKernel> kernels, const Targets& targets) {
   ProgramBuilder builder(graph, targets);
   auto next_kernel = kernels.begin();
-  for (const auto& step : schedule.steps) {
-    const auto* call = std::get_if<const Node*>(&step);
+  for (size_t step = 0; step < schedule.steps.size();) {
+    const auto* call = std::get_if<const Node*>(&schedule.steps[step]);
     if (call != nullptr && !ir::becomes_kernel(*(*call)->call)) {
       builder.add_call(**call);
+      ++step;
     } else {
+      step += next_kernel->steps;
       builder.add_kernel(std::move(*next_kernel++));
     }
   }

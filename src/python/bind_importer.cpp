@@ -115,14 +115,15 @@ void bind_importer(nb::module_& module) {
       .def(
           "__init__",
           [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
-             bool emulates_gpu, bool is_for_package, std::map<int, int64_t> resident_threads,
-             int lowered_sites) {
+             bool convolves_in_tf32, bool emulates_gpu, bool has_tensor_cores, bool is_inference,
+             bool is_for_package, std::map<int, int64_t> resident_threads, int lowered_sites) {
             new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32,
-                                 emulates_gpu, is_for_package, std::move(resident_threads),
-                                 lowered_sites});
+                                 convolves_in_tf32, emulates_gpu, has_tensor_cores, is_inference,
+                                 is_for_package, std::move(resident_threads), lowered_sites});
           },
-          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "emulates_gpu"_a,
-          "is_for_package"_a, "resident_threads"_a, "lowered_sites"_a)
+          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "convolves_in_tf32"_a,
+          "emulates_gpu"_a, "has_tensor_cores"_a, "is_inference"_a, "is_for_package"_a,
+          "resident_threads"_a, "lowered_sites"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};

@@ -74,12 +74,15 @@ using Emulator =
     std::function<nb::bytes(const std::string&, const std::vector<std::pair<std::string, int>>&)>;
 
 // Its runs count with those of `beside`.
-void emulating_session(Session* self, const Emulator& emulator, const Session& beside) {
-  new (self) Session{Compiler([emulator](const Unit& unit) {
-    const nb::gil_scoped_acquire locked;
-    const nb::bytes made = emulator(unit.source, unit.kernels);
-    return std::string(made.c_str(), made.size());
-  })};
+void emulating_session(Session* self, const Emulator& emulator, const Session& beside,
+                       int multiprocessors) {
+  new (self) Session{Compiler(
+      [emulator](const Unit& unit) {
+        const nb::gil_scoped_acquire locked;
+        const nb::bytes made = emulator(unit.source, unit.kernels);
+        return std::string(made.c_str(), made.size());
+      },
+      multiprocessors)};
   self->runs = beside.runs;
 }
 
@@ -97,7 +100,7 @@ NB_MODULE(_native, module) {
   bind_program(module);
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
-      .def("__init__", emulating_session, "emulator"_a, "beside"_a)
+      .def("__init__", emulating_session, "emulator"_a, "beside"_a, "multiprocessors"_a = 4)
       .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
       .def_prop_ro("counts",
                    [](const Session& self) {

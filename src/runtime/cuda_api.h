@@ -7,31 +7,30 @@
 #include <cstdint>
 
 // X(symbol, parameters...). All return a status, which is 0 for success; handles are void*.
-#define KILN_CUDA_DRIVER(X)                                                                      \
-  X(cuInit, unsigned)                                                                            \
-  X(cuGetErrorString, int, const char**)                                                         \
-  X(cuDeviceGetCount, int*)                                                                      \
-  X(cuDeviceGet, int*, int)                                                                      \
-  X(cuDeviceGetAttribute, int*, int, int)                                                        \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                                       \
-  X(cuCtxGetCurrent, void**)                                                                     \
-  X(cuCtxSetCurrent, void*)                                                                      \
-  X(cuModuleLoadData, void**, const void*)                                                       \
-  X(cuModuleGetFunction, void**, void*, const char*)                                             \
-  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)                              \
-  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*)                        \
-  X(cuMemAlloc_v2, unsigned long long*, size_t)                                                  \
-  X(cuMemFree_v2, unsigned long long)                                                            \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                                     \
-  X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)                                    \
-  X(cuMemPoolSetAttribute, void*, int, void*)                                                    \
-  X(cuMemPoolTrimTo, void*, size_t)                                                              \
-  X(cuMemAllocFromPoolAsync, unsigned long long*, size_t, void*, void*)                          \
-  X(cuMemFreeAsync, unsigned long long, void*)                                                   \
-  X(cuStreamSynchronize, void*)                                                                  \
-  X(cuStreamCreate, void**, unsigned)                                                            \
-  X(cuLaunchKernel, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-    void*, void**, void**)
+#define KILN_CUDA_DRIVER(X)                                               \
+  X(cuInit, unsigned)                                                     \
+  X(cuGetErrorString, int, const char**)                                  \
+  X(cuDeviceGetCount, int*)                                               \
+  X(cuDeviceGet, int*, int)                                               \
+  X(cuDeviceGetAttribute, int*, int, int)                                 \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                \
+  X(cuCtxGetCurrent, void**)                                              \
+  X(cuCtxSetCurrent, void*)                                               \
+  X(cuModuleLoadData, void**, const void*)                                \
+  X(cuModuleGetFunction, void**, void*, const char*)                      \
+  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)       \
+  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*) \
+  X(cuMemAlloc_v2, unsigned long long*, size_t)                           \
+  X(cuMemFree_v2, unsigned long long)                                     \
+  X(cuThreadExchangeStreamCaptureMode, int*)                              \
+  X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)             \
+  X(cuMemPoolSetAttribute, void*, int, void*)                             \
+  X(cuMemPoolTrimTo, void*, size_t)                                       \
+  X(cuMemAllocFromPoolAsync, unsigned long long*, size_t, void*, void*)   \
+  X(cuMemFreeAsync, unsigned long long, void*)                            \
+  X(cuStreamSynchronize, void*)                                           \
+  X(cuStreamCreate, void**, unsigned)                                     \
+  X(cuLaunchKernelEx, const kiln::CudaLaunchConfig*, void*, void**, void**)
 
 // These need a driver for CUDA 12.3 or later.
 #define KILN_CUDA_GRAPHS(X)                                                                 \
@@ -89,6 +88,20 @@ struct CudaKernelNode {
   void* context;
 };
 
+struct CudaLaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct CudaLaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const CudaLaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct CudaPoolProperties {
   int allocation_type = 1;  // pinned
   int handle_types = 0;
@@ -135,6 +148,7 @@ inline constexpr unsigned kCudaStreamNonBlocking = 1;
 inline constexpr int kCudaCaptureThreadLocal = 1;
 inline constexpr int kCudaCaptureRelaxed = 2;
 inline constexpr uintptr_t kCudaStreamPerThread = 2;
+inline constexpr int kCudaStartsEarly = 6;
 inline constexpr int kCudaPoolReleaseThreshold = 4;
 inline constexpr int kCudaMultiprocessorCount = 16;
 inline constexpr int kCudaComputeCapabilityMajor = 75;

@@ -108,8 +108,14 @@ void CudaDevice::launch(const GpuLaunch& launch, void* stream) const {
   if (launch.blocks > INT32_MAX)
     fail(Fault::kInput, "a kernel needs too many blocks: ", launch.blocks);
   const Current current(*this);
-  driver().check(driver().cuLaunchKernel(launch.kernel, launch.blocks, 1, 1, launch.threads, 1, 1,
-                                         0, stream, launch.parameter_addresses().data(), nullptr),
+  const CudaLaunchAttribute early{.id = kCudaStartsEarly, .value = {1}};
+  const CudaLaunchConfig config{.grid = {static_cast<unsigned>(launch.blocks), 1, 1},
+                                .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                                .stream = stream,
+                                .attributes = &early,
+                                .attribute_count = launch.starts_early ? 1U : 0U};
+  driver().check(driver().cuLaunchKernelEx(&config, launch.kernel,
+                                           launch.parameter_addresses().data(), nullptr),
                  "launching a kernel");
 }
 

@@ -18,6 +18,7 @@ struct GpuLaunch {
   int64_t blocks = 0;
   int threads = 0;
   std::vector<int64_t> parameters;  // pointers and sizes alike
+  bool starts_early = false;
 
   // As the driver takes them.
   std::vector<void*> parameter_addresses() const;

@@ -40,8 +40,8 @@ std::string print(const Launch& launch) {
   };
   return cat("launch ", quoted(launch.name), ' ', launch.device, " threads ", launch.threads,
              " work ", launch.work, " cost ", launch.cost, " sizes [", join(launch.sizes),
-             "] checks [", join(launch.checks, ", ", check), "] from ",
-             quoted(launch.binary->id()));
+             "] checks [", join(launch.checks, ", ", check), "] from ", quoted(launch.binary->id()),
+             launch.starts_early ? " early" : "");
 }
 
 class Parser {
@@ -119,6 +119,7 @@ class Parser {
     in_.expect("from");
     launch.binary = find_binary_(in_.string_literal());
     if (!launch.binary) in_.reject("its machine code is missing");
+    launch.starts_early = in_.accept("early");
     return launch;
   }
 

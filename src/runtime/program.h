@@ -57,6 +57,7 @@ struct Launch {
   Expr cost;        // simple instructions in all
   Exprs sizes;
   std::vector<KernelCheck> checks;
+  bool starts_early = false;  // on a GPU: the kernel itself waits for the one before it
 };
 
 struct Step {

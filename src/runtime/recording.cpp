@@ -39,7 +39,8 @@ class Recording::Capture {
       sources.reserve(step.operands.size() + launch->sizes.size());
       for (const int id : step.operands)
         sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
-      for (const Expr size : launch->sizes) sources.push_back(static_cast<int>(size->value));
+      for (const Expr size : launch->sizes)
+        sources.push_back(size.constant() ? CudaGraph::kFixed : static_cast<int>(size->value));
       graph_.add(runner_.prepare_launch(k), std::move(sources));
     } else {
       runner_.perform(k);

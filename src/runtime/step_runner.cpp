@@ -104,6 +104,7 @@ const GpuLaunch& StepRunner::prepare_launch(int step) {
   launch_.kernel = loaded_.code[step];
   launch_.blocks = evaluate(kernel.work, values_.sizes());
   launch_.threads = kernel.threads;
+  launch_.starts_early = kernel.starts_early;
   launch_.parameters.clear();
   for (const int buffer : own.operands)
     launch_.parameters.push_back(as_parameter(values_.data(buffer)));

@@ -57,6 +57,13 @@ TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
   EXPECT_EQ(offsetof(CudaPoolProperties, device), offsetof(CUmemPoolProps, location.id));
   EXPECT_EQ(CudaPoolProperties().allocation_type, CU_MEM_ALLOCATION_TYPE_PINNED);
   EXPECT_EQ(CudaPoolProperties().location_type, CU_MEM_LOCATION_TYPE_DEVICE);
+  EXPECT_EQ(kCudaStartsEarly, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  EXPECT_EQ(sizeof(CudaLaunchAttribute), sizeof(CUlaunchAttribute));
+  EXPECT_EQ(offsetof(CudaLaunchAttribute, value),
+            offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed));
+  EXPECT_EQ(sizeof(CudaLaunchConfig), sizeof(CUlaunchConfig));
+  EXPECT_EQ(offsetof(CudaLaunchConfig, stream), offsetof(CUlaunchConfig, hStream));
+  EXPECT_EQ(offsetof(CudaLaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
   EXPECT_EQ(sizeof(CublasChoice), sizeof(cublasLtMatmulHeuristicResult_t));
   EXPECT_EQ(sizeof(CudaKernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS_v2));
   EXPECT_EQ(offsetof(CudaKernelNode, block), offsetof(CUDA_KERNEL_NODE_PARAMS_v2, blockDimX));

@@ -93,12 +93,26 @@ enum class Stop : unsigned char {
   kShuffle,
   kShuffleUp,
   kShuffleXor,
+  kLoadMatrices,
+  kMultiply,
   kAssert,
   kDiverge
 };
 
 // Runs the kernel for `count` threads in turn, from threadIdx.x on.
 using RunThreads = void (*)(void* const* pointers, const long long* sizes, unsigned count);
+
+// What a lane shows the rest of its warp.
+struct Offer {
+  template <typename T>
+  T As() const {
+    T value;
+    __builtin_memcpy(static_cast<void*>(&value), words, sizeof(T));
+    return value;
+  }
+
+  unsigned long long words[3];
+};
 
 struct Launch {
   RunThreads run_threads;
@@ -110,7 +124,7 @@ struct Launch {
   Stop stop;
   bool starting;  // Whether the running warp has yet to pass a barrier or shuffle.
   // Two buffers, because a lane may offer its next value before later lanes have read this one.
-  unsigned long long offers[2][kWarpSize];
+  Offer offers[2][kWarpSize];
   unsigned offer_buffer;
 };
 
@@ -214,14 +228,21 @@ inline Status RunBlocks(RunThreads run_threads, unsigned threads, void* const* p
 
 inline unsigned Lane() { return current.thread_index.x % kWarpSize; }
 
+// Every lane's value, once all have come this far.
+template <typename T>
+const Offer* Exchange(Stop kind, T value) {
+  static_assert(sizeof(T) <= sizeof(Offer), "it is too large to offer");
+  Offer* offers = current.launch->offers[current.launch->offer_buffer];
+  __builtin_memcpy(&offers[Lane()], static_cast<const void*>(&value), sizeof(T));
+  Suspend(kind);
+  return offers;
+}
+
 template <typename T>
 T Shuffle(Stop kind, unsigned mask, T value, unsigned source_lane) {
   static_assert(sizeof(T) <= sizeof(unsigned long long), "a shuffle moves at most 8 bytes");
-  unsigned long long* offers = current.launch->offers[current.launch->offer_buffer];
-  __builtin_memcpy(&offers[Lane()], &value, sizeof(T));
-  Suspend(mask == 0xffffffffU ? kind : Stop::kDiverge);
-  __builtin_memcpy(&value, &offers[source_lane % kWarpSize], sizeof(T));
-  return value;
+  return Exchange(mask == 0xffffffffU ? kind : Stop::kDiverge, value)[source_lane % kWarpSize]
+      .template As<T>();
 }
 
 template <typename T>

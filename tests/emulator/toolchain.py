@@ -16,7 +16,7 @@ FLAGS = (
 
 
 def build(source, kernels):
-    lines = ['#include "simt.h"']
+    lines = ['#include "simt.h"', '#include "tensor_cores.h"']
     lines += [f"#define {name} {name}_device" for name, _ in kernels]
     lines.append(source)
     for name, threads in kernels:

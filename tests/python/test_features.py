@@ -156,7 +156,7 @@ def test_tensor_subclass(machine):
     torch.testing.assert_close(
         (result.a, result.b), ((pair.a * 2).softmax(1), (pair.b * 2).softmax(1))
     )
-    assert Counts.since(before).kernel_steps == 2
+    assert Counts.since(before).kernel_steps == (2 if machine.name == "cpu" else 1)
 
 
 def test_graph_breaks(machine):

@@ -87,7 +87,7 @@ def test_norm_backward_reads_rows_and_columns(machine):
         return F.layer_norm(x, (64,), w, b)
 
     args = randn(40, 64, grad=True), randn(64, grad=True), randn(64, grad=True)
-    machine.check(norm, *args, kernels=3)
+    machine.check(norm, *args, kernels=3 if machine.name == "cpu" else 2)
 
 
 def test_input_is_updated_by_the_kernel_that_reads_it(machine):

@@ -2,6 +2,7 @@
 
 import random
 
+import harness
 import kiln
 import pytest
 import torch
@@ -30,12 +31,7 @@ def check(function, *args, kernels=None, calls=(), tolerance=1e-5):
 
 
 def laid_out(draw, *shape):
-    """In any order of dimensions, and perhaps as part of something larger."""
-    order = draw.sample(range(len(shape)), len(shape))
-    step, margin = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
-    whole = randn(*(shape[dim] for dim in order[:-1]), shape[order[-1]] * step + margin)
-    part = whole[..., margin::step]
-    return part.permute([order.index(dim) for dim in range(len(shape))]).requires_grad_()
+    return harness.laid_out(draw, *shape).requires_grad_()
 
 
 @pytest.mark.parametrize("seed", range(8))

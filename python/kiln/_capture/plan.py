@@ -76,7 +76,7 @@ class Plan:
     ) -> None:
         start = time.perf_counter()
         constants: list[Any] = []
-        traces, importer = [], compiler.importer()
+        traces, importer = [], compiler.importer(is_inference=not tangent_count)
         for take in takes:
             traces.append((take.trace, len(constants), len(importer.origins.places)))
             constants += take.constants

@@ -117,13 +117,10 @@ def export(
     target: str | Sequence[str] | None,
 ) -> Summary:
     program = sources.exported_program(source, args, kwargs, dynamic_shapes)
-    start, compiler, structures = (
-        time.perf_counter(),
-        ProgramCompiler(Options()),
-        _structures(program),
-    )
+    start, structures = time.perf_counter(), _structures(program)
     examples = [node.meta["val"] for node in program.graph.nodes if importing.is_tensor(node)]
     level, architecture = _choose_target(target, {x.device.index for x in examples if x.is_cuda})
+    compiler = ProgramCompiler(Options(), is_for_package=True, gpu_architecture=architecture)
     imported = importing.import_program(program, compiler, level)
     built = compiler.build(
         imported.importer, time.perf_counter() - start, imported.part, level, architecture

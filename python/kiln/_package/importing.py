@@ -114,7 +114,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         outputs = recording.run(given, {})
     finally:
         generators.restore()
-    tape, importer = recording.tape, compiler.importer(makes_draws=False, is_for_package=True)
+    tape, importer = recording.tape, compiler.importer()
     if tape.refusal or tape.has_checks or not all(map(elements.spell, tape.recorder.constants)):
         return None
     importer.origins.places += tape.locator.places
@@ -204,7 +204,7 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     imported = GraphImporter(
         program.graph_module,
         Boundary(stable=stable),
-        compiler.importer(makes_draws=False, is_for_package=True),
+        compiler.importer(),
     )
 
     def port(node: Any) -> tuple[torch.Tensor, list[str]]:

@@ -87,6 +87,10 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def convolves_in_tf32() -> bool:
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
 LIBRARY_SETTINGS = (
     torch._C._get_cudnn_enabled,
     torch._C._get_cudnn_benchmark,

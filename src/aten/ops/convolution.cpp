@@ -1,7 +1,9 @@
-// On a CPU, convolutions are Kiln's own products. Elsewhere the two-dimensional ones go to
-// PyTorch's libraries channels-last, which spares those their own transpositions. Either way, the
-// layout pass carries that order through the ops in between.
+// Convolutions are Kiln's own products on a CPU, and on a GPU where that pays. The other
+// two-dimensional ones go to PyTorch's libraries channels-last, which spares those their own
+// transpositions. Either way, the layout pass carries that order through the ops in between.
 #include "aten/convolution.h"
+
+#include <algorithm>
 
 #include "aten/compose.h"
 
@@ -36,7 +38,8 @@ Convolution describe(const Args& a, Term input, Term weight, const Shape& output
           a.integers(first, rank),
           a.integers(first + 1, rank),
           a.integers(first + 2, rank),
-          a.integer(first + 5)};
+          a.integer(first + 5),
+          a.targets_gpu() && a.settings().convolves_in_tf32};
 }
 
 Term own_convolution(const Args& a) {
@@ -60,8 +63,47 @@ Results own_convolution_backward(const Args& a) {
   return {own.to_image(gradient, weight), own.to_weight(gradient, input), for_bias};
 }
 
+// In microseconds, from a Hopper GPU's rates. cuDNN multiplies faster, but leaves the norm or the
+// activation that follows to another kernel.
+bool beats_cudnn(const Args& a) {
+  constexpr double kMemoryBytes = 3.5e6;
+  constexpr double kCacheBytes = 5.5e6;
+  constexpr double kCudnnMultiplyAdds = 275e6;
+  constexpr double kDepthOfOneBlock = 250;
+  constexpr double kLaunch = 2;
+  constexpr double kTile = 128;
+  const auto count = [&](const Shape& shape) {
+    return static_cast<double>(element_count(a.context(), shape)->hint);
+  };
+  const double features = count({a.shape()[1]});
+  const double depth = count(a.tensor(1)->shape) / features;
+  const double results = count(a.shape());
+  const double bytes = bytes_of(a.dtype());
+  const double streaming = (count(a.tensor(0)->shape) + results) * bytes / kMemoryBytes;
+  const double fetching =
+      results * depth * bytes * (1 / kTile + 1 / std::min(features, kTile)) / kCacheBytes;
+  const double following = 2 * results * bytes / kMemoryBytes + kLaunch;
+  return std::max({streaming, fetching, depth / kDepthOfOneBlock}) <
+         std::max({streaming, results * depth / kCudnnMultiplyAdds, 2 * kLaunch}) + following;
+}
+
+bool is_own_on_gpu(const Args& a) {
+  constexpr int64_t kWidestDepthwise = 9;
+  if (!a.targets_gpu() || math_type(a.dtype()) != DType::kF32) return false;
+  const Settings& settings = a.settings();
+  const Shape& weight = a.tensor(1)->shape;
+  const int64_t groups = a.integer(8);
+  const bool is_plain = weight.size() == 4 && !a.flag(6);
+  const bool is_depthwise = groups > 1 && weight[0].is(groups) && weight[1].is(1);
+  if (is_plain && is_depthwise && weight.back()->hi <= kWidestDepthwise) return true;
+  // In training, a batch norm's statistics could not join the kernel.
+  return settings.has_tensor_cores && settings.is_inference &&
+         (settings.is_for_package ||
+          (is_plain && groups == 1 && is_half(a.dtype()) && beats_cudnn(a)));
+}
+
 Term convolution(const Args& a) {
-  if (a.multiplies_itself()) return own_convolution(a);
+  if (a.multiplies_itself() || is_own_on_gpu(a)) return own_convolution(a);
   const Term input = a.tensor(0);
   require_image(a, input);
   Call call = a.call();

@@ -8,14 +8,18 @@
 namespace kiln::aten {
 namespace {
 
+constexpr int64_t kLongestRowOnGpu = 1 << 18;
+
 // `dim_at` and `order_at` are the positions of the dimension, and of whether the largest come
 // first.
 Results select(const Args& a, size_t dim_at, size_t order_at) {
-  if (!a.settings().is_for_package || a.targets_gpu())
-    throw Unsupported{"only a package for a CPU has a kernel of its own for it"};
+  if (!a.settings().is_for_package)
+    throw Unsupported{"only a package has a kernel of its own for it"};
   const Term x = at_least_1d(a.tensor(0));
   const int dim = a.dim(dim_at, x->rank());
   const Shape shape = a.shape().empty() ? x->shape : a.shape();
+  if (a.targets_gpu() && x->shape[dim]->hint > kLongestRowOnGpu)
+    throw Unsupported{"its rows are too long for one block of threads"};
   std::vector<int> order = dim_range(0, x->rank());
   std::swap(order[dim], order.back());
   Shape moved = shape;

@@ -1,0 +1,24 @@
+// Small kernels that do not depend on each other share one launch, each on blocks of its own.
+#pragma once
+
+#include "ir/target.h"
+#include "kernel/source.h"
+
+namespace kiln::cuda {
+
+class Bundle {
+ public:
+  explicit Bundle(const Target& target) : target_(target) {}
+
+  // False if the kernel needs a launch of its own, or must follow those already here.
+  bool add(const kernel::Kernel& kernel);
+  size_t size() const { return members_.size(); }
+  kernel::Source write_body() const;
+
+ private:
+  const Target& target_;
+  std::vector<const kernel::Kernel*> members_;
+  std::unordered_map<const ir::Node*, bool> is_written_;  // by storage
+};
+
+}  // namespace kiln::cuda

@@ -1,0 +1,187 @@
+// A thread finds its row, and makes each sweep over its share of the row's units. A thread past
+// the end repeats the last row or unit and discards the result, so that loads need no branch and
+// every thread reaches every barrier.
+#include "cuda/rows.h"
+
+#include <algorithm>
+
+#include "cuda/statements.h"
+
+namespace kiln::cuda {
+namespace {
+
+using kernel::Code;
+using kernel::Instruction;
+using kernel::Kernel;
+
+constexpr int kResidentThreads = 2048;  // on a multiprocessor
+constexpr int kMostPrefetches = 8;      // of one operand, by a thread
+
+class Rows {
+ public:
+  Rows(const Kernel& kernel, const Target& target, int threads)
+      : kernel_(kernel),
+        target_(target),
+        sweeps_(kernel),
+        shape_(choose_launch_shape(kernel, sweeps_, target, threads)),
+        out_(kernel),
+        statements_(kernel, sweeps_, shape_, out_),
+        int_(statements_.integer_type()) {}
+
+  kernel::Source run() {
+    const Expr rows = count(*kernel_.context, shape_.row_digits);
+    Names names(kernel_.body.size());
+    if (shape_.element_digits.empty()) {
+      wait();
+      out_.line("const ", int_, " row = (", int_, ")block * ", shape_.threads(), " + threadIdx.x;");
+      out_.line("if (row >= ", index(rows), ") return;");
+      statements_.locate("row", shape_.row_digits);
+      statements_.write(sweeps_.goals(0), names, {});
+    } else {
+      reduction(rows, names);
+    }
+    kernel::Source source = out_.take_body();
+    source.work = sym::ceil_div(rows, shape_.rows_per_block);
+    source.width = shape_.threads();
+    source.waits = shape_.starts_early;
+    return source;
+  }
+
+ private:
+  std::string index(Expr e) { return statements_.index(e); }
+
+  std::vector<int> in_sweep(int sweep) const {
+    return sweeps_.needed(sweeps_.goals(sweep), [](int) { return false; });
+  }
+
+  void wait() {
+    if (shape_.starts_early) out_.line("wait_for_earlier_kernels();");
+  }
+
+  bool streams_a_weight(int id) const {
+    const Instruction& load = kernel_.body[id];
+    return statements_.is_packed_load(id) && load.buffer->stable && sweeps_.is_per_element(id) &&
+           kernel::dependencies(load).empty() && !shape_.row_digits.empty() &&
+           sweeps_.depends_on(id, shape_.row_digits[0].axis);
+  }
+
+  // The blocks that start early have their weights sent to the L2 cache while they wait.
+  void prefetch_weights() {
+    std::vector<int> weights = in_sweep(0);
+    std::erase_if(weights, [&](int id) { return !streams_a_weight(id); });
+    if (!shape_.starts_early || weights.empty()) return;
+    const int threads = shape_.threads_per_row;
+    const Expr length = min(count(*kernel_.context, shape_.element_digits),
+                            kernel_.context->constant(int64_t{kMostPrefetches} * threads));
+    out_.block(
+        cat("if (blockIdx.x < ", target_.processors * kResidentThreads / shape_.threads(),
+            ") for (", int_, " unit = thread; unit < ", index(length), "; unit += ", threads, ')'),
+        [&] {
+          statements_.locate("unit", shape_.element_digits);
+          for (const int id : weights) out_.line("prefetch(&", statements_.element(id, {}), ");");
+        });
+  }
+
+  // Loads that several sweeps need stay in registers.
+  void declare_kept_loads() {
+    std::vector<int> uses(kernel_.body.size());
+    for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
+      for (const int id : in_sweep(sweep)) {
+        if (kernel_.body[id].code == Code::kLoad && sweeps_.is_per_element(id) && ++uses[id] == 2)
+          statements_.keep(id, shape_.unrolled);
+      }
+    }
+  }
+
+  void sweep(int number, Names& names) {
+    const Expr length = count(*kernel_.context, shape_.element_digits);
+    const int threads = shape_.threads_per_row;
+    const bool is_ragged = shape_.unrolled != 0 ? !length.is(int64_t{shape_.unrolled} * threads)
+                                                : kernel_.has(Code::kScan);
+    std::string head = cat("for (", int_, " next = thread; next", is_ragged ? " - thread" : "",
+                           " < ", index(length), "; next += ", threads, ')');
+    if (shape_.unrolled != 0)
+      head = cat("for (int turn = 0; turn < ", shape_.unrolled, "; ++turn)");
+    const bool is_light = in_sweep(number).size() * shape_.lanes < 200 && !kernel_.has(Code::kScan);
+    out_.line("#pragma unroll", shape_.unrolled != 0 ? "" : (is_light ? " 4" : " 1"));
+    out_.block(head, [&] {
+      if (shape_.unrolled != 0) out_.line("const ", int_, " next = thread + turn * ", threads, ';');
+      out_.line("const ", int_,
+                " unit = ", is_ragged ? cat("KILN_MIN(next, ", index(length - 1), ");") : "next;");
+      statements_.locate("unit", shape_.element_digits);
+      Names inner = names;
+      statements_.write(sweeps_.goals(number), inner, {is_ragged ? "unit == next" : "", "is_row"});
+    });
+    for (const int id : in_sweep(number)) {
+      if (std::string kept = statements_.kept_value(id); !kept.empty()) names[id] = std::move(kept);
+    }
+  }
+
+  void find_row(Expr rows) {
+    const int divisor = shape_.row_is_fastest ? shape_.rows_per_block : shape_.threads_per_row;
+    out_.line("const int thread = threadIdx.x", shape_.row_is_fastest ? " / " : " % ", divisor,
+              ';');
+    out_.line("const ", int_, " wanted_row = (", int_, ")block * ", shape_.rows_per_block,
+              " + threadIdx.x", shape_.row_is_fastest ? " % " : " / ", divisor, ';');
+    const bool is_exact = sym::is_multiple(rows, shape_.rows_per_block);
+    out_.line("const bool is_row = ", is_exact ? "true" : cat("wanted_row < ", index(rows)), ';');
+    out_.line("const ", int_, " row = is_row ? wanted_row : ", index(rows - 1), ';');
+    statements_.locate("row", shape_.row_digits);
+  }
+
+  void reduction(Expr rows, Names& names) {
+    const int threads = shape_.threads_per_row;
+    const int stride = shape_.row_is_fastest && threads > 1 ? shape_.rows_per_block : 1;
+    const int lanes_per_thread = shape_.row_is_fastest ? shape_.lanes : 1;
+    int widest = 4;
+    for (const Instruction& instruction : kernel_.body)
+      widest = std::max(widest, bytes_of(instruction.dtype));
+    out_.line("__shared__ u64 shared[",
+              std::max(shape_.threads() / 32 * stride * lanes_per_thread * widest / 8, 1), "];");
+    find_row(rows);
+    prefetch_weights();
+    wait();
+    if (shape_.unrolled != 0) declare_kept_loads();
+    for (int number = 0; number < sweeps_.count(); ++number) {
+      statements_.hoist(sweeps_.goals(number), names,
+                        [&](int id) { return sweeps_.is_per_element(id); });
+      std::vector<int> reductions;
+      for (const int id : in_sweep(number)) {
+        const Instruction& reduction = kernel_.body[id];
+        if (reduction.code != Code::kReduce && reduction.code != Code::kScan) continue;
+        const std::vector<std::string> start(
+            lanes_per_thread,
+            kernel::literal(ir::identity(reduction.reducer, reduction.dtype), reduction.dtype));
+        out_.line(kernel::value_type(reduction.dtype), " r", id, "[] = {", join(start), "};");
+        if (reduction.code == Code::kReduce) reductions.push_back(id);
+      }
+      sweep(number, names);
+      for (const int id : reductions) {
+        out_.line("reduce_row<", threads, ", ", stride, ", ", lanes_per_thread, ">(r", id,
+                  ", shared, ", statements_.combiner(kernel_.body[id]), ");");
+        names[id] = statements_.accumulator(id);
+      }
+    }
+    if (sweeps_.row_goals().empty()) return;
+    // Other threads may still have to read what is about to be overwritten.
+    if (sweeps_.works_in_place()) out_.line("__syncthreads();");
+    out_.block("if (is_row && thread == 0)",
+               [&] { statements_.write(sweeps_.row_goals(), names, {}); });
+  }
+
+  const Kernel& kernel_;
+  const Target& target_;
+  kernel::Sweeps sweeps_;
+  LaunchShape shape_;
+  kernel::SourceWriter out_;
+  Statements statements_;
+  std::string_view int_;
+};
+
+}  // namespace
+
+kernel::Source write_rows(const Kernel& kernel, const Target& target, int threads) {
+  return Rows(kernel, target, threads).run();
+}
+
+}  // namespace kiln::cuda

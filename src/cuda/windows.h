@@ -1,0 +1,13 @@
+// Reductions over sliding windows, such as depthwise convolutions.
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace kiln::cuda {
+
+bool has_windows(const kernel::Kernel& kernel);
+// The same kernel, with each row of a window written out and a few neighbouring windows to an
+// iteration, so that they share their loads.
+kernel::Kernel unroll_windows(const kernel::Kernel& kernel);
+
+}  // namespace kiln::cuda
