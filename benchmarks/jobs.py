@@ -10,12 +10,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import kiln
 import report
 import torch
 import transformers as hf
+import workloads
 from measure import describe_machine
 from results import Figures, Result
 from run import CACHE_VARIABLES, HERE, PAGE
@@ -25,6 +26,11 @@ import fine_tune
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CONTEXT = 1024
+# For machines without the models' files.
+SHAPES = {
+    EMBEDDER: hf.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6),
+    fine_tune.MODEL: workloads.llama_config(gpu=False),
+}
 RUNNERS = {"eager": "Eager", "inductor": "Inductor", "kiln": "Kiln"}
 COLUMNS = [
     *(
@@ -38,15 +44,31 @@ COLUMNS = [
 
 # Sets up, and gives a value to compare for each step. With it comes how many items the step did.
 Steps = Iterator[tuple[torch.Tensor, int]]
-Job = Callable[[str, str, int], Steps]
 
 
-def compiled(model: Any, runner: str) -> Any:
-    return {"inductor": torch.compile, "kiln": kiln.compile}.get(runner, lambda same: same)(model)
+class Setting(NamedTuple):
+    runner: str
+    device: str
+    steps: int
+    has_random_weights: bool
+
+    def load(self, kind: Any, name: str) -> Any:
+        if self.has_random_weights:
+            return kind.from_config(SHAPES[name]).eval()
+        return kind.from_pretrained(name, dtype=torch.float32)
+
+    def tokenizer(self) -> Any:
+        if self.has_random_weights:
+            return hf.ByT5Tokenizer()  # It needs no files.
+        return hf.AutoTokenizer.from_pretrained(fine_tune.MODEL)
+
+    def compile(self, model: Any) -> Any:
+        compilers = {"inductor": torch.compile, "kiln": kiln.compile}
+        return compilers.get(self.runner, lambda same: same)(model.to(self.device))
 
 
-def embed(runner: str, device: str, count: int) -> Steps:
-    model = compiled(hf.AutoModel.from_pretrained(EMBEDDER).to(device), runner)
+def embed(setting: Setting) -> Steps:
+    model, device = setting.compile(setting.load(hf.AutoModel, EMBEDDER)), setting.device
 
     @torch.no_grad()
     def step(seed: int) -> tuple[torch.Tensor, int]:
@@ -57,45 +79,47 @@ def embed(runner: str, device: str, count: int) -> Steps:
         states = model(input_ids=ids, attention_mask=mask).last_hidden_state
         return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).cpu(), 1
 
-    return map(step, range(count))
+    return map(step, range(setting.steps))
 
 
-def tune(runner: str, device: str, count: int) -> Steps:
-    base = hf.AutoModelForCausalLM.from_pretrained(fine_tune.MODEL, dtype=torch.float32)
-    batches = list(fine_tune.sums(hf.AutoTokenizer.from_pretrained(fine_tune.MODEL), count))
-    losses = fine_tune.train(compiled(fine_tune.with_lora(base).to(device), runner), batches)
+def tune(setting: Setting) -> Steps:
+    model = fine_tune.with_lora(setting.load(hf.AutoModelForCausalLM, fine_tune.MODEL))
+    batches = list(fine_tune.sums(setting.tokenizer(), setting.steps))
+    losses = fine_tune.train(setting.compile(model), batches)
     return ((torch.tensor(loss), 1) for loss in losses)
 
 
-def generate(runner: str, device: str, count: int) -> Steps:
+def generate(setting: Setting) -> Steps:
     """A request for each 25 steps of the other jobs. An item is a token."""
-    model = hf.AutoModelForCausalLM.from_pretrained(fine_tune.MODEL, dtype=torch.float32).to(device)
+    runner, device = setting.runner, setting.device
+    model = setting.load(hf.AutoModelForCausalLM, fine_tune.MODEL).to(device)
     config = hf.CompileConfig(mode="reduce-overhead" if device == "cuda" else "default")
     config._compile_all_devices = True
     settings = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64}
     settings |= {"compile_config": config} if runner == "inductor" else {"disable_compile": True}
     ours = kiln.compile(model) if runner == "kiln" else model
-    tokenizer, cache = (
-        hf.AutoTokenizer.from_pretrained(fine_tune.MODEL),
-        hf.StaticCache(model.config, CONTEXT),
-    )
+    tokenizer, cache = setting.tokenizer(), hf.StaticCache(model.config, CONTEXT)
 
     def step(number: int) -> tuple[torch.Tensor, int]:
         prompt = tokenizer(f"Here are {number % 8 + 2} facts about pottery.", return_tensors="pt")
         cache.reset()
         return ours.generate(**prompt.to(device), past_key_values=cache, **settings).cpu(), 64
 
-    return map(step, range(max(count // 25, 2)))
+    return map(step, range(max(setting.steps // 25, 2)))
 
 
-JOBS: dict[str, Job] = {"embed": embed, "fine_tune": tune, "generate": generate}
+JOBS: dict[str, Callable[[Setting], Steps]] = {
+    "embed": embed,
+    "fine_tune": tune,
+    "generate": generate,
+}
 
 
-def measure(name: str, runner: str, device: str, count: int) -> tuple[Figures, list[float]]:
+def measure(name: str, setting: Setting) -> tuple[Figures, list[float]]:
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update({variable: f"{caches}/{variable}" for variable in CACHE_VARIABLES})
         torch.manual_seed(0)
-        steps, values, each = JOBS[name](runner, device, count), [], []
+        steps, values, each = JOBS[name](setting), [], []
         began = last = time.perf_counter()
         for value, items in steps:
             values += value.flatten().tolist()
@@ -103,7 +127,7 @@ def measure(name: str, runner: str, device: str, count: int) -> tuple[Figures, l
             last = time.perf_counter()
     settled = statistics.mean(each[len(each) // 2 :])
     figures = {"total_s": last - began, "ms": settled * 1e3, "programs": kiln.stats()["programs"]}
-    print(name, runner, figures, file=sys.stderr)
+    print(name, setting.runner, figures, file=sys.stderr)
     return figures, values
 
 
@@ -112,16 +136,21 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--random-weights", action="store_true", help="downloads nothing")
     parser.add_argument("--quick", action="store_true", help="only Kiln and eager; writes no docs")
     args = parser.parse_args()
     measured = {}
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         for name in args.jobs:
-            result = measured[name] = Result(machine=describe_machine(args.device, torch.float32))
+            machine = describe_machine(args.device, torch.float32)
+            result = measured[name] = Result(
+                machine=machine + ", random weights" * args.random_weights
+            )
             values = {}
             for runner in ("eager", "kiln") if args.quick else RUNNERS:
-                job = pool.submit(measure, name, runner, args.device, args.steps)
+                setting = Setting(runner, args.device, args.steps, args.random_weights)
+                job = pool.submit(measure, name, setting)
                 result.figures[runner], values[runner] = job.result()
             ours, eagers = (
                 torch.tensor(values["kiln"]).double(),

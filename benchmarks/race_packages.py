@@ -1,7 +1,7 @@
 """Packages the inference workloads with Kiln and with AOTInductor, and runs both from C++.
 
-On a CPU it also times a new process up to its first result. ONNX Runtime joins in that if the
-variable CMAKE_PREFIX_PATH leads to its C++ library, such as conda-forge's onnxruntime-cpp.
+It also times a new process up to its first result; on a GPU, only Kiln's. ONNX Runtime joins in
+that if CMAKE_PREFIX_PATH leads to its C++ library, such as conda-forge's onnxruntime-cpp.
 """
 
 import argparse
@@ -146,10 +146,12 @@ def race(racer: Path, folder: Path, result: Result, inputs: list[str]) -> None:
         )
 
 
-def time_first_results(folder: Path, result: Result, inputs: list[str]) -> None:
+def time_first_results(folder: Path, result: Result, inputs: list[str], device: str) -> None:
     """From a process's start to its end, with its files in the page cache."""
     times: dict[str, list[float]] = {
-        key: [] for key, file in FILES.items() if (folder / file).exists()
+        key: []
+        for key, file in FILES.items()
+        if (folder / file).exists() and (device == "cpu" or key == "kiln")
     }
     for runner in [*times] * 5:
         (outputs := folder / runner).mkdir(exist_ok=True)
@@ -182,8 +184,7 @@ def main() -> int:
             try:
                 result, inputs = job.result()
                 race(root / "race", root / name, result, inputs)
-                if args.device == "cpu":
-                    time_first_results(root / name, result, inputs)
+                time_first_results(root / name, result, inputs, args.device)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 continue

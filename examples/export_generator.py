@@ -47,9 +47,10 @@ def main() -> None:
     parser.add_argument("path", type=Path, nargs="?", default="generator.kiln")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--context", type=int, default=1024, help="the most tokens in all")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    print(export(model, args.path, args.context))
+    print(export(model.to(args.device), args.path, args.context))
 
 
 if __name__ == "__main__":

@@ -12,18 +12,21 @@ namespace {
 
 using Tokens = std::vector<int64_t>;
 
-int64_t next_token(kiln::Instance& instance, int64_t* unseen, int64_t count) {
+constexpr DLDevice kCpu{kDLCPU, 0};
+
+int64_t next_token(kiln::Instance& instance, DLDevice device, int64_t* unseen, int64_t count) {
   int64_t sizes[] = {1, count};
-  const auto outputs = instance.run({{unseen, {kDLCPU, 0}, 2, {kDLInt, 64, 1}, sizes, nullptr, 0}});
-  const DLTensor& token = outputs[0]->dl_tensor;
-  return *reinterpret_cast<const int64_t*>(static_cast<char*>(token.data) + token.byte_offset);
+  const auto input = kiln::copy_to(device, {unseen, kCpu, 2, {kDLInt, 64, 1}, sizes, nullptr, 0});
+  const auto token = kiln::copy_to(kCpu, instance.run({input->dl_tensor})[0]->dl_tensor);
+  return *static_cast<const int64_t*>(token->dl_tensor.data);
 }
 
 // The first call takes the whole prompt, and each later one the token before it.
 Tokens generate(const kiln::Model& model, Tokens tokens, int count) {
   kiln::Instance instance(model);
   for (size_t seen = 0; count > 0; --count) {
-    const int64_t token = next_token(instance, tokens.data() + seen, tokens.size() - seen);
+    const int64_t token =
+        next_token(instance, model.input(0).device, tokens.data() + seen, tokens.size() - seen);
     seen = tokens.size();
     tokens.push_back(token);
   }

@@ -105,6 +105,11 @@ KILN_API KilnError* kiln_instance_run(KilnInstance* instance, const DLTensor* in
                                       size_t input_count, DLManagedTensor** outputs,
                                       size_t output_count, void* stream);
 
+/* A copy on `device`, with the same strides, for programs that do not use CUDA themselves. It waits
+ * for `stream`. */
+KILN_API KilnError* kiln_tensor_copy(const DLTensor* tensor, DLDevice device, void* stream,
+                                     DLManagedTensor** copy);
+
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
 #ifdef __cplusplus

@@ -22,6 +22,12 @@ inline void throw_if(KilnError* error) {
   if (owned) throw std::runtime_error(kiln_error_message(error));
 }
 
+inline Output copy_to(DLDevice device, const DLTensor& tensor, void* stream = nullptr) {
+  DLManagedTensor* copy = nullptr;
+  throw_if(kiln_tensor_copy(&tensor, device, stream, &copy));
+  return Output(copy);
+}
+
 class Model {
  public:
   explicit Model(const std::string& path, const KilnHost* host = nullptr) {

@@ -15,7 +15,7 @@ using kernel::Source;
 
 constexpr int kThreads = 256;
 // Parameters have 4 KiB, and the rest is left for sizes.
-constexpr size_t kMostBuffers = 256;
+constexpr size_t kMostAccesses = 256;
 constexpr size_t kMostMembers = 64;
 // NVRTC compiles a bundle on one core.
 constexpr size_t kLongestMember = 200;
@@ -81,20 +81,14 @@ std::string kind_of(const Source& body) {
 }  // namespace
 
 bool Bundle::add(const Kernel& kernel) {
-  const auto conflicts = [&](const Instruction& access) {
-    const auto found = access.is_access() ? is_written_.find(kernel::storage_of(access.buffer))
-                                          : is_written_.end();
-    return found != is_written_.end() && (found->second || access.code == kernel::Code::kStore);
+  const auto conflicts = [&](const Kernel* member) {
+    return member->device != kernel.device || kernel::must_take_turns(*member, kernel);
   };
-  if (size() == kMostMembers || is_written_.size() > kMostBuffers ||
-      (size() != 0 && kernel.device != members_[0]->device) ||
-      std::ranges::any_of(kernel.body, conflicts) || !can_share_a_launch(kernel, target_))
+  if (size() == kMostMembers || access_count_ > kMostAccesses ||
+      std::ranges::any_of(members_, conflicts) || !can_share_a_launch(kernel, target_))
     return false;
   members_.push_back(&kernel);
-  for (const Instruction& access : kernel.body) {
-    if (access.is_access())
-      is_written_[kernel::storage_of(access.buffer)] |= access.code == kernel::Code::kStore;
-  }
+  access_count_ += std::ranges::count_if(kernel.body, &Instruction::is_access);
   return true;
 }
 

@@ -18,7 +18,7 @@ class Bundle {
  private:
   const Target& target_;
   std::vector<const kernel::Kernel*> members_;
-  std::unordered_map<const ir::Node*, bool> is_written_;  // by storage
+  size_t access_count_ = 0;
 };
 
 }  // namespace kiln::cuda

@@ -39,7 +39,9 @@ std::string prelude(bool has_products) {
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {
-  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width, ") ", name,
+  constexpr int kThreadsAt128Registers = 512;
+  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width,
+             source.is_frugal ? cat(", ", kThreadsAt128Registers / source.width) : "", ") ", name,
              source.definition);
 }
 

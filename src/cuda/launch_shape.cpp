@@ -5,6 +5,7 @@
 
 #include "base/integers.h"
 #include "kernel/axes.h"
+#include "kernel/column_sums.h"
 
 namespace kiln::cuda {
 namespace {
@@ -55,23 +56,24 @@ void choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, const Targ
 }
 
 // Two accesses that disagree about the innermost axis can both use whole 32-byte sectors, if a warp
-// covers a small tile.
+// covers a small tile. Neighbouring warps cover a larger one, so that whole lines are used at once.
 void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
   const int across = kernel::transposed_axis(kernel);
   if (across == kNone || !shape.packed) return;
   std::vector<Digit> low;
-  for (const auto& [axis, most] : {std::pair{shape.axis, shape.lanes >= 4 ? 2 : 4}, {across, 16}}) {
+  const auto take_digit = [&](int axis, int64_t most, bool only_if_it_fits) {
     Digit& high = *std::ranges::find(shape.row_digits, axis, &Digit::axis);
+    if (only_if_it_fits && high.extent->hint < 8 * most && !sym::is_multiple(high.extent, most))
+      return;
     const int64_t size = std::clamp<int64_t>(high.extent->hi, 1, most);
-    low.push_back({axis, kernel.context->constant(size)});
-    high = {axis, sym::ceil_div(high.extent, size), size};
-  }
+    low.push_back({axis, kernel.context->constant(size), high.weight});
+    high = {axis, sym::ceil_div(high.extent, size), high.weight * size};
+  };
+  take_digit(shape.axis, shape.lanes >= 4 ? 2 : 4, false);
+  take_digit(across, 16, false);
+  take_digit(shape.axis, 4, true);
+  take_digit(across, 4, true);
   shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
-}
-
-bool stores_elements(const Kernel& kernel) {
-  return std::ranges::any_of(
-      kernel.body, [](const Instruction& own) { return own.code == Code::kStore && !own.per_row; });
 }
 
 void shape_rows(int64_t rows, int64_t length, int64_t units_each, const Target& target,
@@ -91,7 +93,8 @@ void shape_columns(int64_t rows, int64_t across, int64_t length, int64_t reducti
   shape.row_is_fastest = true;
   const bool fills_device = rows * reductions >= target.processors * 1024L || length <= 4;
   if (fills_device && length <= 512) {
-    shape.rows_per_block = rows < target.processors * 1024L ? kBlock / 2 : kBlock;
+    // Smaller blocks fit a multiprocessor better where threads are few, or have many registers.
+    shape.rows_per_block = rows < target.processors * 1024L || reductions > 2 ? kBlock / 2 : kBlock;
     return;
   }
   int64_t width = power_of_two(across, 1, 32);
@@ -137,7 +140,8 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
                                 const Target& target, int threads) {
   const int axes = static_cast<int>(kernel.axes.size());
   const int parallel = kernel.parallel_count();
-  const bool along_rows = kernel.has(Code::kScan) || kernel::rows_run_along_memory(kernel);
+  const bool along_rows =
+      kernel.has(Code::kScan) || kernel.parts != 0 || kernel::rows_run_along_memory(kernel);
   LaunchShape shape{.axis = (along_rows ? axes : parallel) - 1};
   choose_lanes(kernel, sweeps, target, shape);
   for (int axis = axes - 1; axis >= 0; --axis) {
@@ -151,8 +155,16 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
     return shape;
   }
   const int64_t length = count(*kernel.context, shape.element_digits)->hint;
+  if (kernel.parts != 0) {
+    const kernel::Carriers carriers(kernel.row_length()->hint);
+    shape.threads_per_row = carriers.in_a_row;
+    shape.rows_per_block = carriers.in_a_block / carriers.in_a_row;
+    shape.unrolled = static_cast<int>(ceil_div(length, carriers.in_a_row));
+    shape.starts_early = false;
+    return shape;
+  }
   if (along_rows) {
-    const bool streams = sweeps.count() == 1 && !stores_elements(kernel);
+    const bool streams = sweeps.count() == 1 && !kernel.stores_elements();
     shape_rows(rows, length, streams ? kUnitsToStream : kUnitsToKeep, target, shape);
   } else {
     shape_columns(rows, shape.row_digits[0].extent->hint, length,
@@ -165,7 +177,7 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
   shape.unrolled = choose_unrolling(kernel, sweeps, shape);
   // Loads overtake an earlier turn's stores only through restricted pointers, and those cannot
   // wait.
-  shape.starts_early = shape.unrolled == 1 || !stores_elements(kernel);
+  shape.starts_early = shape.unrolled == 1 || !kernel.stores_elements();
   return shape;
 }
 

@@ -30,18 +30,20 @@ class Rows {
 
   kernel::Source run() {
     const Expr rows = count(*kernel_.context, shape_.row_digits);
-    Names names(kernel_.body.size());
     if (shape_.element_digits.empty()) {
+      Names names(kernel_.body.size());
       wait();
       out_.line("const ", int_, " row = (", int_, ")block * ", shape_.threads(), " + threadIdx.x;");
       out_.line("if (row >= ", index(rows), ") return;");
       statements_.locate("row", shape_.row_digits);
       statements_.write(sweeps_.goals(0), names, {});
     } else {
-      reduction(rows, names);
+      reduction(rows);
     }
     kernel::Source source = out_.take_body();
-    source.work = sym::ceil_div(rows, shape_.rows_per_block);
+    source.work = kernel_.parts != 0 ? kernel_.context->constant(kernel_.parts)
+                                     : sym::ceil_div(rows, shape_.rows_per_block);
+    source.is_frugal = kernel_.parts != 0;
     source.width = shape_.threads();
     source.waits = shape_.starts_early;
     return source;
@@ -117,48 +119,56 @@ class Rows {
     }
   }
 
-  void find_row(Expr rows) {
-    const int divisor = shape_.row_is_fastest ? shape_.rows_per_block : shape_.threads_per_row;
-    out_.line("const int thread = threadIdx.x", shape_.row_is_fastest ? " / " : " % ", divisor,
+  // `first` is that of the block.
+  void find_row(const std::string& first, Expr rows) {
+    out_.line("const ", int_, " wanted_row = ", first, " + threadIdx.x",
+              shape_.row_is_fastest ? cat(" % ", shape_.rows_per_block)
+                                    : cat(" / ", shape_.threads_per_row),
               ';');
-    out_.line("const ", int_, " wanted_row = (", int_, ")block * ", shape_.rows_per_block,
-              " + threadIdx.x", shape_.row_is_fastest ? " % " : " / ", divisor, ';');
     const bool is_exact = sym::is_multiple(rows, shape_.rows_per_block);
     out_.line("const bool is_row = ", is_exact ? "true" : cat("wanted_row < ", index(rows)), ';');
     out_.line("const ", int_, " row = is_row ? wanted_row : ", index(rows - 1), ';');
     statements_.locate("row", shape_.row_digits);
   }
 
-  void reduction(Expr rows, Names& names) {
-    const int threads = shape_.threads_per_row;
-    const int stride = shape_.row_is_fastest && threads > 1 ? shape_.rows_per_block : 1;
-    const int lanes_per_thread = shape_.row_is_fastest ? shape_.lanes : 1;
-    int widest = 4;
-    for (const Instruction& instruction : kernel_.body)
-      widest = std::max(widest, bytes_of(instruction.dtype));
-    out_.line("__shared__ u64 shared[",
-              std::max(shape_.threads() / 32 * stride * lanes_per_thread * widest / 8, 1), "];");
-    find_row(rows);
-    prefetch_weights();
-    wait();
+  // Between the threads of a row, and the values that each has of one reduction.
+  int stride() const {
+    return shape_.row_is_fastest && shape_.threads_per_row > 1 ? shape_.rows_per_block : 1;
+  }
+  int lanes_per_thread() const { return shape_.row_is_fastest ? shape_.lanes : 1; }
+
+  void start_reduction(int id) {
+    const Instruction& reduction = kernel_.body[id];
+    const std::vector<std::string> start(
+        lanes_per_thread(),
+        kernel::literal(ir::identity(reduction.reducer, reduction.dtype), reduction.dtype));
+    out_.line(kernel::value_type(reduction.dtype), " r", id, "[] = {", join(start), "};");
+    if (!state_type(reduction).empty()) out_.line(state_type(reduction), " state", id, ';');
+  }
+
+  void finish_reduction(int id) {
+    if (!state_type(kernel_.body[id]).empty())
+      return out_.line('r', id, "[0] = state", id, ".finish<", shape_.threads_per_row,
+                       ">(shared);");
+    out_.line("reduce_row<", shape_.threads_per_row, ", ", stride(), ", ", lanes_per_thread(),
+              ">(r", id, ", shared, ", statements_.combiner(kernel_.body[id]), ");");
+  }
+
+  void sweep_row() {
+    Names names(kernel_.body.size());
     if (shape_.unrolled != 0) declare_kept_loads();
     for (int number = 0; number < sweeps_.count(); ++number) {
       statements_.hoist(sweeps_.goals(number), names,
                         [&](int id) { return sweeps_.is_per_element(id); });
-      std::vector<int> reductions;
-      for (const int id : in_sweep(number)) {
-        const Instruction& reduction = kernel_.body[id];
-        if (reduction.code != Code::kReduce && reduction.code != Code::kScan) continue;
-        const std::vector<std::string> start(
-            lanes_per_thread,
-            kernel::literal(ir::identity(reduction.reducer, reduction.dtype), reduction.dtype));
-        out_.line(kernel::value_type(reduction.dtype), " r", id, "[] = {", join(start), "};");
-        if (reduction.code == Code::kReduce) reductions.push_back(id);
+      const std::vector<int> all = in_sweep(number);
+      for (const int id : all) {
+        const Code code = kernel_.body[id].code;
+        if (code == Code::kReduce || code == Code::kScan) start_reduction(id);
       }
       sweep(number, names);
-      for (const int id : reductions) {
-        out_.line("reduce_row<", threads, ", ", stride, ", ", lanes_per_thread, ">(r", id,
-                  ", shared, ", statements_.combiner(kernel_.body[id]), ");");
+      for (const int id : all) {
+        if (kernel_.body[id].code != Code::kReduce) continue;
+        finish_reduction(id);
         names[id] = statements_.accumulator(id);
       }
     }
@@ -167,6 +177,59 @@ class Rows {
     if (sweeps_.works_in_place()) out_.line("__syncthreads();");
     out_.block("if (is_row && thread == 0)",
                [&] { statements_.write(sweeps_.row_goals(), names, {}); });
+  }
+
+  void store_carried(int id) {
+    const Instruction& store = kernel_.body[id];
+    const int threads = shape_.threads_per_row;
+    out_.line("#pragma unroll");
+    out_.block(cat("for (int turn = 0; turn < ", shape_.unrolled, "; ++turn)"), [&] {
+      if (shape_.rows_per_block > 1)
+        out_.line("reduce_row<", shape_.rows_per_block, ", ", threads, ", ", shape_.lanes,
+                  ">(carried", id, "[turn], shared, ", statements_.combiner(store), ");");
+      out_.line("const int first = (thread + turn * ", threads, ") * ", shape_.lanes, ';');
+      out_.line("#pragma unroll");
+      out_.line("for (int l = 0; l < ", shape_.lanes, "; ++l) if (threadIdx.x < ", threads,
+                " && first < ", kernel_.row_length(), ") ", out_.pointer(store.buffer), "[block * ",
+                kernel_.row_length(), " + first + l] = carried", id, "[turn][l];");
+    });
+  }
+
+  void carry_sums(Expr rows) {
+    std::vector<int> carried;
+    for (int id = 0; id < std::ssize(kernel_.body); ++id) {
+      if (!kernel_.body[id].is_carried) continue;
+      carried.push_back(id);
+      out_.line("f32 carried", id, '[', shape_.unrolled, "][", shape_.lanes, "] = {};");
+    }
+    out_.line("#pragma unroll 1");
+    out_.block(cat("for (", int_, " first = block * ", shape_.rows_per_block, "; first < ",
+                   index(rows), "; first += ", kernel_.parts * shape_.rows_per_block, ')'),
+               [&] {
+                 find_row("first", rows);
+                 sweep_row();
+               });
+    for (const int id : carried) store_carried(id);
+  }
+
+  void reduction(Expr rows) {
+    int widest = 4;
+    for (const Instruction& instruction : kernel_.body)
+      widest = std::max(widest, bytes_of(instruction.dtype));
+    const bool adds_rows_together = kernel_.parts != 0 && shape_.rows_per_block > 1;
+    const int of_a_warp =
+        adds_rows_together ? shape_.threads_per_row * shape_.lanes : stride() * lanes_per_thread();
+    out_.line("__shared__ u64 shared[", std::max(shape_.threads() / 32 * of_a_warp * widest / 8, 1),
+              "];");
+    out_.line("const int thread = threadIdx.x",
+              shape_.row_is_fastest ? cat(" / ", shape_.rows_per_block)
+                                    : cat(" % ", shape_.threads_per_row),
+              ';');
+    if (kernel_.parts != 0) return carry_sums(rows);
+    find_row(cat('(', int_, ")block * ", shape_.rows_per_block), rows);
+    prefetch_weights();
+    wait();
+    sweep_row();
   }
 
   const Kernel& kernel_;

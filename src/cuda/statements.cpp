@@ -1,6 +1,7 @@
 #include "cuda/statements.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace kiln::cuda {
 namespace {
@@ -23,6 +24,22 @@ std::string when(const Guard& guard) { return when(both(guard.row, guard.element
 std::string combine(const Instruction& reduction, const std::string& a, const std::string& b) {
   return kernel::scalar_op(traits(reduction.reducer).combine, reduction.dtype, reduction.dtype,
                            std::array{a, b}, kernel::c_math_name);
+}
+
+// Whether a float32 value only chooses among numbers of this 16-bit type, as a ReLU does.
+bool is_exactly(const Kernel& kernel, int id, DType dtype, int depth = 0) {
+  constexpr int kDeepest = 4;
+  const Instruction& own = kernel.body[id];
+  if (own.dtype != DType::kF32 || depth > kDeepest) return false;
+  if (own.code == Code::kConstant)
+    return std::isfinite(own.scalar.real()) &&
+           ir::Scalar::of_real(dtype, own.scalar.real()) == own.scalar;
+  if (own.code != Code::kApply) return false;
+  if (own.op == ir::Op::kCast) return kernel.body[own.arguments[0]].dtype == dtype;
+  const int first = own.op == ir::Op::kWhere ? 1 : 0;
+  return (own.op == ir::Op::kWhere || own.op == ir::Op::kMax || own.op == ir::Op::kMin) &&
+         is_exactly(kernel, own.arguments[first], dtype, depth + 1) &&
+         is_exactly(kernel, own.arguments[first + 1], dtype, depth + 1);
 }
 
 // A value made of sizes alone, such as a seed, is 64 bits wide whatever the indices are.
@@ -51,6 +68,12 @@ bool fits_32_bits(const Kernel& kernel, const LaunchShape& shape) {
 }
 
 }  // namespace
+
+std::string_view state_type(const Instruction& reduction) {
+  if (reduction.code != Code::kReduce) return "";
+  if (reduction.reducer == ir::Reducer::kExponentials) return "Exponentials";
+  return reduction.reducer == ir::Reducer::kSquaredDeviations ? "Deviations" : "";
+}
 
 Statements::Statements(const Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape,
                        kernel::SourceWriter& out)
@@ -116,8 +139,14 @@ void Statements::each_lane(const Guard& guard, const std::function<void(const Gu
   });
 }
 
-std::string Statements::pack_type(DType dtype) const {
-  return cat("Pack<", kernel::memory_type(dtype), ", ", shape_.lanes, '>');
+bool Statements::is_in_pairs(int id) const {
+  const Instruction& access = kernel_.body[id];
+  return access.dtype == DType::kBF16 && is_packed(id) && !access.accumulates;
+}
+
+std::string Statements::pack_type(int id) const {
+  if (is_in_pairs(id)) return cat("Pairs<", shape_.lanes, '>');
+  return cat("Pack<", kernel::memory_type(kernel_.body[id].dtype), ", ", shape_.lanes, '>');
 }
 
 std::string Statements::element(int id, const Names& names, bool per_lane) {
@@ -128,6 +157,9 @@ std::string Statements::element(int id, const Names& names, bool per_lane) {
 std::string Statements::expression(int id, const Names& names) {
   const Instruction& instruction = kernel_.body[id];
   if (instruction.code == Code::kApply) {
+    if (instruction.op == ir::Op::kCast && is_half(instruction.dtype) &&
+        is_exactly(kernel_, instruction.arguments[0], instruction.dtype))
+      return names[instruction.arguments[0]];
     std::vector<std::string> operands;
     operands.reserve(3);
     const int arity = traits(instruction.op).arity;
@@ -172,12 +204,13 @@ bool Statements::is_packed_load(int id) const {
 }
 
 std::string Statements::lane_of_pack(int id, const std::string& pack) const {
+  if (is_in_pairs(id)) return pack + ".get(l)";
   return kernel::from_memory(kernel_.body[id].dtype, pack + ".lane[l]");
 }
 
 void Statements::load_pack(int id, Names& names) {
   const Instruction& load = kernel_.body[id];
-  const std::string type = pack_type(load.dtype);
+  const std::string type = pack_type(id);
   const std::string whole = cat("*(const ", type, "*)&", element(id, names, false));
   std::string name = keeping(id);
   out_.line(name.empty() ? cat("const ", type, " t", id) : name, " = ",
@@ -231,7 +264,9 @@ std::string Statements::accumulator(int id) const {
 // Writes an instruction for one lane, or for all if they agree.
 void Statements::statement(int id, Names& names, const Guard& guard) {
   const Instruction& instruction = kernel_.body[id];
-  if (instruction.code == Code::kReduce) {
+  if (!state_type(instruction).empty()) {
+    out_.line(when(guard.element), "state", id, ".add(", names[instruction.arguments[0]], ");");
+  } else if (instruction.code == Code::kReduce) {
     out_.line(when(guard.element), accumulator(id), " = ",
               combine(instruction, accumulator(id), names[instruction.arguments[0]]), ';');
   } else if (instruction.code == Code::kScan) {
@@ -241,6 +276,10 @@ void Statements::statement(int id, Names& names, const Guard& guard) {
     names[id] = cat('t', id);
   } else if (instruction.code != Code::kStore) {
     define(id, names);
+  } else if (instruction.is_carried) {
+    out_.line(when(guard), "carried", id, "[turn][l] += ", names[instruction.arguments[0]], ';');
+  } else if (is_staged(id) && is_in_pairs(id)) {
+    out_.line('t', id, ".set(l, ", names[instruction.arguments[0]], ");");
   } else if (is_staged(id)) {
     out_.line('t', id, ".lane[l] = ", stored_value(id, names), ';');
   } else {
@@ -251,7 +290,7 @@ void Statements::statement(int id, Names& names, const Guard& guard) {
 // Stores wait for all lanes' loads, unless their addresses exist only within a lane.
 bool Statements::is_staged(int id) const {
   const Instruction& store = kernel_.body[id];
-  if (store.code != Code::kStore || !varies(id)) return false;
+  if (store.code != Code::kStore || store.is_carried || !varies(id)) return false;
   return !store.expr.uses(sym::Role::kIndirect) || (is_packed(id) && !store.accumulates);
 }
 
@@ -266,7 +305,7 @@ void Statements::write(const std::vector<int>& goals, Names& names, const Guard&
     } else if (varies(id) || (instruction.code == Code::kReduce && shape_.lanes > 1)) {
       per_lane.push_back(id);
       if (!is_staged(id)) continue;
-      out_.line(pack_type(instruction.dtype), " t", id, ';');
+      out_.line(pack_type(id), " t", id, ';');
       last.push_back(id);
     } else if (instruction.code == Code::kStore) {
       last.push_back(id);
@@ -287,8 +326,8 @@ void Statements::finish_store(int id, Names& names, const Guard& guard) {
   const Instruction& store = kernel_.body[id];
   if (!varies(id)) return statement(id, names, guard);
   if (is_packed(id) && !store.accumulates) {
-    return out_.line(when(guard), "*(", pack_type(store.dtype), "*)&", element(id, names, false),
-                     " = t", id, ';');
+    return out_.line(when(guard), "*(", pack_type(id), "*)&", element(id, names, false), " = t", id,
+                     ';');
   }
   each_lane(guard, [&](const Guard& lane_guard) {
     store_element(id, cat('t', id, ".lane[l]"), names, lane_guard);
@@ -323,7 +362,7 @@ void Statements::keep(int load, int turns) {
   const DType dtype = kernel_.body[load].dtype;
   const bool packs = is_packed_load(load);
   kept_[load] = true;
-  out_.line(packs ? pack_type(dtype) : cat(value_type(dtype)), " kept", load, '[', turns, ']',
+  out_.line(packs ? pack_type(load) : cat(value_type(dtype)), " kept", load, '[', turns, ']',
             varies(load) && !packs ? cat('[', shape_.lanes, "];") : ";");
 }
 

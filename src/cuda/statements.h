@@ -17,6 +17,9 @@ struct Guard {
   std::string row;
 };
 
+// The prelude's class for a reducer that keeps more than one number; otherwise nothing.
+std::string_view state_type(const kernel::Instruction& reduction);
+
 class Statements {
  public:
   Statements(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape,
@@ -49,7 +52,8 @@ class Statements {
   bool is_packed(int id) const { return varies(id) && lanes_.is_aligned(id); }
   bool is_staged(int id) const;
   std::string index(Expr e, const Names& names, bool per_lane);
-  std::string pack_type(DType dtype) const;
+  bool is_in_pairs(int id) const;
+  std::string pack_type(int id) const;
   std::string lane_of_pack(int id, const std::string& pack) const;
   std::string keeping(int id) const;
   std::string expression(int id, const Names& names);

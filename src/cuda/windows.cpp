@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/statements.h"
 #include "kernel/axes.h"
-#include "kernel/sweeps.h"
 
 namespace kiln::cuda {
 namespace {
@@ -52,7 +52,7 @@ bool has_windows(const Kernel& kernel) {
       kernel.axes.back().extent.constant().value_or(kWidestRow + 1) > kWidestRow)
     return false;
   const auto forbids = [](const Instruction& own) {
-    return own.is_check() || (own.code == Code::kStore && !own.per_row);
+    return own.is_check() || !state_type(own).empty() || (own.code == Code::kStore && !own.per_row);
   };
   const auto slides = [&](const Instruction& load) {
     if (load.code != Code::kLoad) return false;

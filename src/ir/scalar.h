@@ -102,19 +102,21 @@ constexpr const OpTraits& traits(Op op) { return kOps[static_cast<size_t>(op)]; 
 bool accepts(Domain domain, DType dtype);
 
 // kSquaredDeviations is the sum of (x - mean)^2. It is a primitive so that a reduction that is
-// split across processors can still read its input once.
-enum class Reducer : uint8_t { kSum, kProd, kMax, kMin, kSquaredDeviations };
+// split across processors can still read its input once. kExponentials is the sum of
+// exp(x - the largest x), which only a GPU's kernels have, for the same reason.
+enum class Reducer : uint8_t { kSum, kProd, kMax, kMin, kSquaredDeviations, kExponentials };
 
 struct ReducerTraits {
   std::string_view name;
   Op combine;
 };
 
-inline constexpr std::array<ReducerTraits, 5> kReducers{{{"sum", Op::kAdd},
+inline constexpr std::array<ReducerTraits, 6> kReducers{{{"sum", Op::kAdd},
                                                          {"prod", Op::kMul},
                                                          {"max", Op::kMax},
                                                          {"min", Op::kMin},
-                                                         {"squared_deviations", Op::kAdd}}};
+                                                         {"squared_deviations", Op::kAdd},
+                                                         {"exponentials", Op::kAdd}}};
 
 constexpr const ReducerTraits& traits(Reducer reducer) {
   return kReducers[static_cast<size_t>(reducer)];

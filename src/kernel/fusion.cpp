@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "kernel/axes.h"
+#include "kernel/column_sums.h"
 #include "kernel/expand.h"
+#include "kernel/gpu_rewrites.h"
 #include "kernel/group.h"
-#include "kernel/padding.h"
 #include "kernel/split.h"
 #include "kernel/task_graph.h"
 
@@ -28,6 +30,9 @@ struct Task {
   const Node* node;
   std::optional<Kernel> kernel;
   std::optional<Group> group;  // held by leaders that can still fuse
+  // Held instead by a leader that carries column sums: its kernel, with every store, and those
+  // that finish the sums.
+  std::vector<Kernel> carrying;
 };
 
 struct Candidate {
@@ -61,6 +66,7 @@ class Fusion {
         add_kernel(*node);
       }
     }
+    carry_all_column_sums();
     std::vector<std::vector<const Node*>> members(tasks_.size());
     for (int task = 0; task < std::ssize(tasks_); ++task)
       members[order_.leader(task)].push_back(tasks_[task].node);
@@ -220,9 +226,9 @@ class Fusion {
     std::vector<int64_t> result_bytes(tasks_.size());
     std::vector<bool> is_heavy(tasks_.size());
     for (int task = 0; task < std::ssize(tasks_); ++task) {
-      const auto& [node, kernel, group] = tasks_[task];
+      const auto& [node, kernel, group, carrying] = tasks_[task];
       const int leader = order_.leader(task);
-      if (!kernel || !targets_.at(node->device).is_gpu || !is_light(*kernel)) {
+      if (!kernel || !targets_.at(node->device).is_gpu || !carrying.empty() || !is_light(*kernel)) {
         is_heavy[leader] = true;
       } else if (node->prim != Prim::kWrite && node->prim != Prim::kScatter) {
         result_bytes[leader] += element_count(node)->hint * bytes_of(node->dtype);
@@ -234,44 +240,105 @@ class Fusion {
     }
   }
 
-  void emit(int leader) {
-    Task& task = tasks_[leader];
-    if (!task.kernel) {
-      schedule_.steps.emplace_back(task.node);
-      return;
-    }
-    if (!task.group) {
-      schedule_.steps.emplace_back(std::move(*task.kernel));
-      return;
-    }
-    Kernel kernel = task.group->assemble([&](const Node* value) {
-      return value->is_external() || is_returned_[value->id] ||
-             std::ranges::any_of(readers_[value->id],
-                                 [&](int reader) { return order_.leader(reader) != leader; });
-    });
-    if (targets_.at(kernel.device).is_gpu) kernel = pad_by_masks(std::move(kernel));
-    const int64_t parts =
-        task.group->needs_whole_rows() || !kernel.has(Code::kReduce)
-            ? 1
-            : parts_per_row(targets_.at(kernel.device), kernel.row_count()->hint,
-                            kernel.row_length()->hint, rows_run_along_memory(kernel));
-    if (parts == 1) {
-      schedule_.steps.emplace_back(expand_deviations(kernel));
-      return;
-    }
-    auto [partial, combined] = split_rows(kernel, parts, [&](DType dtype, Expr elements) {
+  NewBuffer new_buffer_beside(const Node& value) {
+    return [this, &value](DType dtype, Expr elements) {
       const int id = static_cast<int>(graph_.size() + schedule_.partial_results.size());
       return &schedule_.partial_results.emplace_back(Node{.prim = Prim::kEmpty,
                                                           .dtype = dtype,
-                                                          .device = kernel.device,
+                                                          .device = value.device,
                                                           .shape = {elements},
                                                           .strides = contiguous_strides({elements}),
-                                                          .origin = task.node->origin,
-                                                          .graph = task.node->graph,
+                                                          .origin = value.origin,
+                                                          .graph = value.graph,
                                                           .id = id});
-    });
+    };
+  }
+
+  void try_to_carry(int rows, int columns, const Kernel& summing) {
+    Task& host = tasks_[rows];
+    const bool is_carrying = !host.carrying.empty();
+    if (rows == columns || !(is_carrying || (host.group && host.group->reduces())) ||
+        std::ranges::any_of(host.carrying | std::views::drop(1),
+                            [&](const Kernel& later) { return must_take_turns(later, summing); }) ||
+        !order_.can_merge(rows, columns))
+      return;
+    auto kernels = carry_column_sums(
+        is_carrying ? host.carrying[0]
+                    : host.group.value().assemble([](const Node*) { return true; }),
+        summing, targets_.at(summing.device), new_buffer_beside(*host.node));
+    if (!kernels) return;
+    order_.merge(rows, columns);
+    host.carrying.resize(std::max<size_t>(host.carrying.size(), 1));
+    host.carrying[0] = std::move(kernels->first);
+    host.carrying.push_back(std::move(kernels->second));
+    host.group.reset();
+    tasks_[columns].group.reset();
+  }
+
+  void carry_all_column_sums() {
+    for (int columns = 0; columns < std::ssize(tasks_); ++columns) {
+      const std::optional<Group>& group = tasks_[columns].group;
+      if (!group || !group->reduces_columns() || !targets_.at(tasks_[columns].node->device).is_gpu)
+        continue;
+      const Kernel summing = group->assemble([](const Node*) { return true; });
+      std::set<int> neighbours;
+      for (const Instruction& access : summing.body) {
+        if (!access.is_access() || !access.expr.uses(summing.axes.back().variable)) continue;
+        const int id = access.buffer->id;
+        if (producer_[id] != kNone) neighbours.insert(order_.leader(producer_[id]));
+        for (const int reader :
+             readers_[id] | std::views::reverse | std::views::take(2 * kSiblingsTried))
+          neighbours.insert(order_.leader(reader));
+      }
+      for (const int rows : neighbours) {
+        if (group && std::abs(rows - columns) <= kSiblingDistance)
+          try_to_carry(rows, columns, summing);
+      }
+    }
+  }
+
+  bool is_needed(const Node* value, int leader) {
+    return value->is_external() || std::cmp_greater_equal(value->id, graph_.size()) ||
+           is_returned_[value->id] || std::ranges::any_of(readers_[value->id], [&](int reader) {
+             return order_.leader(reader) != leader;
+           });
+  }
+
+  void emit_group(const Task& task, const Group& group, int leader) {
+    Kernel kernel = group.assemble([&](const Node* value) { return is_needed(value, leader); });
+    const Target& target = targets_.at(kernel.device);
+    if (target.is_gpu) kernel = pad_by_masks(std::move(kernel));
+    const int64_t parts =
+        group.needs_whole_rows() || !kernel.has(Code::kReduce)
+            ? 1
+            : parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
+                            rows_run_along_memory(kernel));
+    if (parts == 1) {
+      const bool sweeps_once = target.is_gpu && prefers_one_sweep(kernel);
+      schedule_.steps.emplace_back(
+          (sweeps_once ? sum_exponentials_at_once : expand_deviations)(kernel));
+      return;
+    }
+    auto [partial, combined] = split_rows(kernel, parts, new_buffer_beside(*task.node));
     schedule_.steps.emplace_back(expand_deviations(partial));
     schedule_.steps.emplace_back(std::move(combined));
+  }
+
+  void emit(int leader) {
+    Task& task = tasks_[leader];
+    if (task.group) return emit_group(task, *task.group, leader);
+    if (!task.kernel) {
+      schedule_.steps.emplace_back(task.node);
+    } else if (task.carrying.empty()) {
+      schedule_.steps.emplace_back(std::move(*task.kernel));
+    }
+    for (const Kernel& kernel : task.carrying) {
+      schedule_.steps.emplace_back(expand_deviations(
+          rewrite(kernel, [&](Builder&, Transplant& into, const Instruction& own) {
+            const bool is_idle = own.code == Code::kStore && !is_needed(own.buffer, leader);
+            return is_idle ? into.copy(own.arguments[0]) : kNone;
+          })));
+    }
   }
 
   const ir::Graph& graph_;

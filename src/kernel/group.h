@@ -20,6 +20,8 @@ class Group {
 
   // Whether elements depend on a reduction of their own row, which therefore cannot be split.
   bool needs_whole_rows() const { return needs_whole_rows_ || is_product_; }
+  bool reduces() const;
+  bool reduces_columns() const { return reduces() && !along_memory_ && !needs_whole_rows(); }
 
  private:
   struct Loop {
@@ -46,7 +48,6 @@ class Group {
 
   void split_loop(int which, Expr outer, Expr inner);
   Expr extent_product(bool reduced) const;
-  bool reduces() const;
 
   std::vector<Loop> loops_;
   std::vector<Member> members_;

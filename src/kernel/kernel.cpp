@@ -38,7 +38,7 @@ std::string describe(const Instruction& instruction) {
     case Code::kStore:
       return cat(instruction.accumulates ? traits(instruction.reducer).name : "store", " %",
                  instruction.buffer->id, '[', instruction.expr,
-                 instruction.per_row ? "] per_row" : "]");
+                 instruction.per_row ? "] per_row" : "]", instruction.is_carried ? " carried" : "");
   }
   return "";
 }
@@ -55,6 +55,11 @@ bool Kernel::is_product() const {
   });
 }
 
+bool Kernel::stores_elements() const {
+  return std::ranges::any_of(
+      body, [](const Instruction& own) { return own.code == Code::kStore && !own.per_row; });
+}
+
 int Kernel::parallel_count() const {
   return static_cast<int>(std::ranges::count(axes, false, &Axis::reduced));
 }
@@ -68,6 +73,15 @@ const ir::Node* storage_of(const ir::Node* value) {
   return value->overwrites != nullptr ? value->overwrites : value;
 }
 
+bool must_take_turns(const Kernel& a, const Kernel& b) {
+  return std::ranges::any_of(a.body, [&](const Instruction& one) {
+    return one.is_access() && std::ranges::any_of(b.body, [&](const Instruction& other) {
+             return other.is_access() && (one.code == Code::kStore || other.code == Code::kStore) &&
+                    storage_of(one.buffer) == storage_of(other.buffer);
+           });
+  });
+}
+
 bool is_light(const Kernel& kernel) {
   constexpr double kMostBytes = 16 << 20;
   const double iterations = static_cast<double>(kernel.row_count()->hint) *
@@ -78,7 +92,8 @@ bool is_light(const Kernel& kernel) {
     bytes += std::min(iterations, static_cast<double>(element_count(access.buffer)->hint)) *
              bytes_of(access.dtype);
   }
-  return !kernel.is_product() && bytes <= kMostBytes && iterations <= kMostBytes;
+  return !kernel.is_product() && kernel.parts == 0 && bytes <= kMostBytes &&
+         iterations <= kMostBytes;
 }
 
 std::vector<int> dependencies(const Instruction& instruction) {
@@ -184,7 +199,10 @@ void Transplant::copy_effects() {
 
 Kernel rewrite(const Kernel& kernel,
                const std::function<int(Builder&, Transplant&, const Instruction&)>& replace) {
-  Kernel result{.context = kernel.context, .device = kernel.device, .axes = kernel.axes};
+  Kernel result{.context = kernel.context,
+                .device = kernel.device,
+                .axes = kernel.axes,
+                .parts = kernel.parts};
   Builder out(result);
   Exprs axes;
   for (const Axis& axis : kernel.axes) axes.push_back(axis.variable);

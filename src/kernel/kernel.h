@@ -42,6 +42,8 @@ struct Instruction {
   ir::Scalar scalar;
   bool accumulates = false;  // a store that combines by `reducer`
   bool per_row = false;      // a store made once for each row, not for each element
+  // A store of the sum over a part's rows, at `expr` in that part's own row of the buffer.
+  bool is_carried = false;
   bool allows_tf32 = false;  // a sum of products
   std::string_view origin;   // the op that a failed check names
 
@@ -59,10 +61,12 @@ struct Kernel {
   Device device;
   std::vector<Axis> axes;  // once normalized: parallel before reduced, each outermost first
   std::vector<Instruction> body;
+  int64_t parts = 0;  // if not zero, so many blocks share the rows: see column_sums.h
 
   bool has(Code code) const;
   // Whether its reduction has two arguments. It then has no other.
   bool is_product() const;
+  bool stores_elements() const;
   int parallel_count() const;
   Expr row_count() const;
   Expr row_length() const;
@@ -70,6 +74,9 @@ struct Kernel {
 
 // The node that owns the memory which `value` lives in.
 const ir::Node* storage_of(const ir::Node* value);
+
+// Whether one of them writes memory that the other uses.
+bool must_take_turns(const Kernel& a, const Kernel& b);
 
 // Whether a GPU takes little longer to run it than to start it.
 bool is_light(const Kernel& kernel);

@@ -34,6 +34,7 @@ struct Cost {
   };
   std::vector<Part> parts;
   bool reads_reduction = false;
+  bool reads_product = false;  // its float32 sums
 
   double total(double Part::* member) const {
     double sum = 0;
@@ -99,6 +100,7 @@ Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
   for (const Node* operand : node.operands) {
     const Cost& other = costs[operand->id];
     cost.reads_reduction |= other.reads_reduction && count(*operand) == count(node);
+    cost.reads_product |= other.reads_product && count(*operand) == count(node);
     if (node.prim == Prim::kPointwise) {
       std::vector<Cost::Part> both;
       std::set_union(cost.parts.begin(), cost.parts.end(), other.parts.begin(), other.parts.end(),
@@ -119,6 +121,8 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   if (node.operands.empty() || node.is_plain_view()) return false;
   const double work = cost.total(&Cost::Part::work);
   if (work > kLargest) return true;
+  // Otherwise a reader that joins another product would have them stored at twice the width.
+  if (cost.reads_product && node.prim == Prim::kPointwise && is_half(node.dtype)) return true;
   const double extra = demand.evaluations - count(node);
   const double users = demand.site_count;
   if (users > 1) {
@@ -168,7 +172,8 @@ std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& tar
     Cost& cost = costs[node.id];
     kept[node.id] = true;
     cost = {{{node.id, 0, static_cast<double>(bytes_of(node.dtype))}},
-            node.prim == Prim::kReduce || node.prim == Prim::kProduct || cost.reads_reduction};
+            node.prim == Prim::kReduce || node.prim == Prim::kProduct || cost.reads_reduction,
+            node.prim == Prim::kProduct};
   };
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;

@@ -11,6 +11,9 @@ void simplify(ir::Graph& graph);
 
 void remove_dead_code(ir::Graph& graph);
 
+// Lets the float32 products of widened 16-bit attention use a GPU's tensor cores.
+void speed_up_spelled_attention(ir::Graph& graph);
+
 // Scatters straight into a sum what would be scattered into zeros and then added to it, as the
 // gradients of a shared embedding are.
 void merge_scattered_sums(ir::Graph& graph);

@@ -38,6 +38,7 @@
   X(cuStreamBeginCapture_v2, void*, int)                                                    \
   X(cuStreamGetCaptureInfo_v3, void*, int*, uint64_t*, void**, void* const**, const void**, \
     size_t*)                                                                                \
+  X(cuStreamUpdateCaptureDependencies_v2, void*, void**, const void*, size_t, unsigned)     \
   X(cuStreamEndCapture, void*, void**)                                                      \
   X(cuGraphInstantiateWithFlags, void**, void*, unsigned long long)                         \
   X(cuGraphExecKernelNodeSetParams_v2, void*, void*, const kiln::CudaKernelNode*)           \
@@ -148,6 +149,7 @@ inline constexpr unsigned kCudaStreamNonBlocking = 1;
 inline constexpr int kCudaCaptureThreadLocal = 1;
 inline constexpr int kCudaCaptureRelaxed = 2;
 inline constexpr uintptr_t kCudaStreamPerThread = 2;
+inline constexpr unsigned kCudaReplacesDependencies = 1;
 inline constexpr int kCudaStartsEarly = 6;
 inline constexpr int kCudaPoolReleaseThreshold = 4;
 inline constexpr int kCudaMultiprocessorCount = 16;

@@ -38,18 +38,45 @@ CudaGraph::~CudaGraph() {
   CudaDriver::get().cuGraphDestroy(graph_);
 }
 
+std::vector<void*> CudaGraph::last_nodes() const {
+  const CudaDriver& driver = CudaDriver::get();
+  int status = 0;
+  void* const* nodes = nullptr;
+  const void* edges = nullptr;  // The driver insists on giving these if any is not a plain one.
+  size_t count = 0;
+  driver.check(driver.cuStreamGetCaptureInfo_v3(capture_stream_, &status, nullptr, nullptr, &nodes,
+                                                &edges, &count),
+               "finding a captured kernel");
+  return {nodes, nodes + count};
+}
+
+void CudaGraph::follow(std::vector<void*> nodes) {
+  const CudaDriver& driver = CudaDriver::get();
+  driver.check(driver.cuStreamUpdateCaptureDependencies_v2(capture_stream_, nodes.data(), nullptr,
+                                                           nodes.size(), kCudaReplacesDependencies),
+               "branching a graph");
+}
+
 void CudaGraph::add(const GpuLaunch& launch, std::vector<int> sources) {
   device_.launch(launch, capture_stream_);
   if (launch.blocks <= 0 || std::ranges::count(sources, kFixed) == std::ssize(sources)) return;
-  const CudaDriver& driver = CudaDriver::get();
-  int status = 0;
-  void* const* last_nodes = nullptr;
-  size_t count = 0;
-  driver.check(driver.cuStreamGetCaptureInfo_v3(capture_stream_, &status, nullptr, nullptr,
-                                                &last_nodes, nullptr, &count),
-               "finding a captured kernel");
-  KILN_CHECK(count == 1, "a captured launch left ", count, " nodes open");
-  kernels_.push_back({last_nodes[0], launch, std::move(sources)});
+  const std::vector<void*> nodes = last_nodes();
+  KILN_CHECK(nodes.size() == 1, "a captured launch left ", nodes.size(), " nodes open");
+  kernels_.push_back({nodes[0], launch, std::move(sources)});
+}
+
+void CudaGraph::add_branches(int count, const std::function<void(int)>& enqueue) {
+  if (count == 1) return enqueue(0);
+  const std::vector<void*> roots = last_nodes();
+  std::vector<void*> ends;
+  for (int branch = 0; branch < count; ++branch) {
+    follow(roots);
+    enqueue(branch);
+    for (void* node : last_nodes()) {
+      if (std::ranges::count(ends, node) == 0) ends.push_back(node);
+    }
+  }
+  follow(std::move(ends));
 }
 
 void CudaGraph::patch(Patchable& kernel, const std::vector<int64_t>& variables) const {

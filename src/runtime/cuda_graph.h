@@ -23,6 +23,8 @@ class CudaGraph {
 
   // While capturing. In each replay, parameter k will be variable number sources[k].
   void add(const GpuLaunch& launch, std::vector<int> sources);
+  // While capturing. Each branch follows what came before, and what comes next follows them all.
+  void add_branches(int count, const std::function<void(int)>& enqueue);
 
   void replay(const std::vector<int64_t>& variables, void* stream);
 
@@ -33,6 +35,9 @@ class CudaGraph {
     std::vector<int> sources;
   };
 
+  // Those that the next captured node would follow.
+  std::vector<void*> last_nodes() const;
+  void follow(std::vector<void*> nodes);
   void patch(Patchable& kernel, const std::vector<int64_t>& variables) const;
 
   const CudaDevice& device_;

@@ -1,6 +1,7 @@
 #include "runtime/recording.h"
 
 #include <algorithm>
+#include <set>
 
 #include "runtime/capture_needs.h"
 
@@ -24,33 +25,38 @@ class Recording::Capture {
     values_.begin_beside(values);
   }
 
-  void add_step(int k) {
-    const Step& step = program_.steps[k];
-    std::vector<int> used = step.operands;
-    used.insert(used.end(), step.results.begin(), step.results.end());
-    std::erase(used, kNoBuffer);
-    std::ranges::sort(used);
-    used.erase(std::ranges::unique(used).begin(), used.end());
-    for (const int id : used) {
-      if (uses_.lifetimes.at(id).first == k) open(id);
+  void add_stage(int stage) {
+    const int begin = uses_.stages[stage];
+    const int count = uses_.stages[stage + 1] - begin;
+    std::set<int> used;
+    for (const Step& step : std::span(program_.steps).subspan(begin, count)) {
+      used.insert(step.operands.begin(), step.operands.end());
+      used.insert(step.results.begin(), step.results.end());
     }
-    if (const auto* launch = std::get_if<Launch>(&step.action)) {
-      std::vector<int> sources;
-      sources.reserve(step.operands.size() + launch->sizes.size());
-      for (const int id : step.operands)
-        sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
-      for (const Expr size : launch->sizes)
-        sources.push_back(size.constant() ? CudaGraph::kFixed : static_cast<int>(size->value));
-      graph_.add(runner_.prepare_launch(k), std::move(sources));
-    } else {
-      runner_.perform(k);
-    }
+    used.erase(kNoBuffer);
     for (const int id : used) {
-      if (uses_.lifetimes.at(id).last == k) close(id);
+      if (uses_.lifetimes.at(id).first == stage) open(id);
+    }
+    graph_.add_branches(count, [&](int branch) { add_step(begin + branch); });
+    for (const int id : used) {
+      if (uses_.lifetimes.at(id).last == stage) close(id);
     }
   }
 
  private:
+  void add_step(int k) {
+    const Step& step = program_.steps[k];
+    const auto* launch = std::get_if<Launch>(&step.action);
+    if (launch == nullptr) return runner_.perform(k);
+    std::vector<int> sources;
+    sources.reserve(step.operands.size() + launch->sizes.size());
+    for (const int id : step.operands)
+      sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
+    for (const Expr size : launch->sizes)
+      sources.push_back(size.constant() ? CudaGraph::kFixed : static_cast<int>(size->value));
+    graph_.add(runner_.prepare_launch(k), std::move(sources));
+  }
+
   int position_of(int id) const { return uses_.lifetimes.at(id).outside; }
   bool is_staged(int id) const { return position_of(id) >= 0 && staged_[position_of(id)]; }
   int variable_of(int id) const {
@@ -94,7 +100,7 @@ class Recording::Capture {
 
   // After its last use, since a kernel may have overwritten it.
   void let_escape(int id) {
-    const Step& maker = program_.steps[uses_.lifetimes.at(id).first];
+    const Step& maker = program_.steps[uses_.lifetimes.at(id).maker];
     const Call& call = std::get<Call>(maker.action);
     const ptrdiff_t position = std::ranges::find(maker.results, id) - maker.results.begin();
     if (call.live_results != Call::kAllResults && position >= call.live_results) {
@@ -133,7 +139,7 @@ std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Se
   const Launch& copier = segment.copier.value();
   const auto enqueue = [&](CudaGraph& graph) {
     Capture capture(*made, loaded, copier, staged, values, graph);
-    for (int step = segment.begin; step < segment.end; ++step) capture.add_step(step);
+    for (int stage = 0; stage + 1 < std::ssize(uses.stages); ++stage) capture.add_stage(stage);
   };
   const auto record = [&](void* side_stream) {
     made->graph_ =

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/side_by_side.h"
+
 namespace kiln {
 namespace {
 
@@ -29,7 +31,10 @@ void note_sizes(const Step& step, Exprs& sizes) {
 }  // namespace
 
 SegmentUses::SegmentUses(const Program& program, const Segment& segment) {
-  for (int k = segment.begin; k < segment.end; ++k) {
+  for (stages = {segment.begin}; stages.back() < segment.end;)
+    stages.push_back(end_of_side_by_side(program, stages.back(), segment.end));
+  for (int k = segment.begin, stage = 0; k < segment.end; ++k) {
+    if (k == stages[stage + 1]) ++stage;
     const Step& step = program.steps[k];
     const bool is_call = std::holds_alternative<Call>(step.action);
     calls_library |= is_call;
@@ -38,9 +43,9 @@ SegmentUses::SegmentUses(const Program& program, const Segment& segment) {
       for (const int id : *used) {
         if (id == kNoBuffer) continue;
         const Buffer& buffer = program.buffers[id];
-        const auto [entry, is_new] = lifetimes.try_emplace(id, k, k);
+        const auto [entry, is_new] = lifetimes.try_emplace(id, k, stage, stage);
         Lifetime& lifetime = entry->second;
-        lifetime.last = k;
+        lifetime.last = stage;
         if (is_new) {
           note_sizes(buffer.sizes, shaping_sizes);
           note_sizes(buffer.strides, shaping_sizes);

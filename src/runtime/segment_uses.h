@@ -19,12 +19,16 @@ struct SegmentUses {
   };
 
   struct Lifetime {
-    int first;  // steps
+    int maker;  // the first step that uses it
+    int first;  // stages
     int last;
     int outside = -1;      // its position there, if it has one
     bool escapes = false;  // a library's result that is used after the segment
   };
 
+  // Each stage's first step, and then the segment's end. A stage's steps run at once, so their
+  // buffers live through all of it.
+  std::vector<int> stages;
   std::vector<Outside> outside;
   std::unordered_map<int, Lifetime> lifetimes;  // by buffer
   Exprs shaping_sizes;  // that decide the shapes of buffers and launches, or reach a library

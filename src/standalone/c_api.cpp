@@ -146,3 +146,21 @@ KilnError* kiln_instance_run(KilnInstance* instance, const DLTensor* inputs, siz
     std::ranges::transform(results, outputs, &kiln::standalone::Tensor::lend);
   });
 }
+
+KilnError* kiln_tensor_copy(const DLTensor* tensor, DLDevice device, void* stream,
+                            DLManagedTensor** copy) {
+  using kiln::standalone::Tensor;
+  const auto make = [&] {
+    require(static_cast<const void*>(copy), "the place for its copy");
+    *copy = nullptr;
+    require(tensor, "it");
+    DLTensor wanted = *tensor;
+    wanted.device = device;
+    const Tensor source = Tensor::over(*tensor);
+    Tensor target = Tensor::over(wanted);
+    target.allocate();
+    transfer(target, source, stream);
+    *copy = target.lend();
+  };
+  return guarded(make, "a tensor to copy");
+}

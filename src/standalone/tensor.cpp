@@ -136,6 +136,11 @@ void upload(const Tensor& to, std::string_view bytes, void* stream) {
   std::memcpy(to.data, bytes.data(), to.bytes());
 }
 
+void transfer(const Tensor& to, const Tensor& from, void* stream) {
+  if (from.device.is_cuda() && from.bytes() != 0) return upload(to, download(from, stream), stream);
+  upload(to, {static_cast<const char*>(from.data), static_cast<size_t>(from.bytes())}, stream);
+}
+
 void copy(const Tensor& to, const Tensor& from, void* stream) {
   if (to.type != from.type || to.device != from.device || to.sizes != from.sizes)
     fail(Fault::kInternal, "a tensor of ", from.type, " cannot be copied to one of ", to.type);

@@ -36,6 +36,8 @@ DLDataType dl_type(package::ElementType type);
 
 // Between tensors that differ only in their strides. A GPU's go through the CPU's memory.
 void copy(const Tensor& to, const Tensor& from, void* stream);
+// Between tensors that differ only in their devices.
+void transfer(const Tensor& to, const Tensor& from, void* stream);
 void upload(const Tensor& to, std::string_view bytes, void* stream);
 
 }  // namespace kiln::standalone

@@ -57,6 +57,7 @@ TEST(CudaApi, ConstantsAndLayoutsAreTheHeaders) {
   EXPECT_EQ(offsetof(CudaPoolProperties, device), offsetof(CUmemPoolProps, location.id));
   EXPECT_EQ(CudaPoolProperties().allocation_type, CU_MEM_ALLOCATION_TYPE_PINNED);
   EXPECT_EQ(CudaPoolProperties().location_type, CU_MEM_LOCATION_TYPE_DEVICE);
+  EXPECT_EQ(kCudaReplacesDependencies, CU_STREAM_SET_CAPTURE_DEPENDENCIES);
   EXPECT_EQ(kCudaStartsEarly, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
   EXPECT_EQ(sizeof(CudaLaunchAttribute), sizeof(CUlaunchAttribute));
   EXPECT_EQ(offsetof(CudaLaunchAttribute, value),

@@ -72,6 +72,31 @@ TEST(Passes, MergeEqualValuesAndDropIdentitiesAndDeadCode) {
   EXPECT_EQ(ops, (std::vector{ir::Op::kSub, ir::Op::kAdd}));
 }
 
+// Attention's weights times widened values, whose result is rounded unless `last` says otherwise.
+bool uses_tf32(std::string_view origin, std::string_view last) {
+  const auto graph = ir::parse(cat(R"(%0 = input f32[2, 8, 8] cuda:0 () number 0 strides [64, 8, 1]
+%1 = input bf16[2, 8, 8] cuda:0 () number 1 strides [64, 8, 1]
+%2 = pointwise.exp f32[2, 8, 8] cuda:0 (%0) from ")",
+                                   origin, R"("
+%3 = pointwise.cast f32[2, 8, 8] cuda:0 (%1)
+%4 = copy f32[2, 8, 8] cuda:0 (%2) strides [64, 8, 1]
+%5 = copy f32[2, 8, 8] cuda:0 (%3) strides [64, 8, 1]
+%6 = call opaque[] cpu (%4, %5) call "kiln.product" (#0, #1, none, none, none, none, bool 0)
+%7 = result f32[2, 8, 8] cuda:0 (%6) number 0 strides [64, 8, 1]
+%8 = pointwise.cast bf16[2, 8, 8] cuda:0 (%7)
+%9 = return opaque[] cpu ()",
+                                   last, R"() call "" (#0)
+)"));
+  passes::speed_up_spelled_attention(*graph);
+  return graph->nodes()[6]->call->arguments.back().expr.is(1);
+}
+
+TEST(Passes, OnlyAttentionThatEndsIn16BitsUsesTf32) {
+  EXPECT_TRUE(uses_tf32("aten._safe_softmax.default", "%8"));
+  EXPECT_FALSE(uses_tf32("aten._safe_softmax.default", "%7"));
+  EXPECT_FALSE(uses_tf32("aten.exp.default", "%8"));
+}
+
 TEST(Compiler, ProgramsPrintAndParseBack) {
   Compiler emulated([](const Unit& unit) { return unit.source; });
   Compiler native;
@@ -89,7 +114,8 @@ TEST(Compiler, ProgramsPrintAndParseBack) {
                                [](const Launch& launch) { return launch.binary->id(); })
           ->binary;
     };
-    EXPECT_EQ(program.steps.size(), 4);  // the reduction, the base's copy, the scatter, the return
+    // The reduction and the base's copy, which share a GPU's launch; the scatter; the return.
+    EXPECT_EQ(program.steps.size(), compiler == &native ? 4 : 3);
     EXPECT_EQ(print(parse_program(print(program), binary)), print(program));
   }
 }

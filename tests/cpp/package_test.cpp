@@ -84,6 +84,17 @@ TEST(CApi, BadInputIsNamedAndChangesNothing) {
 
 #endif
 
+TEST(CApi, ACopyHasTheSameElementsInMemoryOfItsOwn) {
+  Rows rows(3);
+  rows.values.back() = 7;
+  const Output copy = copy_to({kDLCPU, 0}, rows.tensor());
+  rows.values.back() = 0;
+  const DLTensor& own = copy->dl_tensor;
+  EXPECT_EQ(static_cast<const float*>(own.data)[2 * own.strides[0] + 3 * own.strides[1]], 7);
+  EXPECT_EQ(error_of([&] { copy_to({kDLCUDA, -1}, rows.tensor()); }),
+            "a tensor to copy: is neither on the CPU nor on a CUDA device");
+}
+
 TEST(CApi, NullsAndMissingFilesAreErrors) {
   EXPECT_EQ(error_of([] { throw_if(kiln_instance_run(nullptr, nullptr, 0, nullptr, 0, nullptr)); }),
             "instance is null");

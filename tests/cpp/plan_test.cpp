@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "runtime/host.h"
+#include "runtime/segment_uses.h"
 
 namespace kiln {
 namespace {
@@ -113,6 +114,34 @@ TEST(Plan, VerifierRejectsAnEarlyRelease) {
   Program program = random_program(1);
   program.steps[0].releases.push_back(program.steps.back().operands.at(0));
   EXPECT_THROW(verify(program), Error);
+}
+
+TEST(Segments, SmallIndependentProductsRunAtOnceAndKeepTheirBuffers) {
+  Program program{.context = std::make_shared<sym::Context>()};
+  const auto square = [&](int64_t side) {
+    const Shape sizes(2, program.context->constant(side));
+    program.buffers.push_back(
+        {Storage::kScratch, DType::kF32, kGpu, sizes, contiguous_strides(sizes)});
+    return static_cast<int>(program.buffers.size()) - 1;
+  };
+  const auto multiply = [&](int x) {
+    const int result = square(program.buffers[x].sizes[0]->hint);
+    const Call call{.name = std::string(builtin::kProduct),
+                    .arguments = {{Argument::Kind::kTensor}}};
+    program.steps.push_back({call, {x}, {result}});
+    return result;
+  };
+  const int small = square(64);
+  const int other = square(64);
+  const int first = multiply(small);
+  const int second = multiply(other);
+  multiply(first);
+  for (int k = 0; k < 3; ++k) multiply(other);
+  multiply(square(4096));
+  multiply(other);
+  const SegmentUses uses(program, {0, 8});
+  EXPECT_EQ(uses.stages, (std::vector{0, 2, 5, 6, 7, 8}));
+  EXPECT_EQ(uses.lifetimes.at(small).last, uses.lifetimes.at(second).first);
 }
 
 }  // namespace

@@ -397,6 +397,15 @@ static inline float __int_as_float(int x) { return __builtin_bit_cast(float, x);
 static inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 static inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 
+static inline float __fdividef(float a, float b) { return a / b; }
+
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int k = 0; k < 4; ++k) result |= (bytes >> 8 * (selector >> 4 * k & 7) & 0xff) << 8 * k;
+  return result;
+}
+
 // Newer C libraries declare these two themselves, so they cannot be defined under CUDA's names.
 static inline float kiln_simt_rsqrtf(float x) { return 1.0F / sqrtf(x); }
 static inline double kiln_simt_rsqrt(double x) { return 1.0 / sqrt(x); }

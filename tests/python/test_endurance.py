@@ -97,6 +97,37 @@ def test_ctrl_c_during_a_compile(tmp_path):
     assert done.stdout.strip() == "[3.0, 3.0] 1", done.stderr
 
 
+def test_ctrl_c_while_nvrtc_compiles(any_gpu, tmp_path):
+    source = f"""
+        import glob, os, signal, threading, time, kiln, torch
+        from harness import Machine
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        machine = Machine({any_gpu.name!r})
+
+        def interrupt():
+            # The source is dumped just before it is compiled, which takes a good part of a second.
+            while not glob.glob({str(tmp_path / "*kernels.cu")!r}):
+                time.sleep(0.001)
+            os.kill(os.getpid(), signal.SIGINT)
+
+        def function(x):
+            for k in range(2, 14):
+                x = x.repeat(2)[k:].cumsum(0).sin().lgamma().tanh()[: 100 + k]
+            return x
+
+        x, compiled = torch.rand(100, device=machine.device).double(), machine.trace(function)
+        threading.Thread(target=interrupt).start()
+        try:
+            compiled(x)
+        except KeyboardInterrupt:
+            before = kiln.stats()["compiled_runs"]
+            torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
+            print(before, kiln.stats()["compiled_runs"])
+    """
+    done = run_python(source, KILN_DUMP_DIR=str(tmp_path))
+    assert done.stdout.strip() == "0 1", done.stderr
+
+
 def test_forked_loader_workers_call_a_program_that_has_used_threads():
     source = """
         import kiln, torch

@@ -212,12 +212,12 @@ class Ranks(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32])
-def test_sorting_needs_no_libtorch_on_a_cpu(path, dtype):
+def test_sorting_needs_no_libtorch(real_machine, path, dtype):
     def with_ties(*shape):
         x = torch.randint(-6, 7, shape).float()
         if dtype.is_floating_point:
             x = torch.where(x.abs() == 6, x * torch.inf, torch.where(x == 5, torch.nan, x))
-        return x.to(dtype)
+        return x.to(real_machine.device, dtype)
 
     shapes = [{0: Dim("rows"), 2: Dim("length", min=2)}]
     summary = kiln.export(Ranks(), with_ties(4, 9, 5), path=path, dynamic_shapes=shapes)

@@ -83,20 +83,26 @@ def test_examples(tmp_path):
         subprocess.check_output([tmp_path / "list_inputs", path]) == b"float32[70000, 4] on cpu\n"
     )
 
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"initializer_range": 1.0})).eval()
-    assert not export_generator.export(model, path, context=40).needs_libtorch
-    prompts = [[5], [7, 8, 9, 30, 4]]
-    said = subprocess.check_output(
-        [tmp_path / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
-        text=True,
-    )
-    settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
-    assert said.splitlines() == [
-        ",".join(map(str, model.generate(torch.tensor([p]), **settings)[0].tolist()))
-        for p in prompts
-    ]
-
     for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        model = (
+            hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"initializer_range": 1.0}))
+            .to(device)
+            .eval()
+        )
+        assert not export_generator.export(model, path, context=40).needs_libtorch
+        prompts = [[5], [7, 8, 9, 30, 4]]
+        said = subprocess.check_output(
+            [tmp_path / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
+            text=True,
+        )
+        settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
+        assert said.splitlines() == [
+            ",".join(
+                map(str, model.generate(torch.tensor([p], device=device), **settings)[0].tolist())
+            )
+            for p in prompts
+        ]
+
         summary = kiln.export(Tally().to(device), randn(8, 4).to(device), path=path)
         check_odd_inputs(device, "alone")
         summary = kiln.export(Shifted(), randn(8, 4).to(device), path=path)
@@ -119,13 +125,11 @@ def test_examples(tmp_path):
             [{0: Dim("batch"), 1: Dim("length", max=512)}],
         )
         summary = kiln.export(model, ids[:1, :5], path=path, dynamic_shapes=shapes)
-        check(
-            "run_alone" if device == "cpu" else "run_with_torch", model(ids).last_hidden_state, ids
-        )
+        check("run_alone", model(ids).last_hidden_state, ids)
 
         model, x = (
             torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).to(device),
             randn(2, 3, 8, 8).to(device),
         )
         summary = kiln.export(model, x, path=path)
-        check("run_with_torch", model(x) if device == "cpu" else model.cpu()(x.cpu()), x)
+        check("run_alone", model(x), x)

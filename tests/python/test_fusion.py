@@ -146,3 +146,78 @@ def test_a_miss_finds_a_cache_untouched():
         new = torch.tensor([value])
         assert compiled(ours, new) == function(eagers, new) and ours.equal(eagers)
     assert kiln.stats()["eager_runs"] - before["eager_runs"] == 2
+
+
+def test_small_independent_kernels_share_a_launch(any_gpu):
+    def function(*tensors):
+        return [x.sum(0) if x.dim() == 2 else x.exp() + 1 for x in tensors]
+
+    def operands(count):
+        return [randn(size) for size in (count, 700, 700, 3)] + [randn(9, count), randn(5, 600)]
+
+    any_gpu.check(function, *operands(40), kernels=1)
+    any_gpu.check_calls(function, [operands(40), operands(2000)], dynamic=True, kernels=1)
+
+
+def test_small_kernels_come_forward_to_share_a_launch(any_gpu):
+    def layers(x, *weights):
+        for weight in weights:
+            x = x @ weight.sin()
+        return x
+
+    any_gpu.check(layers, randn(4, 9), randn(9, 8), randn(8, 7), randn(7, 6), kernels=1)
+
+
+def test_kernel_that_overwrites_waits_for_the_one_that_reads(any_gpu):
+    def function(x, y):
+        doubled = x.flip(0) * 2
+        x.copy_(y[:, 0] + 1)
+        return doubled
+
+    any_gpu.check(function, randn(3000), randn(3000, 2), kernels=2)
+
+
+@pytest.mark.parametrize("width", [64, 200, 768, 1032])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_norm_backward_sums_its_columns_as_it_goes(any_gpu, width, dtype):
+    def backward(x, gradient, residual, weight):
+        x, gradient = x.float(), (gradient + residual).float()
+        scale = x.square().mean(1, keepdim=True).rsqrt()
+        inner = (gradient * weight * x).mean(1, keepdim=True)
+        for_x = (gradient * weight - x * inner * scale * scale) * scale
+        return for_x.to(dtype), (gradient * x * scale).mean(0), for_x.mean(0)
+
+    rows = 9001 if any_gpu.name == "cuda" else 261
+    args = *(randn(rows, width, dtype=dtype) for _ in range(3)), randn(width)
+    any_gpu.check(backward, *args, kernels=2)
+
+
+def test_column_sums_that_need_each_other_stay_apart(any_gpu):
+    def function(x):
+        means = x.mean(0)
+        return x.softmax(1), means, (x - means).square().mean(0), (x * means).sum(1)
+
+    any_gpu.check(function, randn(9001 if any_gpu.name == "cuda" else 261, 96), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("width", [301, 40000])
+def test_softmax_and_variance_of_long_rows_take_one_sweep(any_gpu, width):
+    def function(x):
+        if width > 9000:
+            return x.softmax(1), F.layer_norm(x[5::6] + 100, [width])
+        losses = F.cross_entropy(x, x.new_full([len(x)], 4).long(), reduction="none")
+        return losses, torch.native_layer_norm(x[5::6], [width], None, None, 0)[2]
+
+    x = randn(6, width) * 10
+    x[0], x[1, 1::2], x[2, 7], x[3, 9] = -torch.inf, -torch.inf, torch.inf, torch.nan
+    x[4] = torch.finfo(x.dtype).min
+    x = x.repeat(2, 1)
+    any_gpu.check(function, x, tolerance=1e-5)
+    report = kiln.explain(any_gpu.capture(function))(*any_gpu.place((x,)))
+    source = "".join(report.programs[0].sources.values())
+    assert "Exponentials" in source and "Deviations" in source
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (1100, 530), (70, 9)])
+def test_transposition_covers_every_tile(any_gpu, shape):
+    any_gpu.check(lambda x: x.T.contiguous(), randn(*shape, dtype=torch.bfloat16), kernels=1)

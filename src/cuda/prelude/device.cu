@@ -31,6 +31,20 @@ KILN_INLINE f64 min_f64(f64 a, f64 b) { return a != a || a < b ? a : b; }
 KILN_INLINE f32 widen_bf16(u16 half) { return __uint_as_float((u32)half << 16); }
 KILN_INLINE u16 narrow_bf16(f32 x) { return __float_as_uint(x) >> 16; }
 
+// Packed bfloat16, in pairs: taking either half of a word is one instruction. Lanes are set in
+// order.
+template <int N>
+struct __align__(2 * N) Pairs {
+  u32 word[N / 2];
+
+  __device__ __forceinline__ f32 get(int l) const {
+    return __uint_as_float(l % 2 ? word[l / 2] & 0xffff0000 : word[l / 2] << 16);
+  }
+  __device__ __forceinline__ void set(int l, f32 x) {
+    word[l / 2] = l % 2 ? __byte_perm(word[l / 2], __float_as_uint(x), 0x7632) : __float_as_uint(x);
+  }
+};
+
 #if __CUDA_ARCH__ >= 800
 // The paired conversion is the fast one, and with a zero partner its result is the float32.
 KILN_INLINE f32 round_bf16(f32 x) {
@@ -162,6 +176,62 @@ KILN_INLINE void reduce_row(T* values, void* shared, Combine combine) {
   }
   __syncthreads();
 }
+
+// Reducers that take one pass where the plain way takes two. COUNT neighbours share a row.
+
+template <int COUNT>
+KILN_INLINE f32 row_sum(f32 x, void* shared) {
+  reduce_row<COUNT, 1, 1>(&x, shared, [](f32 a, f32 b) { return a + b; });
+  return x;
+}
+
+// The sum of exp(x - the largest x). A thread's total is relative to its own peak.
+struct Exponentials {
+  f32 total = 0;
+  f32 peak = -3.40282347e38f;
+
+  __device__ __forceinline__ void add(f32 x) {
+    const f32 rise = x - peak;
+    f32 ratio = fabsf(rise) * -1.44269504f;
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(ratio));
+#else
+    ratio = exp2f(ratio);
+#endif
+    total = rise > 0 ? fmaf(total, ratio, 1) : total + ratio;
+    peak = fmaxf(peak, x);
+  }
+
+  // A row of nothing but -inf gives NaN, as it would in two passes.
+  template <int COUNT>
+  __device__ __forceinline__ f32 finish(void* shared) const {
+    f32 highest = peak;
+    reduce_row<COUNT, 1, 1>(&highest, shared, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 whole = row_sum<COUNT>(total * expf(peak - highest), shared);
+    return whole == 0 ? f32_from_bits(0x7fc00000) : whole;
+  }
+};
+
+// The sum of (x - mean)^2, by Welford's recurrence.
+struct Deviations {
+  f32 total = 0;
+  f32 mean = 0;
+  f32 count = 0;
+
+  __device__ __forceinline__ void add(f32 x) {
+    const f32 distance = x - mean;
+    count += 1;
+    mean += __fdividef(distance, count);
+    total = fmaf(distance, x - mean, total);
+  }
+
+  template <int COUNT>
+  __device__ __forceinline__ f32 finish(void* shared) const {
+    const f32 sum = row_sum<COUNT>(count * mean, shared);
+    const f32 distance = mean - sum / row_sum<COUNT>(count, shared);
+    return row_sum<COUNT>(total + count * distance * distance, shared);
+  }
+};
 
 // The running combination over COUNT neighbouring threads, continuing from `carry`, which is then
 // advanced past all of them.

@@ -1,0 +1,24 @@
+// A kernel over rows can add up columns as it goes, so that a norm's backward reads its operands
+// once. Each block of threads takes every so-manyth row, and another kernel adds the blocks' sums.
+#pragma once
+
+#include "kernel/split.h"
+
+namespace kiln::kernel {
+
+// The threads that share a row of such a kernel, and a block.
+struct Carriers {
+  explicit Carriers(int64_t row_length);
+
+  int in_a_row;
+  int in_a_block;
+};
+
+// `rows` with the sweep of `columns` in it, and the kernel that finishes `columns`. None where they
+// do not fit together, or would gain nothing.
+std::optional<std::pair<Kernel, Kernel>> carry_column_sums(const Kernel& rows,
+                                                           const Kernel& columns,
+                                                           const Target& target,
+                                                           const NewBuffer& new_buffer);
+
+}  // namespace kiln::kernel

@@ -1,0 +1,17 @@
+// Rewrites of a fused kernel for a GPU.
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace kiln::kernel {
+
+// A masked load gives zero already, so nothing need choose between it and zero padding. This must
+// follow fusion, which replaces loads with values that have no mask.
+Kernel pad_by_masks(Kernel kernel);
+
+// Whether a softmax's or a variance's two sweeps are better made as one, with more work in it.
+bool prefers_one_sweep(const Kernel& kernel);
+// Finds a softmax's total in the sweep that finds its largest element.
+Kernel sum_exponentials_at_once(const Kernel& kernel);
+
+}  // namespace kiln::kernel
