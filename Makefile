@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES = $(shell git ls-files '*.cpp' '*.cc' '*.h' '*.hpp' '*.c' '*.cu')
 
-.PHONY: build demo test test-cpp test-python sanitize lint format benchmark
+.PHONY: build demo test test-cpp test-python sanitize sanitize-gpu lint format benchmark
 
 $(VENV)/.ready: pyproject.toml
 	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
@@ -37,12 +37,18 @@ test-cpp: build
 
 test-python: build
 	@command -v chromium >/dev/null || test "$$(id -u)" != 0 || { apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } || echo "Without Chromium, the tests of the report's page are skipped."
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$(VENV)/bin/pytest" --quiet --numprocesses $(JOBS) --dist worksteal $(ARGS)
+	MALLOC_PERTURB_=129 OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive "$(VENV)/bin/pytest" --quiet --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 sanitize: $(VENV)/.ready
 	cmake -S . -B "$(WORK)/sanitized" -G Ninja -DKILN_SANITIZE=ON -DKILN_TESTS=ON -DKILN_PYTHON=OFF >/dev/null
 	cmake --build "$(WORK)/sanitized" --target kiln_tests
 	"$(WORK)/sanitized/tests/cpp/kiln_tests" --gtest_brief=1
+
+# Without PyTorch's caching allocator, each tensor has bounds of its own.
+sanitize-gpu: build
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	  compute-sanitizer --tool $$tool --kernel-name kns=kiln_ --error-exitcode 1 "$(VENV)/bin/pytest" --quiet -k cuda \
+	  $(addprefix tests/python/test_,gpu_kernels.py fusion.py dtypes.py dynamic_shapes.py random_programs.py) $(ARGS) || exit; done
 
 lint: test-cpp
 	clang-format --dry-run --Werror $(CXX_FILES)

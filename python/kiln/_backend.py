@@ -62,12 +62,10 @@ class Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         journal = self._journal or Journal()
-        if cause := tracing.failed_guard():
-            reason, line = cause
-            is_ours = line.startswith(places.KILN)
-            journal.note(
-                "Dynamo traces a function again", reason, places.current_line() if is_ours else line
-            )
+        if failure := tracing.failed_guard():
+            reason, line, code = failure
+            place = line if line and places.is_the_users(line) else places.line_of_code(code)
+            journal.note("Dynamo traces a function again", reason, place)
         if cause := tracing.graph_break(module):
             journal.note("Dynamo breaks a graph", *cause)
         compiler = ProgramCompiler(_options.parse(mode, options or {}), self._native, journal)

@@ -12,6 +12,8 @@
 #include "cpu/statements.h"
 #include "kernel/axes.h"
 #include "kernel/preludes.h"
+#include "kernel/rewrites.h"
+#include "kernel/windows.h"
 
 namespace kiln::cpu {
 namespace {
@@ -57,8 +59,8 @@ class Generator {
         parallel_(kernel.parallel_count()),
         axis_(vector_axis(kernel)),
         lanes_(choose_lanes(kernel, sweeps_, axis_, target)),
-        vectors_(kernel, out_, axis_, uses_vectors() ? lanes_ : 1),
-        scalars_(kernel, out_, axis_, 1) {}
+        vectors_(kernel, sweeps_, out_, axis_, uses_vectors() ? lanes_ : 1),
+        scalars_(kernel, sweeps_, out_, axis_, 1) {}
 
   kernel::Source run() {
     const bool reduces = parallel_ < std::ssize(kernel_.axes);
@@ -72,7 +74,7 @@ class Generator {
       locate_item(blocks);
       Names names(kernel_.body.size());
       if (axis_ == kNone) {
-        write(scalars_, sweeps_.goals(0), names);
+        scalars_.write_needed(sweeps_.goals(0), names);
       } else if (!reduces) {
         elements(names);
       } else if (axis_ >= parallel_) {
@@ -132,22 +134,8 @@ class Generator {
     }
   }
 
-  // Writes what `goals` need and `is_ready` accepts.
-  template <typename IsReady>
-  void hoist(Statements& statements, const std::vector<int>& goals, Names& names,
-             IsReady is_ready) {
-    for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
-      const Code code = kernel_.body[id].code;
-      if (code != Code::kReduce && code != Code::kScan && is_ready(id)) statements.write(id, names);
-    }
-  }
-
-  void write(Statements& statements, const std::vector<int>& goals, Names& names) {
-    hoist(statements, goals, names, [](int) { return true; });
-  }
-
   void hoist_above_vectors(const std::vector<int>& goals, Names& names) {
-    hoist(scalars_, goals, names, [&](int id) { return !sweeps_.depends_on(id, axis_); });
+    scalars_.write_needed(goals, names, [&](int id) { return !sweeps_.depends_on(id, axis_); });
   }
 
   // Runs the vector axis, whose variable is declared, up to `end`.
@@ -174,7 +162,9 @@ class Generator {
 
   void elements(Names& names) {
     const std::vector<int>& goals = sweeps_.goals(0);
-    const auto body = [&](Statements& statements, Names inner) { write(statements, goals, inner); };
+    const auto body = [&](Statements& statements, Names inner) {
+      statements.write_needed(goals, inner);
+    };
     if (tile_axis_ != kNone) return tiles(names, body);
     hoist_above_vectors(goals, names);
     out_.line("i64 a", axis_, " = lo", axis_, ';');
@@ -299,7 +289,7 @@ class Generator {
     const auto chain = [](int id, int k) { return cat('v', id, '_', k); };
     for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
       const std::vector<int>& goals = sweeps_.goals(sweep);
-      hoist(scalars_, goals, names, [&](int id) { return !sweeps_.is_per_element(id); });
+      scalars_.write_needed(goals, names, [&](int id) { return !sweeps_.is_per_element(id); });
       for (const int id : accumulations(sweep)) {
         const Instruction& reduction = kernel_.body[id];
         out_.line(scalars_.type(reduction.dtype, false), " r", id, " = ", identity(reduction), ';');
@@ -344,7 +334,7 @@ class Generator {
         });
       }
     }
-    write(scalars_, sweeps_.row_goals(), names);
+    scalars_.write_needed(sweeps_.row_goals(), names);
   }
 
   void columns(const Names& names, int64_t block) {
@@ -383,7 +373,7 @@ class Generator {
         for (const int id : kept) declare(id, statements.varies(id));
         for (const int id : accumulations(sweep)) declare(id, true);
         each_column([&](Names& inner) {
-          write(statements, kept, inner);
+          statements.write_needed(kept, inner);
           for (const int id : kept) out_.line(slot(id), " = ", inner[id], ';');
           for (const int id : accumulations(sweep)) {
             const Instruction& reduction = kernel_.body[id];
@@ -405,7 +395,7 @@ class Generator {
         });
         for (const int id : accumulations(sweep)) names[id] = slot(id);
       }
-      each_column([&](Names& inner) { write(statements, sweeps_.row_goals(), inner); });
+      each_column([&](Names& inner) { statements.write_needed(sweeps_.row_goals(), inner); });
     });
   }
 
@@ -440,7 +430,11 @@ class Generator {
 }  // namespace
 
 kernel::Source generate(const Kernel& kernel, const Target& target) {
-  return kernel.is_product() ? generate_product(kernel, target) : Generator(kernel, target).run();
+  if (kernel.is_product()) return generate_product(kernel, target);
+  // Narrower vectors may come without a fused multiply-add.
+  if (target.vector_bytes >= 32 && has_windows(kernel))
+    return Generator(unroll_windows(pad_by_masks(kernel)), target).run();
+  return Generator(kernel, target).run();
 }
 
 kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes) {

@@ -87,11 +87,7 @@ class BlockedProduct {
   // Declares `from`, which has these rows of the operand at the block's depth.
   void fetch(const Factor& operand, const std::string& begin, const std::string& end,
              int64_t most) {
-    if (operand.side.is_in_memory) {
-      out_.line("kiln_operand from = {0, ", out_.index(operand.row_step), ", ",
-                out_.index(operand.depth_step), "};");
-      return writer_.take_address("from.at", operand, begin, "k");
-    }
+    if (operand.side.is_in_memory) return writer_.declare_in_memory("from", operand, begin);
     const Range rows{operand.rows, begin, end};
     const Range steps{writer_.depth(), "k", "k_end"};
     if (operand.side.runs_along_depth) {
@@ -165,11 +161,8 @@ class BlockedProduct {
         "kiln_plain_panels(sums, pitch), k != 0, workspace + ",
         kStrips, ", ahead);");
     out_.line("if (k_end < depth) continue;");
-    const Range rows{broadcast_.rows, "slab", "slab_end"};
-    const Range columns{packed_.rows, "column_begin", "column_end"};
-    if (!broadcast_.side.leads_result) return writer_.finish_sums(rows, columns, "sums", "pitch");
-    out_.line("kiln_transpose(sums, pitch, slab_end - slab, pitch, stage, ", kSlab, ");");
-    writer_.finish_sums(columns, rows, "stage", cat(kSlab));
+    writer_.finish_sums(broadcast_, {broadcast_.rows, "slab", "slab_end"},
+                        {packed_.rows, "column_begin", "column_end"}, "pitch", kSlab);
   }
 
   ProductWriter& writer_;

@@ -111,16 +111,16 @@ void ProductWriter::take_address(std::string_view target, const Factor& factor,
   out_.block("", [&] {
     locate(factor.rows, row);
     locate(axes_.depth, step);
-    out_.line(target, " = (void*)(", Statements(kernel_, out_, kNone, 1).address(factor.load, {}),
-              ");");
+    out_.line(target, " = (void*)(",
+              Statements(kernel_, sweeps_, out_, kNone, 1).address(factor.load, {}), ");");
   });
 }
 
-void ProductWriter::write(Statements& statements, const std::vector<int>& goals, Names& names,
-                          const std::function<bool(int)>& is_ready) {
-  for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
-    if (is_ready(id)) statements.write(id, names);
-  }
+void ProductWriter::declare_in_memory(std::string_view name, const Factor& factor,
+                                      const std::string& row) {
+  out_.line("kiln_operand ", name, " = {0, ", out_.index(factor.row_step), ", ",
+            out_.index(factor.depth_step), "};");
+  take_address(cat(name, ".at"), factor, row, "k");
 }
 
 // Whether vectors may start anywhere along the axis, and so overlap at the end of a run.
@@ -164,18 +164,18 @@ void ProductWriter::along_run(const Axes& axes, const Factor* staged) {
   const std::vector<int> goals = staged ? std::vector{staged->value} : sweeps_.row_goals();
   Names names(kernel_.body.size());
   const auto body = [&](int width) {
-    Statements statements(kernel_, out_, axis, width);
+    Statements statements(kernel_, sweeps_, out_, axis, width);
     Names inner = names;
     const std::string place = cat("cell + ", a);
     if (!staged) inner[axes_.sum] = width > 1 ? cat("load_f32(", place, ')') : cat("cell[", a, ']');
-    write(statements, goals, inner, [](int) { return true; });
+    statements.write_needed(goals, inner);
     if (staged)
       out_.line(width > 1 ? "store_f32(" : "*(", place, width > 1 ? ", " : ") = (",
                 statements.as_vector(goals[0], inner), ");");
   };
   if (axis == kNone) return body(1);
-  Statements scalars(kernel_, out_, axis, 1);
-  write(scalars, goals, names, [&](int id) { return !sweeps_.depends_on(id, axis); });
+  Statements scalars(kernel_, sweeps_, out_, axis, 1);
+  scalars.write_needed(goals, names, [&](int id) { return !sweeps_.depends_on(id, axis); });
   const Expr length = kernel_.axes[axis].extent;
   const std::string vectors = cat("for (i64 ", a, " = i_first; ", a, " + ", lanes(), " <= i_stop; ",
                                   a, " += ", lanes(), ')');
@@ -212,11 +212,19 @@ void ProductWriter::stage(const Factor& factor, const Range& outer, const Range&
   });
 }
 
-void ProductWriter::finish_sums(const Range& outer, const Range& inner, std::string_view sums,
-                                std::string_view pitch) {
-  each_position(outer, [&] {
+void ProductWriter::finish_sums(const Factor& down, const Range& rows, const Range& columns,
+                                const std::string& pitch, int64_t most_rows) {
+  const bool transposes = down.side.leads_result;
+  if (transposes)
+    out_.line("kiln_transpose(sums, ", pitch, ", ", rows.end, " - ", rows.begin, ", (", columns.end,
+              " - ", columns.begin, " + ", lanes() - 1, ") & ", -lanes(), ", stage, ", most_rows,
+              ");");
+  const Range& inner = transposes ? rows : columns;
+  each_position(transposes ? columns : rows, [&] {
     each_run(inner, 'i', [&] {
-      out_.line("const f32* const cell = ", sums, " + line * ", pitch, " + i_offset;");
+      out_.line("const f32* const cell = ",
+                transposes ? cat("stage + line * ", most_rows) : "sums + line * " + pitch,
+                " + i_offset;");
       along_run(inner.axes, nullptr);
     });
   });

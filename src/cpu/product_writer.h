@@ -55,11 +55,14 @@ class ProductWriter {
   // Of its load, in a scope of its own.
   void take_address(std::string_view target, const Factor& factor, const std::string& row,
                     const std::string& step);
+  // An operand that starts at this row and at the step `k`, where it lies.
+  void declare_in_memory(std::string_view name, const Factor& factor, const std::string& row);
   // Computes a rectangle of the factor into `stage`, with vectors along `inner`.
   void stage(const Factor& factor, const Range& outer, const Range& inner, std::string_view pitch);
-  // Runs the rest of the kernel on a rectangle of sums, with vectors along `inner`.
-  void finish_sums(const Range& outer, const Range& inner, std::string_view sums,
-                   std::string_view pitch);
+  // Runs the rest of the kernel on `sums`, whose rows are those of `down`, along the result's
+  // memory.
+  void finish_sums(const Factor& down, const Range& rows, const Range& columns,
+                   const std::string& pitch, int64_t most_rows);
 
  private:
   using Names = Statements::Names;
@@ -73,8 +76,6 @@ class ProductWriter {
   int64_t distance_in_result(const Factor& factor) const;
   bool is_plain_copy(const Factor& factor, int axis) const;
 
-  void write(Statements& statements, const std::vector<int>& goals, Names& names,
-             const std::function<bool(int)>& is_ready);
   void each_run(const Range& range, char name, const Inside& inside);
   void each_position(const Range& range, const Inside& inside);
   void along_run(const Axes& axes, const Factor* staged);

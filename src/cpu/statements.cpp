@@ -74,8 +74,23 @@ std::string mask_op(Op op, const std::string& a, const std::string& b) {
 
 }  // namespace
 
-Statements::Statements(const kernel::Kernel& kernel, kernel::SourceWriter& out, int axis, int width)
-    : kernel_(kernel), out_(out), lanes_(kernel, axis, width), axis_(axis), width_(width) {}
+Statements::Statements(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps,
+                       kernel::SourceWriter& out, int axis, int width)
+    : kernel_(kernel),
+      sweeps_(sweeps),
+      out_(out),
+      lanes_(kernel, axis, width),
+      axis_(axis),
+      width_(width) {}
+
+void Statements::write_needed(const std::vector<int>& goals, Names& names,
+                              const std::function<bool(int)>& is_ready) {
+  for (const int id : sweeps_.needed(goals, [&](int other) { return !names[other].empty(); })) {
+    const Code code = kernel_.body[id].code;
+    if (code != Code::kReduce && code != Code::kScan && (!is_ready || is_ready(id)))
+      write(id, names);
+  }
+}
 
 std::string Statements::type(DType dtype, bool is_vector) const {
   return cat(is_vector && width_ > 1 ? "v" : "", value_type(dtype));

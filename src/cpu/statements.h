@@ -9,13 +9,17 @@ namespace kiln::cpu {
 class Statements {
  public:
   // Vectors run along `axis`; a width of 1 writes scalar code.
-  Statements(const kernel::Kernel& kernel, kernel::SourceWriter& out, int axis, int width);
+  Statements(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps, kernel::SourceWriter& out,
+             int axis, int width);
 
   // What the scope being written can see: each instruction's value, or an empty string.
   using Names = std::vector<std::string>;
 
   // Writes one instruction whose dependencies have names, and names it. Not for reductions.
   void write(int id, Names& names);
+  // Writes what `goals` need, short of reductions, and of that only what `is_ready` accepts.
+  void write_needed(const std::vector<int>& goals, Names& names,
+                    const std::function<bool(int)>& is_ready = {});
 
   int width() const { return width_; }
   bool varies(int id) const { return lanes_.varies(id); }
@@ -43,6 +47,7 @@ class Statements {
   void check(int id, const Names& names);
 
   const kernel::Kernel& kernel_;
+  const kernel::Sweeps& sweeps_;
   kernel::SourceWriter& out_;
   kernel::Lanes lanes_;
   int axis_;

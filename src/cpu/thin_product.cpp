@@ -48,10 +48,8 @@ int64_t rows_in_an_item(const ProductWriter& writer, const Factor& many) {
 // Declares `few`, which has its rows from `k` on, each along memory.
 void fetch_few(ProductWriter& writer, const Factor& few) {
   kernel::SourceWriter& out = writer.out();
-  if (few.side.is_in_memory && few.depth_step.is(1)) {
-    out.line("kiln_operand few = {0, ", out.index(few.row_step), ", 1};");
-    return writer.take_address("few.at", few, "0", "k");
-  }
+  if (few.side.is_in_memory && few.depth_step.is(1))
+    return writer.declare_in_memory("few", few, "0");
   const std::string pitch = cat(kDeepestChunk + 16);
   writer.stage(few, {few.rows, "0", "count"}, {writer.depth(), "k", "k_end"}, pitch);
   out.line("const kiln_operand few = {stage, ", pitch, ", 1};");
@@ -79,12 +77,8 @@ void multiply_chunk(ProductWriter& writer, const Factor& few, const Factor& many
            out.index(along_depth ? many.row_step : many.depth_step), "row_begin",
            "row_end - row_begin");
   });
-  const Range short_rows{few.rows, "0", "count"};
-  const Range long_rows{many.rows, "row_begin", "row_end"};
-  if (!few.side.leads_result) return writer.finish_sums(short_rows, long_rows, "sums", cat(kPitch));
-  out.line("kiln_transpose(sums, ", kPitch, ", count, row_end - row_begin, stage, ", kRowUnit,
-           ");");
-  writer.finish_sums(long_rows, short_rows, "stage", cat(kRowUnit));
+  writer.finish_sums(few, {few.rows, "0", "count"}, {many.rows, "row_begin", "row_end"},
+                     cat(kPitch), kRowUnit);
 }
 
 }  // namespace

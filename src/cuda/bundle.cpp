@@ -4,7 +4,7 @@
 
 #include "cuda/launch_shape.h"
 #include "cuda/rows.h"
-#include "cuda/windows.h"
+#include "kernel/windows.h"
 
 namespace kiln::cuda {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "cuda/product.h"
 #include "cuda/rows.h"
-#include "cuda/windows.h"
 #include "kernel/preludes.h"
+#include "kernel/windows.h"
 
 namespace kiln::cuda {
 

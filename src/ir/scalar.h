@@ -122,6 +122,11 @@ constexpr const ReducerTraits& traits(Reducer reducer) {
   return kReducers[static_cast<size_t>(reducer)];
 }
 
+// Whether a partial result is more than one number.
+constexpr bool keeps_state(Reducer reducer) {
+  return reducer == Reducer::kSquaredDeviations || reducer == Reducer::kExponentials;
+}
+
 // A constant whose type is known from context: an integer, or the bits of a double.
 struct Scalar {
   int64_t bits = 0;

@@ -9,8 +9,8 @@
 #include "kernel/axes.h"
 #include "kernel/column_sums.h"
 #include "kernel/expand.h"
-#include "kernel/gpu_rewrites.h"
 #include "kernel/group.h"
+#include "kernel/rewrites.h"
 #include "kernel/split.h"
 #include "kernel/task_graph.h"
 

@@ -1,10 +1,13 @@
 import copy
+from functools import partial
 
 import kiln
 import pytest
 import torch
 from architectures import ARCHITECTURES
 from harness import Counts
+from kiln import _compile
+from kiln._programs import ProgramCompiler
 
 # Besides products, convolutions and attention.
 MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "topk", "sort", "histc", "grouped_mm", "rnn")
@@ -53,3 +56,18 @@ def test_inference_and_training_match_eager(real_machine, name, route):
             for op in counts.unexpected_fallbacks()
             if not any(word in op for word in MAY_FALL_BACK)
         ]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "whisper", "segformer", "efficientnet", "unet"])
+def test_a_gpu_package_needs_only_cublas(any_gpu, name, monkeypatch):
+    monkeypatch.setattr(_compile, "ProgramCompiler", partial(ProgramCompiler, is_for_package=True))
+    model, inputs = ARCHITECTURES[name]()
+    model, inputs, before = model.to(any_gpu.device), any_gpu.place(inputs), kiln.stats()
+    compiled = any_gpu.capture(copy.deepcopy(model))
+    for _ in range(3):
+        [ours], [eagers] = (observe(m, inputs, trains=False) for m in (compiled, model))
+        assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
+    counts = Counts.since(before)
+    # The emulator has no cuBLASLt.
+    left = {op for op in counts.fallbacks if any_gpu.name == "cuda" or "mm." not in op}
+    assert counts.compiled_runs and not left, counts

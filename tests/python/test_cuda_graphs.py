@@ -238,3 +238,20 @@ def test_captured_backward_of_an_uncaptured_forward(gpu):
         eager(x).square().sum().backward()
     assert_close(gradients(compiled), gradients(eager))
     assert Counts.since(before).graph_segments == 1
+
+
+@torch.no_grad()
+def test_products_side_by_side_between_kernels_that_start_early(gpu):
+    def layers(x, weights):
+        for query, key, value, down in weights:
+            x = x + (x @ query).tanh() * (x @ key).sigmoid() - (x @ value).sin()
+            for _ in range(3):
+                x = x.flip(1) * F.linear(x.mean(0, keepdim=True), down).cos()
+        return x
+
+    weights = [[torch.randn(256, 256, device="cuda") / 64 for _ in range(4)] for _ in range(4)]
+    before, compiled = kiln.stats(), gpu.capture(layers)
+    x = torch.empty(64, 256, device="cuda")
+    for _ in range(100):
+        assert_close(compiled(x.normal_(), weights), layers(x, weights))
+    assert Counts.since(before).graph_replays >= 90

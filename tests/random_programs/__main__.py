@@ -30,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
-    parser.add_argument("--machine", choices=MACHINES, default="cpu")
+    parser.add_argument("--machine", choices=[*MACHINES, "wide emulator"], default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
     seeds, outcomes = range(args.first, args.end), Counter()

@@ -53,8 +53,11 @@ def current_line() -> str:
 
 
 def line_of(function: Any) -> str:
+    return line_of_code(getattr(function, "__code__", None))
+
+
+def line_of_code(code: CodeType | None) -> str:
     """Where it is defined, or else where it is being called."""
-    code = getattr(function, "__code__", None)
     if code is None or not is_the_users(code.co_filename):
         return current_line()
     return f"{code.co_filename}:{code.co_firstlineno}"

@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -166,8 +167,8 @@ def graph_break(module: GraphModule) -> tuple[str, str] | None:
     return str(cause.reason).partition("\n")[0], f"{frame.filename}:{frame.lineno}"
 
 
-def failed_guard() -> tuple[str, str] | None:
-    """Why Dynamo is tracing the present function once more, and that function's line."""
+def failed_guard() -> tuple[str, str, CodeType] | None:
+    """Why Dynamo is tracing a function once more, the line if it gives one, and the function."""
     from torch._dynamo import symbolic_convert, utils
 
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
@@ -182,9 +183,7 @@ def failed_guard() -> tuple[str, str] | None:
     text = str(failures[-context.frame_compile_id :][0]).partition("\n")[0]
     guard = re.sub(r"^[\d/]+: ", "", text.partition("  #")[0]).strip()
     line = re.search(r"# (\S+:\d+) in ", text)
-    return f"a guard fails: {guard}", line[
-        1
-    ] if line else f"{code.co_filename}:{code.co_firstlineno}"
+    return f"a guard fails: {guard}", line[1] if line else "", code
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-#include "kernel/gpu_rewrites.h"
+#include "kernel/rewrites.h"
 
 #include <algorithm>
 

@@ -3,11 +3,11 @@
 
 #include "kernel/kernel.h"
 
-namespace kiln::cuda {
+namespace kiln::kernel {
 
-bool has_windows(const kernel::Kernel& kernel);
+bool has_windows(const Kernel& kernel);
 // The same kernel, with each row of a window written out and a few neighbouring windows to an
 // iteration, so that they share their loads.
-kernel::Kernel unroll_windows(const kernel::Kernel& kernel);
+Kernel unroll_windows(const Kernel& kernel);
 
-}  // namespace kiln::cuda
+}  // namespace kiln::kernel

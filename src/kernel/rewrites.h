@@ -1,4 +1,4 @@
-// Rewrites of a fused kernel for a GPU.
+// Rewrites of a fused kernel.
 #pragma once
 
 #include "kernel/kernel.h"
@@ -9,7 +9,7 @@ namespace kiln::kernel {
 // follow fusion, which replaces loads with values that have no mask.
 Kernel pad_by_masks(Kernel kernel);
 
-// Whether a softmax's or a variance's two sweeps are better made as one, with more work in it.
+// Whether a GPU does better to make a softmax's or a variance's two sweeps as one.
 bool prefers_one_sweep(const Kernel& kernel);
 // Finds a softmax's total in the sweep that finds its largest element.
 Kernel sum_exponentials_at_once(const Kernel& kernel);

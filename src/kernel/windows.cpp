@@ -1,20 +1,14 @@
-#include "cuda/windows.h"
+#include "kernel/windows.h"
 
 #include <algorithm>
 
-#include "cuda/statements.h"
 #include "kernel/axes.h"
+#include "kernel/sweeps.h"
 
-namespace kiln::cuda {
+namespace kiln::kernel {
 namespace {
 
 using ir::Op;
-using kernel::Builder;
-using kernel::Code;
-using kernel::Instruction;
-using kernel::Kernel;
-using kernel::kNone;
-using kernel::Transplant;
 
 // Beyond these, a thread runs out of registers.
 constexpr int64_t kNeighbours = 4;
@@ -52,12 +46,12 @@ bool has_windows(const Kernel& kernel) {
       kernel.axes.back().extent.constant().value_or(kWidestRow + 1) > kWidestRow)
     return false;
   const auto forbids = [](const Instruction& own) {
-    return own.is_check() || !state_type(own).empty() || (own.code == Code::kStore && !own.per_row);
+    return own.is_check() || keeps_state(own.reducer) || (own.code == Code::kStore && !own.per_row);
   };
   const auto slides = [&](const Instruction& load) {
     if (load.code != Code::kLoad) return false;
-    const auto stride = [&](const kernel::Axis& axis) {
-      const Expr step = kernel::stride_along(load.expr, axis.variable);
+    const auto stride = [&](const Axis& axis) {
+      const Expr step = stride_along(load.expr, axis.variable);
       return step ? std::abs(step->hint) : 0;
     };
     const int64_t tap = stride(kernel.axes.back());
@@ -65,7 +59,7 @@ bool has_windows(const Kernel& kernel) {
     return stride(kernel.axes[parallel - 1]) == 1 && window != 0 && tap > 1 &&
            window < tap * kernel.axes.back().extent->hint;
   };
-  const kernel::Sweeps sweeps(kernel);
+  const Sweeps sweeps(kernel);
   return std::ranges::none_of(kernel.body, forbids) && std::ranges::any_of(kernel.body, slides) &&
          sweeps.needed(sweeps.goals(0), [](int) { return false; }).size() <= kLongestSweep;
 }
@@ -73,7 +67,7 @@ bool has_windows(const Kernel& kernel) {
 Kernel unroll_windows(const Kernel& kernel) {
   const int sliding = kernel.parallel_count() - 2;
   const Expr extent = kernel.axes[sliding].extent;
-  const bool may_overlap = !kernel::Sweeps(kernel).works_in_place();
+  const bool may_overlap = !Sweeps(kernel).works_in_place();
   int64_t neighbours = std::clamp<int64_t>(extent->lo, 1, kNeighbours);
   while (!may_overlap && !sym::is_multiple(extent, neighbours)) --neighbours;
 
@@ -83,7 +77,7 @@ Kernel unroll_windows(const Kernel& kernel) {
   result.axes[sliding] = {kernel.context->index(sym::Role::kAxis, sliding, groups), groups};
   const bool has_more_rows = result.axes.back().reduced;
   Exprs axes;
-  for (const kernel::Axis& axis : result.axes) axes.push_back(axis.variable);
+  for (const Axis& axis : result.axes) axes.push_back(axis.variable);
   axes.push_back(kernel.context->constant(0));
   // The last group steps back to fit, and so stores some results a second time.
   const Expr first = sym::is_multiple(extent, neighbours)
@@ -102,4 +96,4 @@ Kernel unroll_windows(const Kernel& kernel) {
   return result;
 }
 
-}  // namespace kiln::cuda
+}  // namespace kiln::kernel
