@@ -21,7 +21,9 @@ def build(machine, function, args, is_for_package=True, dynamic=False):
     before = kiln.stats()
     trace = make_fx(lambda *x: function(*x), tracing_mode="symbolic" if dynamic else "fake")
     compiler = ProgramCompiler(Options(), machine.compiler, is_for_package=is_for_package)
-    compiled = compile_graph(compiler, trace(*machine.place(args)), Boundary(is_inference=True))
+    module = trace(*machine.place(args))
+    module.graph.eliminate_dead_code()
+    compiled = compile_graph(compiler, module, Boundary(is_inference=True))
     assert not Counts.since(before).fallbacks
     kinds = [name.split("_")[1] for name, is_kernel in compiled.program.steps() if is_kernel]
     return lambda *given: compiled(list(machine.place(given)))[0].cpu(), kinds
