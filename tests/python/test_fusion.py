@@ -148,6 +148,11 @@ def test_a_miss_finds_a_cache_untouched():
     assert kiln.stats()["eager_runs"] - before["eager_runs"] == 2
 
 
+def generated(machine, function, *args):
+    report = kiln.explain(machine.capture(function))(*machine.place(args))
+    return "".join(report.programs[0].sources.values())
+
+
 def test_small_independent_kernels_share_a_launch(any_gpu):
     def function(*tensors):
         return [x.sum(0) if x.dim() == 2 else x.exp() + 1 for x in tensors]
@@ -189,7 +194,8 @@ def test_norm_backward_sums_its_columns_as_it_goes(any_gpu, width, dtype):
 
     rows = 9001 if any_gpu.name == "cuda" else 261
     args = *(randn(rows, width, dtype=dtype) for _ in range(3)), randn(width)
-    any_gpu.check(backward, *args, kernels=2)
+    any_gpu.check(backward, *args)
+    assert generated(any_gpu, backward, *args).count("f32 carried") == 2
 
 
 def test_column_sums_that_need_each_other_stay_apart(any_gpu):
@@ -213,8 +219,7 @@ def test_softmax_and_variance_of_long_rows_take_one_sweep(any_gpu, width):
     x[4] = torch.finfo(x.dtype).min
     x = x.repeat(2, 1)
     any_gpu.check(function, x, tolerance=1e-5)
-    report = kiln.explain(any_gpu.capture(function))(*any_gpu.place((x,)))
-    source = "".join(report.programs[0].sources.values())
+    source = generated(any_gpu, function, x)
     assert "Exponentials" in source and "Deviations" in source
 
 
