@@ -36,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rms_norm_backward(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> Any:
-    normalized, weighted = x * scale, gradient.float() * weight
+    normalized, weighted = x.float() * scale, gradient.float() * weight
     for_x = (weighted - normalized * (weighted * normalized).mean(1, keepdim=True)) * scale
     return for_x.to(DTYPE), (gradient * normalized).sum(0).to(DTYPE)
 
@@ -50,10 +50,10 @@ def layer_norm_backward(
 
 
 def softmax_backward(gradient: Tensor, weights: Tensor) -> Tensor:
-    return torch._softmax_backward_data(gradient, weights, 1, DTYPE)
+    return torch._softmax_backward_data(gradient, weights, 1, weights.dtype)
 
 
-# Each letter is an operand: a matrix, a row, a float32 column, or a column of labels.
+# Each letter is an operand: a matrix, a row, a column of a norm's statistics, or labels.
 KERNELS: dict[str, tuple[Callable[..., Any], str]] = {
     "pointwise": (lambda x, y, bias: F.silu(x + bias) * y, "mmr"),
     "transpose": (lambda x: x.T.contiguous(), "m"),
@@ -74,7 +74,7 @@ def operands(name: str, width: int, elements: int, device: str) -> list[Tensor]:
         makers: dict[str, Callable[[], Tensor]] = {
             "m": lambda: torch.randn(rows, width, dtype=DTYPE),
             "r": lambda: torch.randn(width, dtype=DTYPE),
-            "c": lambda: torch.rand(rows, 1),
+            "c": lambda: torch.rand(rows, 1, dtype=torch.float32 if device == "cuda" else DTYPE),
             "l": lambda: torch.randint(width, (rows,)),
         }
         return [makers[letter]() for letter in KERNELS[name][1]]
@@ -113,15 +113,17 @@ def race(
     name: str, given: list[Tensor], copy: Runner, device: str, has_peer: bool
 ) -> tuple[float, float, float]:
     """Kiln's bytes a second, Inductor's or else zero, and the copy's seconds."""
-    ours = functools.partial(kiln.compile(KERNELS[name][0], fullgraph=True), *given)
-    expected, before = tree_leaves(ours()), kiln.stats()
-    for actual, eagers in zip(tree_leaves(ours()), expected, strict=True):
-        error = (actual.float() - eagers).norm() / eagers.float().norm()
+    function = KERNELS[name][0]
+    ours = functools.partial(kiln.compile(function, fullgraph=True), *given)
+    results, before = tree_leaves(ours()), kiln.stats()
+    expected = function(*(x.float() if x.is_floating_point() else x for x in given))
+    for actual, wide in zip(tree_leaves(ours()), tree_leaves(expected), strict=True):
+        error = (actual.float() - wide).norm() / wide.float().norm()
         if not error < 1e-2:
             sys.exit(f"{name} is off by {error:.1e}")
     if kiln.stats()["fallbacks"] or kiln.stats()["compiled_runs"] == before["compiled_runs"]:
         sys.exit(f"{name} did not run in Kiln's own kernels")
-    moved = sum(x.nbytes for x in given + expected)
+    moved = sum(x.nbytes for x in given + results)
     peers = [start_inductor(name, given)] if has_peer else []
     copying, own, *theirs = median_seconds(device, copy, ours, *peers)
     return moved / own, moved / theirs[0] if theirs else 0, copying
