@@ -35,10 +35,8 @@ kernel::Source for_cpu(const Schedule& schedule, size_t step, const Target& targ
 
 Generated for_gpu(const Schedule& schedule, size_t first, Device device, const Target& target) {
   cuda::Bundle bundle(target);
-  const bool may_have_company = kernel_at(schedule, first + 1) != nullptr;
-  while (const Kernel* next = kernel_at(schedule, first + bundle.size())) {
-    if (!may_have_company || !bundle.add(*next)) break;
-  }
+  for (const Kernel* next = kernel_at(schedule, first); next != nullptr && bundle.add(*next);)
+    next = kernel_at(schedule, first + bundle.size());
   const size_t steps = std::max<size_t>(bundle.size(), 1);
   const auto alone = [&] {
     const Kernel* kernel = kernel_at(schedule, first);

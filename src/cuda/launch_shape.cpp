@@ -175,8 +175,7 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
     (shape.row_is_fastest && shape.threads_per_row > 1 ? shape.threads_per_row
                                                        : shape.rows_per_block) *= factor;
   shape.unrolled = choose_unrolling(kernel, sweeps, shape);
-  // Loads overtake an earlier turn's stores only through restricted pointers, and those cannot
-  // wait.
+  // Loads overtake an earlier turn's stores only if pointers are restricted: see cuda::finish.
   shape.starts_early = shape.unrolled == 1 || !kernel.stores_elements();
   return shape;
 }

@@ -114,20 +114,21 @@ Carriers::Carriers(int64_t row_length)
       // Only rows within one warp can add their sums together.
       in_a_block(in_a_row <= 32 ? 256 : in_a_row) {}
 
-std::optional<std::pair<Kernel, Kernel>> carry_column_sums(const Kernel& rows,
-                                                           const Kernel& columns,
-                                                           const Target& target,
-                                                           const NewBuffer& new_buffer) {
+bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns, const Target& target,
+                       const NewBuffer& new_buffer) {
+  const Kernel& rows = kernels[0];
+  const auto conflicts = [&](const Kernel& later) { return must_take_turns(later, columns); };
+  if (std::any_of(kernels.begin() + 1, kernels.end(), conflicts)) return false;
   const int64_t length = rows.row_length().constant().value_or(0);
   if (!is_matrix(rows) || !is_matrix(columns) || columns.parts != 0 || length < kShortestRow ||
       length % kLanes != 0 || !columns.row_count().is(length) ||
       columns.row_length() != rows.row_count() || !rows_run_along_memory(rows) ||
       std::ranges::any_of(rows.body, &Instruction::overwrites) || Sweeps(columns).count() != 1)
-    return std::nullopt;
+    return false;
   int64_t sums = std::ranges::count(rows.body, true, &Instruction::is_carried);
   for (const Instruction& own : columns.body) {
     if (own.code != Code::kReduce) continue;
-    if (own.reducer != ir::Reducer::kSum || own.dtype != DType::kF32) return std::nullopt;
+    if (own.reducer != ir::Reducer::kSum || own.dtype != DType::kF32) return false;
     ++sums;
   }
   const Carriers threads(length);
@@ -136,8 +137,11 @@ std::optional<std::pair<Kernel, Kernel>> carry_column_sums(const Kernel& rows,
   if (threads.in_a_row > kResidentThreads ||
       sums * round_up(ceil_div(length, threads.in_a_row), kLanes) > kSumsOfAThread ||
       rows.row_count()->hint < parts * kFewestRowsOfABlock || !merger.fits())
-    return std::nullopt;
-  return merger.merge(parts, new_buffer);
+    return false;
+  auto [merged, rest] = merger.merge(parts, new_buffer);
+  kernels[0] = std::move(merged);
+  kernels.push_back(std::move(rest));
+  return true;
 }
 
 }  // namespace kiln::kernel

@@ -14,11 +14,9 @@ struct Carriers {
   int in_a_block;
 };
 
-// `rows` with the sweep of `columns` in it, and the kernel that finishes `columns`. None where they
-// do not fit together, or would gain nothing.
-std::optional<std::pair<Kernel, Kernel>> carry_column_sums(const Kernel& rows,
-                                                           const Kernel& columns,
-                                                           const Target& target,
-                                                           const NewBuffer& new_buffer);
+// `kernels` are one over rows, and those that finish the sums which it carries. Gives the first the
+// sweep of `columns`, and appends the rest, unless they do not fit together or would gain nothing.
+bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns, const Target& target,
+                       const NewBuffer& new_buffer);
 
 }  // namespace kiln::kernel

@@ -9,9 +9,8 @@
 #include "kernel/axes.h"
 #include "kernel/column_sums.h"
 #include "kernel/expand.h"
+#include "kernel/finish.h"
 #include "kernel/group.h"
-#include "kernel/rewrites.h"
-#include "kernel/split.h"
 #include "kernel/task_graph.h"
 
 namespace kiln::kernel {
@@ -25,6 +24,8 @@ constexpr int kSiblingDistance = 64;
 constexpr int kSiblingsTried = 4;
 // The priority of the host's work on numbers, which in its own place would cut a CUDA graph in two.
 constexpr int kAtOnce = -1;
+
+bool is_any(const Node* /*value*/) { return true; }
 
 struct Task {
   const Node* node;
@@ -256,21 +257,15 @@ class Fusion {
 
   void try_to_carry(int rows, int columns, const Kernel& summing) {
     Task& host = tasks_[rows];
-    const bool is_carrying = !host.carrying.empty();
-    if (rows == columns || !(is_carrying || (host.group && host.group->reduces())) ||
-        std::ranges::any_of(host.carrying | std::views::drop(1),
-                            [&](const Kernel& later) { return must_take_turns(later, summing); }) ||
-        !order_.can_merge(rows, columns))
+    const bool has_rows = !host.carrying.empty() || (host.group && host.group->reduces());
+    if (rows == columns || !has_rows || !order_.can_merge(rows, columns)) return;
+    std::vector<Kernel> kernels =
+        host.group ? std::vector{host.group->assemble(is_any)} : host.carrying;
+    if (!carry_column_sums(kernels, summing, targets_.at(summing.device),
+                           new_buffer_beside(*host.node)))
       return;
-    auto kernels = carry_column_sums(
-        is_carrying ? host.carrying[0]
-                    : host.group.value().assemble([](const Node*) { return true; }),
-        summing, targets_.at(summing.device), new_buffer_beside(*host.node));
-    if (!kernels) return;
     order_.merge(rows, columns);
-    host.carrying.resize(std::max<size_t>(host.carrying.size(), 1));
-    host.carrying[0] = std::move(kernels->first);
-    host.carrying.push_back(std::move(kernels->second));
+    host.carrying = std::move(kernels);
     host.group.reset();
     tasks_[columns].group.reset();
   }
@@ -280,7 +275,7 @@ class Fusion {
       const std::optional<Group>& group = tasks_[columns].group;
       if (!group || !group->reduces_columns() || !targets_.at(tasks_[columns].node->device).is_gpu)
         continue;
-      const Kernel summing = group->assemble([](const Node*) { return true; });
+      const Kernel summing = group->assemble(is_any);
       std::set<int> neighbours;
       for (const Instruction& access : summing.body) {
         if (!access.is_access() || !access.expr.uses(summing.axes.back().variable)) continue;
@@ -297,47 +292,24 @@ class Fusion {
     }
   }
 
-  bool is_needed(const Node* value, int leader) {
-    return value->is_external() || std::cmp_greater_equal(value->id, graph_.size()) ||
-           is_returned_[value->id] || std::ranges::any_of(readers_[value->id], [&](int reader) {
-             return order_.leader(reader) != leader;
-           });
-  }
-
-  void emit_group(const Task& task, const Group& group, int leader) {
-    Kernel kernel = group.assemble([&](const Node* value) { return is_needed(value, leader); });
-    const Target& target = targets_.at(kernel.device);
-    if (target.is_gpu) kernel = pad_by_masks(std::move(kernel));
-    const int64_t parts =
-        group.needs_whole_rows() || !kernel.has(Code::kReduce)
-            ? 1
-            : parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
-                            rows_run_along_memory(kernel));
-    if (parts == 1) {
-      const bool sweeps_once = target.is_gpu && prefers_one_sweep(kernel);
-      schedule_.steps.emplace_back(
-          (sweeps_once ? sum_exponentials_at_once : expand_deviations)(kernel));
-      return;
-    }
-    auto [partial, combined] = split_rows(kernel, parts, new_buffer_beside(*task.node));
-    schedule_.steps.emplace_back(expand_deviations(partial));
-    schedule_.steps.emplace_back(std::move(combined));
-  }
-
   void emit(int leader) {
     Task& task = tasks_[leader];
-    if (task.group) return emit_group(task, *task.group, leader);
-    if (!task.kernel) {
-      schedule_.steps.emplace_back(task.node);
-    } else if (task.carrying.empty()) {
+    const auto is_needed = [&](const Node* value) {
+      return value->is_external() || is_returned_[value->id] ||
+             std::ranges::any_of(readers_[value->id],
+                                 [&](int reader) { return order_.leader(reader) != leader; });
+    };
+    if (task.group) {
+      for (Kernel& kernel : finish(task.group->assemble(is_needed), !task.group->needs_whole_rows(),
+                                   targets_.at(task.node->device), new_buffer_beside(*task.node)))
+        schedule_.steps.emplace_back(std::move(kernel));
+    } else if (!task.carrying.empty()) {
+      for (const Kernel& kernel : task.carrying)
+        schedule_.steps.emplace_back(finish_carrying(kernel, is_needed));
+    } else if (task.kernel) {
       schedule_.steps.emplace_back(std::move(*task.kernel));
-    }
-    for (const Kernel& kernel : task.carrying) {
-      schedule_.steps.emplace_back(expand_deviations(
-          rewrite(kernel, [&](Builder&, Transplant& into, const Instruction& own) {
-            const bool is_idle = own.code == Code::kStore && !is_needed(own.buffer, leader);
-            return is_idle ? into.copy(own.arguments[0]) : kNone;
-          })));
+    } else {
+      schedule_.steps.emplace_back(task.node);
     }
   }
 

@@ -60,7 +60,8 @@ bool has_windows(const Kernel& kernel) {
            window < tap * kernel.axes.back().extent->hint;
   };
   const Sweeps sweeps(kernel);
-  return std::ranges::none_of(kernel.body, forbids) && std::ranges::any_of(kernel.body, slides) &&
+  return !kernel.row_length().uses(kernel.axes[parallel - 2].variable) &&
+         std::ranges::none_of(kernel.body, forbids) && std::ranges::any_of(kernel.body, slides) &&
          sweeps.needed(sweeps.goals(0), [](int) { return false; }).size() <= kLongestSweep;
 }
 

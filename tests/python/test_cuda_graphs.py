@@ -44,7 +44,11 @@ def gradients(model):
 def models(gpu, request):
     """A model, its compiled twin, and a function that gives what kiln.stats() has gained."""
     eager, before = Network().cuda(), kiln.stats()
-    return eager, getattr(gpu, request.param)(copy.deepcopy(eager)), lambda: Counts.since(before)
+    # Dynamo's fullgraph is not safe on threads: see docs/numerics.md.
+    compiled = getattr(gpu, request.param)(
+        copy.deepcopy(eager), fullgraph=request.param == "capture"
+    )
+    return eager, compiled, lambda: Counts.since(before)
 
 
 @torch.no_grad()

@@ -5,9 +5,10 @@ import gc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import kiln
 import pytest
 import torch
-from harness import randn, run_python
+from harness import Counts, randn, run_python
 
 
 def block(x, weight):
@@ -23,7 +24,11 @@ def memory_in_use(device):
 
 @pytest.mark.parametrize("route", ["compile", "capture"])
 def test_sixteen_threads_call_200_times_each(real_machine, route):
-    compiled = getattr(real_machine, route)(block)
+    # Dynamo's fullgraph is not safe on threads: see docs/numerics.md.
+    before, compiled = (
+        kiln.stats(),
+        getattr(real_machine, route)(block, fullgraph=route == "capture"),
+    )
     weight, *inputs = real_machine.place([randn(48, 48) for _ in range(17)])
 
     if route == "compile":
@@ -35,6 +40,8 @@ def test_sixteen_threads_call_200_times_each(real_machine, route):
 
     with ThreadPoolExecutor(16) as pool:
         assert all(pool.map(work, inputs))
+    counts = Counts.since(before)
+    assert counts.compiled_runs and counts.compiled_runs + counts.eager_runs >= 16 * 200, counts
 
 
 def test_memory_is_flat_over_10000_calls(real_machine):

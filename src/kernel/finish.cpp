@@ -1,0 +1,32 @@
+#include "kernel/finish.h"
+
+#include "kernel/axes.h"
+#include "kernel/rewrites.h"
+
+namespace kiln::kernel {
+
+std::vector<Kernel> finish(Kernel kernel, bool may_split, const Target& target,
+                           const NewBuffer& new_buffer) {
+  if (target.is_gpu) kernel = pad_by_masks(std::move(kernel));
+  const int64_t parts =
+      may_split && kernel.has(Code::kReduce)
+          ? parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
+                          rows_run_along_memory(kernel))
+          : 1;
+  if (parts > 1) {
+    auto [partial, combined] = split_rows(kernel, parts, new_buffer);
+    return {expand_deviations(partial), std::move(combined)};
+  }
+  const bool sweeps_once = target.is_gpu && prefers_one_sweep(kernel);
+  return {sweeps_once ? sum_exponentials_at_once(kernel) : expand_deviations(kernel)};
+}
+
+Kernel finish_carrying(const Kernel& kernel,
+                       const std::function<bool(const ir::Node*)>& is_needed) {
+  return expand_deviations(rewrite(kernel, [&](Builder&, Transplant& into, const Instruction& own) {
+    const bool is_idle = own.code == Code::kStore && !own.is_carried && !is_needed(own.buffer);
+    return is_idle ? into.copy(own.arguments[0]) : kNone;
+  }));
+}
+
+}  // namespace kiln::kernel
