@@ -22,6 +22,8 @@ using ir::Prim;
 // Joining a distant reader would keep one of the two results alive for the whole distance.
 constexpr int kSiblingDistance = 64;
 constexpr int kSiblingsTried = 4;
+// Column sums are placed last, when all the rest of a backward pass follows each norm.
+constexpr int kLongestSearch = 1 << 16;
 // The priority of the host's work on numbers, which in its own place would cut a CUDA graph in two.
 constexpr int kAtOnce = -1;
 
@@ -258,11 +260,12 @@ class Fusion {
   void try_to_carry(int rows, int columns, const Kernel& summing) {
     Task& host = tasks_[rows];
     const bool has_rows = !host.carrying.empty() || (host.group && host.group->reduces());
-    if (rows == columns || !has_rows || !order_.can_merge(rows, columns)) return;
+    if (rows == columns || !has_rows) return;
     std::vector<Kernel> kernels =
         host.group ? std::vector{host.group->assemble(is_any)} : host.carrying;
     if (!carry_column_sums(kernels, summing, targets_.at(summing.device),
-                           new_buffer_beside(*host.node)))
+                           new_buffer_beside(*host.node)) ||
+        !order_.can_merge(rows, columns, kLongestSearch))
       return;
     order_.merge(rows, columns);
     host.carrying = std::move(kernels);

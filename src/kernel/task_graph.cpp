@@ -9,7 +9,6 @@
 namespace kiln::kernel {
 namespace {
 
-constexpr int kSearchBudget = 512;
 // Of the results that exist before they are due.
 constexpr int64_t kMostEarlyBytes = 4 << 20;
 
@@ -29,12 +28,11 @@ int TaskGraph::leader(int task) {
   return task;
 }
 
-bool TaskGraph::may_reach_indirectly(int from, int to) {
+bool TaskGraph::may_reach_indirectly(int from, int to, int budget) {
   const auto is_either = [&](int task) { return leader(task) == from || leader(task) == to; };
   if (std::ranges::all_of(tasks_[to].predecessors, is_either)) return false;
   tasks_[from].visit = ++search_;
   std::vector<int> pending{from};
-  int budget = kSearchBudget;
   while (!pending.empty()) {
     const int task = pending.back();
     pending.pop_back();
@@ -48,8 +46,8 @@ bool TaskGraph::may_reach_indirectly(int from, int to) {
   return false;
 }
 
-bool TaskGraph::can_merge(int a, int b) {
-  return !may_reach_indirectly(a, b) && !may_reach_indirectly(b, a);
+bool TaskGraph::can_merge(int a, int b, int budget) {
+  return !may_reach_indirectly(a, b, budget) && !may_reach_indirectly(b, a, budget);
 }
 
 void TaskGraph::merge(int a, int b) {

@@ -14,9 +14,9 @@ class TaskGraph {
 
   // The task that stands for `task` and all that it has merged with.
   int leader(int task);
-  // Whether no third task has to run between two leaders. May say no when the search grows long,
-  // which keeps fusion linear.
-  bool can_merge(int a, int b);
+  // Whether no third task has to run between two leaders. Says no once the search has followed
+  // `budget` edges, which keeps fusion linear.
+  bool can_merge(int a, int b, int budget = 512);
   // `a` stays the leader.
   void merge(int a, int b);
 
@@ -41,7 +41,7 @@ class TaskGraph {
 
   class Ordering;
 
-  bool may_reach_indirectly(int from, int to);
+  bool may_reach_indirectly(int from, int to, int budget);
 
   std::vector<Task> tasks_;
   int search_ = 0;

@@ -198,6 +198,20 @@ def test_norm_backward_sums_its_columns_as_it_goes(any_gpu, width, dtype):
     assert generated(any_gpu, backward, *args).count("f32 carried") == 2
 
 
+def test_every_norm_of_a_deep_backward_sums_its_columns(any_gpu):
+    def backward(x, weight):
+        sums = []
+        for _ in range(200):
+            sums.append((x * x).sum(0))
+            x = (x - x.mean(1, keepdim=True)) @ weight
+        return sums, x
+
+    args = randn(2200 if any_gpu.name == "cuda" else 64, 64), torch.eye(64)
+    report = kiln.explain(any_gpu.capture(backward))(*any_gpu.place(args))
+    [program] = report.programs
+    assert sum("carried" in program.sources.get(step.name, "") for step in program.steps) == 200
+
+
 def test_column_sums_that_need_each_other_stay_apart(any_gpu):
     def function(x):
         means = x.mean(0)
