@@ -154,8 +154,9 @@ def attention_operands(draw, dtype, queries, keys, width, kind):
     args = [randn(batch, rows, count, width, dtype=dtype).transpose(1, 2) for count, rows in shapes]
     if kind in ("rows", "keys"):
         shape = (queries, keys) if kind == "rows" else (batch, 1, 1, keys)
-        # Some queries see no key.
-        args.append((torch.rand(shape) < 0.7).index_fill(0, torch.tensor(0), False))
+        # Some queries see no key. For cuDNN, PyTorch would turn a boolean mask into a finite one.
+        is_seen = (torch.rand(shape) < 0.7).index_fill(0, torch.tensor(0), False)
+        args.append(torch.where(is_seen, 0, -torch.inf).to(dtype))
 
     def attend(q, k, v, mask=None):
         k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
