@@ -43,9 +43,7 @@ Generated for_gpu(const Schedule& schedule, size_t first, Device device, const T
     return kernel != nullptr ? cuda::write_body(*kernel, target)
                              : cuda::write_call(*schedule.values[first][0]);
   };
-  // Kernels of libraries have been known to start early and then read too soon.
-  const bool leads = device_at(schedule, first + steps) == device;
-  return {cuda::finish(steps > 1 ? bundle.write_body() : alone(), leads), device, steps};
+  return {cuda::finish(steps > 1 ? bundle.write_body() : alone()), device, steps};
 }
 
 }  // namespace

@@ -13,17 +13,15 @@ kernel::Source write_body(const kernel::Kernel& kernel, const Target& target) {
                              : write_rows(kernel, target);
 }
 
-kernel::Source finish(kernel::Source body, bool leads) {
+kernel::Source finish(kernel::Source body) {
   std::vector<std::string> parameters;
-  parameters.reserve(body.buffers.size() + body.sizes.size() + 1);
+  parameters.reserve(body.buffers.size() + body.sizes.size());
   // The compiler would move loads through restricted pointers ahead of the wait.
   for (size_t k = 0; k < body.buffers.size(); ++k)
     parameters.push_back(cat(body.pointer_type(k), body.waits ? " p" : " __restrict__ p", k));
   for (size_t k = 0; k < body.sizes.size(); ++k) parameters.push_back(cat("i64 s", k));
-  parameters.emplace_back("i64 leads");
-  body.sizes.push_back(body.work.context().constant(leads ? 1 : 0));
-  body.definition = cat('(', join(parameters), ") {\n  const u32 block = blockIdx.x;\n",
-                        "  if (leads) let_next_kernel_start();\n", body.definition, "}\n");
+  body.definition =
+      cat('(', join(parameters), ") {\n  const u32 block = blockIdx.x;\n", body.definition, "}\n");
   return body;
 }
 

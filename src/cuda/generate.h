@@ -9,8 +9,8 @@ namespace kiln::cuda {
 
 // A body is a source whose definition has statements alone, which find their place from `block`.
 kernel::Source write_body(const kernel::Kernel& kernel, const Target& target);
-// Gives a body its parameters. `leads` says that the next step is one of Kiln's kernels.
-kernel::Source finish(kernel::Source body, bool leads);
+// Gives a body its parameters.
+kernel::Source finish(kernel::Source body);
 
 // See Segment::copier.
 kernel::Source copier();

@@ -22,7 +22,7 @@ constexpr int kMaxUnrolled = 8;
 // Units for each thread. A row that is read once, and leaves only sums, takes fewer threads, since
 // combining their results would otherwise be much of the work.
 constexpr int kUnitsToKeep = 3;
-constexpr int kUnitsToStream = 8;
+constexpr int kUnitsToStream = 4;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
 
 int64_t power_of_two(int64_t at_least, int64_t lo, int64_t hi) {

@@ -14,14 +14,10 @@ using kernel::Code;
 using kernel::Instruction;
 using kernel::Kernel;
 
-constexpr int kResidentThreads = 2048;  // on a multiprocessor
-constexpr int kMostPrefetches = 8;      // of one operand, by a thread
-
 class Rows {
  public:
   Rows(const Kernel& kernel, const Target& target, int threads)
       : kernel_(kernel),
-        target_(target),
         sweeps_(kernel),
         shape_(choose_launch_shape(kernel, sweeps_, target, threads)),
         out_(kernel),
@@ -58,30 +54,6 @@ class Rows {
 
   void wait() {
     if (shape_.starts_early) out_.line("wait_for_earlier_kernels();");
-  }
-
-  bool streams_a_weight(int id) const {
-    const Instruction& load = kernel_.body[id];
-    return statements_.is_packed_load(id) && load.buffer->stable && sweeps_.is_per_element(id) &&
-           kernel::dependencies(load).empty() && !shape_.row_digits.empty() &&
-           sweeps_.depends_on(id, shape_.row_digits[0].axis);
-  }
-
-  // The blocks that start early have their weights sent to the L2 cache while they wait.
-  void prefetch_weights() {
-    std::vector<int> weights = in_sweep(0);
-    std::erase_if(weights, [&](int id) { return !streams_a_weight(id); });
-    if (!shape_.starts_early || weights.empty()) return;
-    const int threads = shape_.threads_per_row;
-    const Expr length = min(count(*kernel_.context, shape_.element_digits),
-                            kernel_.context->constant(int64_t{kMostPrefetches} * threads));
-    out_.block(
-        cat("if (blockIdx.x < ", target_.processors * kResidentThreads / shape_.threads(),
-            ") for (", int_, " unit = thread; unit < ", index(length), "; unit += ", threads, ')'),
-        [&] {
-          statements_.locate("unit", shape_.element_digits);
-          for (const int id : weights) out_.line("prefetch(&", statements_.element(id, {}), ");");
-        });
   }
 
   // Loads that several sweeps need stay in registers.
@@ -227,13 +199,11 @@ class Rows {
               ';');
     if (kernel_.parts != 0) return carry_sums(rows);
     find_row(cat('(', int_, ")block * ", shape_.rows_per_block), rows);
-    prefetch_weights();
     wait();
     sweep_row();
   }
 
   const Kernel& kernel_;
-  const Target& target_;
   kernel::Sweeps sweeps_;
   LaunchShape shape_;
   kernel::SourceWriter out_;

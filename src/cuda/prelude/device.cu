@@ -115,19 +115,12 @@ KILN_INLINE void atomic_combine(T* to, T x, Combine combine) {
   }
 }
 
-// A kernel may start while the one before it runs, if that one lets it. Until it has waited, it may
-// only prefetch.
+// A kernel may start as the one before it ends. Until it has waited, it must not touch memory.
+KILN_INLINE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-KILN_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-KILN_INLINE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-KILN_INLINE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-#else
-KILN_INLINE void let_next_kernel_start() {}
-KILN_INLINE void wait_for_earlier_kernels() {}
-KILN_INLINE void prefetch(const void*) {}
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
 
 // Both addresses are multiples of 16, and there is a thread for every 16 bytes.
 KILN_INLINE void copy_bytes(u8* to, const u8* from, i64 bytes) {
