@@ -17,6 +17,7 @@ import kiln
 import report
 import torch
 import torch.nn.functional as F
+import turns
 import workloads
 from measure import describe_machine
 from run import PAGE
@@ -89,8 +90,9 @@ def start_inductor(name: str, given: list[Tensor]) -> Runner:
 
 @torch.no_grad()
 def fill_cache(name: str, elements: int, device: str) -> None:
-    for width in WIDTHS:
-        start_inductor(name, operands(name, width, elements, device))
+    with turns.sharing():
+        for width in WIDTHS:
+            start_inductor(name, operands(name, width, elements, device))
 
 
 def median_seconds(device: str, *runners: Runner) -> list[float]:
@@ -105,7 +107,8 @@ def median_seconds(device: str, *runners: Runner) -> list[float]:
         wait()
         return (time.perf_counter() - start) / REPEATS
 
-    rounds = [[seconds(runner) for runner in runners] for _ in range(1 + ROUNDS)][1:]
+    with turns.alone():
+        rounds = [[seconds(runner) for runner in runners] for _ in range(1 + ROUNDS)][1:]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

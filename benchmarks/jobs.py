@@ -1,10 +1,10 @@
 """Three whole jobs on pretrained models, under eager, Inductor and Kiln, each in a new process."""
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import random
-import statistics
 import sys
 import tempfile
 import time
@@ -16,6 +16,7 @@ import kiln
 import report
 import torch
 import transformers as hf
+import turns
 import workloads
 from measure import describe_machine
 from results import Figures, Result
@@ -42,8 +43,13 @@ COLUMNS = [
     report.Column("Kiln error", report.figure("kiln", "error"), "{:.1e}", False),
 ]
 
-# Sets up, and gives a value to compare for each step. With it comes how many items the step did.
-Steps = Iterator[tuple[torch.Tensor, int]]
+
+class Steps(NamedTuple):
+    """A job that is set up. After `length` steps, it goes through the same ones again."""
+
+    length: int
+    values: Iterator[torch.Tensor]  # to compare with eager's
+    items_in_each: int = 1
 
 
 class Setting(NamedTuple):
@@ -71,22 +77,22 @@ def embed(setting: Setting) -> Steps:
     model, device = setting.compile(setting.load(hf.AutoModel, EMBEDDER)), setting.device
 
     @torch.no_grad()
-    def step(seed: int) -> tuple[torch.Tensor, int]:
+    def step(seed: int) -> torch.Tensor:
         torch.manual_seed(seed)
         lengths = torch.randint(4, 100, (random.Random(seed).randint(1, 16), 1))
         mask = (torch.arange(int(lengths.max())) < lengths).long().to(device)
         ids = torch.randint(999, 30000, mask.shape).to(device) * mask
         states = model(input_ids=ids, attention_mask=mask).last_hidden_state
-        return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).cpu(), 1
+        return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).cpu()
 
-    return map(step, range(setting.steps))
+    return Steps(setting.steps, map(step, itertools.cycle(range(setting.steps))))
 
 
 def tune(setting: Setting) -> Steps:
     model = fine_tune.with_lora(setting.load(hf.AutoModelForCausalLM, fine_tune.MODEL))
     batches = list(fine_tune.sums(setting.tokenizer(), setting.steps))
-    losses = fine_tune.train(setting.compile(model), batches)
-    return ((torch.tensor(loss), 1) for loss in losses)
+    losses = fine_tune.train(setting.compile(model), batches * 2)
+    return Steps(setting.steps, map(torch.tensor, losses))
 
 
 def generate(setting: Setting) -> Steps:
@@ -100,12 +106,13 @@ def generate(setting: Setting) -> Steps:
     ours = kiln.compile(model) if runner == "kiln" else model
     tokenizer, cache = setting.tokenizer(), hf.StaticCache(model.config, CONTEXT)
 
-    def step(number: int) -> tuple[torch.Tensor, int]:
+    def step(number: int) -> torch.Tensor:
         prompt = tokenizer(f"Here are {number % 8 + 2} facts about pottery.", return_tensors="pt")
         cache.reset()
-        return ours.generate(**prompt.to(device), past_key_values=cache, **settings).cpu(), 64
+        return ours.generate(**prompt.to(device), past_key_values=cache, **settings).cpu()
 
-    return map(step, range(max(setting.steps // 25, 2)))
+    count = max(setting.steps // 25, 2)
+    return Steps(count, map(step, itertools.cycle(range(count))), 64)
 
 
 JOBS: dict[str, Callable[[Setting], Steps]] = {
@@ -119,44 +126,48 @@ def measure(name: str, setting: Setting) -> tuple[Figures, list[float]]:
     with tempfile.TemporaryDirectory() as caches:
         os.environ.update({variable: f"{caches}/{variable}" for variable in CACHE_VARIABLES})
         torch.manual_seed(0)
-        steps, values, each = JOBS[name](setting), [], []
-        began = last = time.perf_counter()
-        for value, items in steps:
-            values += value.flatten().tolist()
-            each.append((time.perf_counter() - last) / items)
-            last = time.perf_counter()
-    settled = statistics.mean(each[len(each) // 2 :])
-    figures = {"total_s": last - began, "ms": settled * 1e3, "programs": kiln.stats()["programs"]}
+        steps, values, total = JOBS[name](setting), [], 0.0
+        for _ in range(steps.length):
+            turns.give_way()
+            began = time.perf_counter()
+            values += next(steps.values).flatten().tolist()
+            total += time.perf_counter() - began
+        with turns.alone():
+            began = time.perf_counter()
+            repeated = list(itertools.islice(steps.values, -(-steps.length // 2)))
+            settled = (time.perf_counter() - began) / len(repeated) / steps.items_in_each
+    figures = {"total_s": total, "ms": settled * 1e3, "programs": kiln.stats()["programs"]}
     print(name, setting.runner, figures, file=sys.stderr)
     return figures, values
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("names", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--jobs", type=int, default=1, help="processes that run at once")
     parser.add_argument("--random-weights", action="store_true", help="downloads nothing")
     parser.add_argument("--quick", action="store_true", help="only Kiln and eager; writes no docs")
     args = parser.parse_args()
-    measured = {}
+    machine = (
+        describe_machine(args.device, torch.float32) + ", random weights" * args.random_weights
+    )
+    runners = ("eager", "kiln") if args.quick else RUNNERS
+    settings = [Setting(runner, args.device, args.steps, args.random_weights) for runner in runners]
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for name in args.jobs:
-            machine = describe_machine(args.device, torch.float32)
-            result = measured[name] = Result(
-                machine=machine + ", random weights" * args.random_weights
-            )
-            values = {}
-            for runner in ("eager", "kiln") if args.quick else RUNNERS:
-                setting = Setting(runner, args.device, args.steps, args.random_weights)
-                job = pool.submit(measure, name, setting)
-                result.figures[runner], values[runner] = job.result()
-            ours, eagers = (
-                torch.tensor(values["kiln"]).double(),
-                torch.tensor(values["eager"]).double(),
-            )
-            result.figures["kiln"]["error"] = ((ours - eagers).norm() / eagers.norm()).item()
+    with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
+        runs = {
+            name: {setting.runner: pool.submit(measure, name, setting) for setting in settings}
+            for name in args.names
+        }
+    measured = {name: Result(machine=machine) for name in runs}
+    for name, result in measured.items():
+        values = {}
+        for runner, run in runs[name].items():
+            result.figures[runner], values[runner] = run.result()
+        ours, eagers = (torch.tensor(values[runner]).double() for runner in ("kiln", "eager"))
+        result.figures["kiln"]["error"] = ((ours - eagers).norm() / eagers.norm()).item()
     table = report.render(measured, {"Jobs": COLUMNS})
     print(table)
     if not args.quick:

@@ -6,7 +6,6 @@ PyTorch's modules loaded and its memory in use.
 
 import argparse
 import ctypes
-import fcntl
 import gc
 import os
 import platform
@@ -21,6 +20,7 @@ from typing import Any
 
 import results
 import torch
+import turns
 import workloads
 
 Forward = Callable[..., torch.Tensor]
@@ -187,13 +187,13 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
         bench.record_peak_memory(results.GRAPHS)
     else:
         bench.record_peak_memory("eager")
-        if stage == "quick":
+        if stage != "race":
             kiln.update(cold_s=bench.start("kiln"), stats=kiln_stats())
         else:
             kiln.update(warm_s=bench.start("kiln"), warm_stats=kiln_stats())
         bench.record_peak_memory("kiln")
         kiln.update(settled_stats=kiln_stats())
-        if stage == "race":
+        if stage != "quick":
             bench.start(results.BACKEND)
             bench.start("inductor")
             if bench.cuda:
@@ -201,7 +201,7 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
         bench.seconds("kiln", 4)  # Dynamo patches nn.Module, which costs one more recording.
         before = kiln_stats()["eager_runs"]
         bench.record_errors()
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        turns.take_over(lock)
         bench.record_run_times()
         kiln.update(late_eager_runs=kiln_stats()["eager_runs"] - before)
 
@@ -212,7 +212,7 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("device")
     parser.add_argument("workload")
-    parser.add_argument("stage", choices=[*results.STAGES, "quick"])
+    parser.add_argument("stage", choices=[*results.STAGES, "quick", "run_time"])
     parser.add_argument("--lock", type=int, required=True, help="descriptor of the machine's lock")
     parser.add_argument("--profile", action="store_true")
     args = parser.parse_args()

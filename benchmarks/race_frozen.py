@@ -17,6 +17,7 @@ from typing import Any
 import kiln
 import report
 import torch
+import turns
 import workloads
 from measure import describe_machine
 from race_packages import Exportable
@@ -64,7 +65,7 @@ def onnx_runners(work: workloads.Workload, folder: str) -> Runners:
 def seconds(runner: Callable[[], Any], device: str) -> float:
     repeats = 10 if device == "cuda" else 1
     wait = torch.get_device_module(device).synchronize
-    time.sleep(PAUSE_SECONDS)
+    time.sleep(PAUSE_SECONDS if device == "cpu" else 0)
     runner()
     wait()
     start = time.perf_counter()
@@ -75,7 +76,7 @@ def seconds(runner: Callable[[], Any], device: str) -> float:
 
 
 @torch.no_grad()
-def race(name: str, device: str) -> Result:
+def race(name: str, device: str, lock: int) -> Result:
     work, frozen = workloads.build(name, device), {"freezing": True}
     expected = work.forward(*work.inputs)
     result = Result(machine=describe_machine(device, expected.dtype))
@@ -92,6 +93,7 @@ def race(name: str, device: str) -> Result:
             for _ in range(4):
                 difference = torch.as_tensor(runner()).float() - expected
             result.figures[key] = {"error": (difference.norm() / expected.float().norm()).item()}
+        turns.take_over(lock)
         rounds = [[seconds(runner, device) for runner in runners.values()] for _ in range(ROUNDS)]
     for key, times in zip(runners, zip(*rounds, strict=True), strict=True):
         result.figures[key]["ms"] = statistics.median(times) * 1e3
@@ -99,15 +101,21 @@ def race(name: str, device: str) -> Result:
     return result
 
 
+def race_in_turn(name: str, device: str) -> Result:
+    with turns.sharing() as lock:
+        return race(name, device, lock)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=NAMES, help=", ".join(NAMES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     args = parser.parse_args()
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        measured = {name: pool.submit(race, name, args.device).result() for name in args.workloads}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
+        races = pool.map(functools.partial(race_in_turn, device=args.device), args.workloads)
+        measured = dict(zip(args.workloads, races, strict=True))
     table = report.render(measured, {"Frozen": COLUMNS})
     print(table)
     if list(measured) == NAMES:

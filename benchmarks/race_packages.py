@@ -20,6 +20,7 @@ import kiln
 import report
 import torch
 import transformers as hf
+import turns
 import workloads
 from measure import describe_machine
 from results import Result
@@ -79,6 +80,7 @@ def export_minilm(device: str) -> tuple[workloads.Workload, torch.export.Exporte
 
 
 @torch.no_grad()
+@turns.sharing()
 def package(name: str, device: str, folder: Path, has_peer: bool) -> tuple[Result, list[str]]:
     """In a new process. Also gives the inputs, as the C++ program takes them."""
     os.environ.update({variable: str(folder / variable) for variable in CACHE_VARIABLES})
@@ -183,8 +185,9 @@ def main() -> int:
         for name, job in jobs.items():
             try:
                 result, inputs = job.result()
-                race(root / "race", root / name, result, inputs)
-                time_first_results(root / name, result, inputs, args.device)
+                with turns.alone():
+                    race(root / "race", root / name, result, inputs)
+                    time_first_results(root / name, result, inputs, args.device)
             except Exception as error:
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 continue

@@ -5,23 +5,23 @@ anything but a matrix product, a convolution or attention falls back to PyTorch.
 """
 
 import argparse
-import fcntl
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 
 import report
 import results
+import turns
 from workloads import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
-LOCK = Path(tempfile.gettempdir()) / "kiln-benchmarks.lock"
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KILN_CACHE_DIR")
 
 
@@ -34,11 +34,12 @@ def parse_arguments() -> argparse.Namespace:
         "--results",
         type=Path,
         help="JSON lines to append to; a workload's latest run counts "
-        "(default: benchmarks/results/DEVICE.jsonl, or none with --quick)",
+        "(default: benchmarks/results/DEVICE.jsonl, or none with --quick or --run-time)",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--report-only", action="store_true", help="only read the results file")
     mode.add_argument("--quick", action="store_true", help="only Kiln and eager; writes no docs")
+    mode.add_argument("--run-time", action="store_true", help="only that table; writes no docs")
     parser.add_argument("--profile", action="store_true", help="with --quick: profile a Kiln step")
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
@@ -51,21 +52,21 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run_sharing_machine(command: list[str], environment: dict[str, str]) -> int:
-    """Runs a process under a shared lock, which it makes exclusive when it comes to timing.
+    """The process inherits the lock, so that no wait for it is charged to start-up."""
+    with turns.sharing() as lock:
+        return subprocess.call([*command, f"--lock={lock}"], env=environment, pass_fds=[lock])
 
-    So many may compile at once, nothing runs beside one that times, and no wait for the lock is
-    charged to start-up.
-    """
-    with LOCK.open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        command = [*command, f"--lock={lock.fileno()}"]
-        return subprocess.call(command, env=environment, pass_fds=[lock.fileno()])
+
+def stages(args: argparse.Namespace) -> Sequence[str]:
+    if args.quick:
+        return "quick", "whole_output"
+    return ("run_time",) if args.run_time else results.STAGES
 
 
 def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         environment = os.environ | {name: f"{caches}/{name.lower()}" for name in CACHE_VARIABLES}
-        for stage in ["quick", "whole_output"] if args.quick else results.STAGES:
+        for stage in stages(args):
             if stage == "graphs_memory" and args.device != "cuda":
                 continue
             if stage == "whole_output" and not workload.endswith("_train"):
@@ -98,9 +99,10 @@ def publish(args: argparse.Namespace) -> int:
     latest = {name: recorded[name] for name in WORKLOADS if name in recorded}
     if not latest:
         sys.exit(f"{args.results} holds no results for {args.device}")
-    tables = report.render(latest)
+    titles = ["Run time"] if args.run_time else report.TABLES
+    tables = report.render(latest, {title: report.TABLES[title] for title in titles})
     print(tables, flush=True)
-    if not args.quick:
+    if not (args.quick or args.run_time):
         report.write_section(PAGE, args.device, tables)
     problems = [
         f"{name}: {problem}"
@@ -115,7 +117,7 @@ def publish(args: argparse.Namespace) -> int:
 def main() -> int:
     args = parse_arguments()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch) if args.quick else HERE / "results"
+        folder = Path(scratch) if args.quick or args.run_time else HERE / "results"
         args.results = args.results or folder / f"{args.device}.jsonl"
         if not args.report_only:
             measure(args)
