@@ -1,4 +1,5 @@
 #include <array>
+#include <csignal>
 
 #include "base/error.h"
 #include "base/shared_library.h"
@@ -39,16 +40,13 @@ const Nvrtc& loaded_nvrtc() {
   return nvrtc;
 }
 
-}  // namespace
-
-std::string identify_nvrtc() {
-  int major = 0;
-  int minor = 0;
-  loaded_nvrtc().nvrtcVersion(&major, &minor);
-  return cat("nvrtc ", major, '.', minor);
+std::pair<int, int> version() {
+  std::pair<int, int> own;
+  loaded_nvrtc().nvrtcVersion(&own.first, &own.second);
+  return own;
 }
 
-std::string compile_cuda(const std::string& source, int architecture) {
+std::string compile(const std::string& source, int architecture) {
   const Nvrtc& nvrtc = loaded_nvrtc();
   void* program = nullptr;
   if (nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) != 0) {
@@ -65,6 +63,41 @@ std::string compile_cuda(const std::string& source, int architecture) {
   if (status != 0)
     fail(Fault::kEnvironment, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
   return output;
+}
+
+class IgnoredInterrupt {
+ public:
+  IgnoredInterrupt() {
+    struct sigaction ignored{};
+    ignored.sa_handler = SIG_IGN;
+    sigaction(SIGINT, &ignored, &usual_);
+  }
+  IgnoredInterrupt(const IgnoredInterrupt&) = delete;
+  IgnoredInterrupt& operator=(const IgnoredInterrupt&) = delete;
+  ~IgnoredInterrupt() { sigaction(SIGINT, &usual_, nullptr); }
+
+ private:
+  struct sigaction usual_{};
+};
+
+// While it first compiles, an older NVRTC ends the process on Ctrl-C, unless that is ignored. An
+// empty program keeps that moment short.
+class FirstCompilation {
+ public:
+  explicit FirstCompilation(int architecture) {
+    if (version() >= std::pair(13, 2)) return;
+    const IgnoredInterrupt ignored;
+    compile("", architecture);
+  }
+};
+
+}  // namespace
+
+std::string identify_nvrtc() { return cat("nvrtc ", version().first, '.', version().second); }
+
+std::string compile_cuda(const std::string& source, int architecture) {
+  static const FirstCompilation first(architecture);
+  return compile(source, architecture);
 }
 
 }  // namespace kiln

@@ -108,14 +108,21 @@ def test_ctrl_c_while_nvrtc_compiles(any_gpu, tmp_path):
     source = f"""
         import glob, os, signal, threading, time, kiln, torch
         from harness import Machine
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        machine = Machine({any_gpu.name!r})
+        machine, is_noticed = Machine({any_gpu.name!r}), threading.Event()
+
+        def notice_once(*_):
+            if not is_noticed.is_set():
+                is_noticed.set()
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, notice_once)
 
         def interrupt():
             # The source is dumped just before it is compiled, which takes a good part of a second.
             while not glob.glob({str(tmp_path / "*kernels.cu")!r}):
                 time.sleep(0.001)
-            os.kill(os.getpid(), signal.SIGINT)
+            while not is_noticed.wait(0.002):
+                os.kill(os.getpid(), signal.SIGINT)
 
         def function(x):
             for k in range(2, 14):
