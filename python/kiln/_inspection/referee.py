@@ -73,6 +73,8 @@ class Referee(eager.Mode):
         return value * noise.sub_(0.5).mul_(torch.finfo(dtype).eps).add_(1)
 
     def _repeat(self, op: ops.Op, precise: list[Any], results: Any) -> bool:
+        if "cudnn_attention" in op.name:  # It would read float64 as float16, without an error.
+            return False
         try:
             better = ops.tensors_in(op.run(precise))
             for result, value in zip(ops.tensors_in(results), better, strict=True):
