@@ -1,6 +1,5 @@
 """What the extension asks of Python. See python_host.cpp and bind_recorder.cpp in src/python."""
 
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,8 +57,7 @@ def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any]
 
 
 def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
-    device = torch.device("cuda", cuda_index) if cuda_index >= 0 else torch.device("cpu")
-    return functools.partial(torch.empty_strided, dtype=DTYPES[dtype], device=device)
+    return core.allocator(DTYPES[dtype], cuda_index)
 
 
 def draw(cuda_index: int, count: int) -> tuple[int, int]:
