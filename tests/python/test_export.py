@@ -223,5 +223,6 @@ def test_sorting_needs_no_libtorch(real_machine, path, dtype):
     summary = kiln.export(Ranks(), with_ties(4, 9, 5), path=path, dynamic_shapes=shapes)
     assert not summary.needs_libtorch
     for x in (with_ties(1, 9, 2), with_ties(30, 9, 77)):
-        ours, eagers = pytree.tree_leaves(kiln.load(path)(x)), pytree.tree_leaves(Ranks()(x))
-        torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True)
+        # On a GPU, eager takes a bfloat16 NaN whose sign is set for the least number.
+        ours, eagers = pytree.tree_leaves(kiln.load(path)(x)), pytree.tree_leaves(Ranks()(x.cpu()))
+        torch.testing.assert_close(ours, eagers, rtol=0, atol=0, equal_nan=True, check_device=False)

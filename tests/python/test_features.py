@@ -140,7 +140,9 @@ def test_users_triton_kernel(gpu):
         add_one[(triton.cdiv(x.numel(), 64),)](x * 2, out, x.numel(), 64)
         return out.tanh()
 
-    gpu.check(function, randn(200), fallbacks=["higher_order.triton_kernel_wrapper_functional"])
+    # The op gives a dict, which stays a Python object.
+    fallbacks = ["higher_order.triton_kernel_wrapper_functional", "python.getitem"]
+    gpu.check(function, randn(200), fallbacks=fallbacks)
 
 
 def test_autocast(machine):

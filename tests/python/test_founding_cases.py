@@ -93,8 +93,8 @@ def test_routed_loss(machine):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     counts = Counts.since(before)
     assert (counts.programs, counts.compiled_runs) == (2, 20)
-    # Before the effect, between it and the size from data, after that, and in the backward.
-    assert counts.graph_segments == (4 if machine.name == "cuda" else 0)
+    # Before the effect, after the size from data, and in the backward. A lone launch needs none.
+    assert counts.graph_segments == (3 if machine.name == "cuda" else 0)
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
@@ -107,4 +107,4 @@ def test_routed_loss_is_handed_over(machine):
     [reason] = counts.hand_overs
     assert "founding.tally" in reason and "founding.py" in reason
     assert counts.compiled_runs >= 14
-    assert counts.graph_segments == (4 if machine.name == "cuda" else 0)
+    assert counts.graph_segments == (3 if machine.name == "cuda" else 0)
