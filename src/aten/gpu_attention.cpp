@@ -1,5 +1,5 @@
-// PyTorch's fused kernels are the fastest for many queries. Kiln attends by itself where there are
-// few, as in decoding, and in packages, to spare them libtorch.
+// PyTorch's fused kernels are the fastest for many queries. Kiln attends by itself where there is
+// little to do, as in decoding, and in packages, to spare them libtorch.
 #include <algorithm>
 
 #include "aten/attention.h"
@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kFewQueries = 4;
 // Reductions read the keys again for each query of a group, which only so much work can afford.
 constexpr int64_t kMostRepeatedWork = 1 << 26;
+// Multiply-adds, up to which starting a library's kernel takes longer than it saves.
+constexpr int64_t kMostQuickWork = 1 << 26;
 constexpr int64_t kInAChunk = 8;
 
 // Of [batch, key heads, group, queries, keys, width].
@@ -54,21 +56,20 @@ bool has_aligned_rows(const Layout& layout) {
          std::ranges::all_of(std::span(layout.strides).first(3), is_aligned);
 }
 
-Argument contiguous(Term x) { return library_operand(x, contiguous_strides(x->shape)); }
-
 Argument heads(const Args& a, size_t i, Term x) {
-  if (ir::Value{x} != ir::Value{a.tensor(i)}) return contiguous(x);
+  if (ir::Value{x} != ir::Value{a.tensor(i)}) return contiguous_operand(x);
   const Argument operand = as_in_eager(a, i);
   const bool is_aligned = !a.importer().graph().nodes()[operand.number]->unaligned &&
                           has_aligned_rows(operand.layout.value());
-  return is_aligned ? operand : contiguous(x);
+  return is_aligned ? operand : contiguous_operand(x);
 }
 
 Term in_one_kernel(const Args& a, const Attention& own, AttentionForm form) {
   Argument mask;
   if (own.mask != nullptr) {
     mask = as_in_eager(a, form.mask);
-    mask = own.spread_mask(mask.layout.value().strides.back().is(1) ? mask : contiguous(own.mask));
+    mask = own.spread_mask(mask.layout.value().strides.back().is(1) ? mask
+                                                                    : contiguous_operand(own.mask));
   }
   TensorType type = a.result();
   if (!has_aligned_rows(type.layout)) type.layout.strides = contiguous_strides(type.layout.sizes);
@@ -93,12 +94,13 @@ Term attend_on_gpu(const Args& a, AttentionForm form) {
       (reads_keys_once ||
        element_count(a.context(), own.scores)->hint * width <= kMostRepeatedWork))
     return spelled_out(a, own, true);
-  if (!settings.is_for_package || !settings.has_tensor_cores)
-    throw Unsupported{"PyTorch's library is faster for so many queries"};
   const bool has_fitting_mask =
       own.mask == nullptr || own.mask->dtype == a.dtype() || own.mask->dtype == DType::kF32;
   const bool fits_kernel = is_half(a.dtype()) && has_fitting_mask && width % (2 * kInAChunk) == 0 &&
                            width <= ir::attention::kWidestHead;
+  const bool is_small = element_count(a.context(), own.scores)->hi <= kMostQuickWork / width;
+  if (!settings.has_tensor_cores || !(settings.is_for_package || (fits_kernel && is_small)))
+    throw Unsupported{"PyTorch's library is faster for so many queries"};
   return fits_kernel ? in_one_kernel(a, own, form) : spelled_out(a, own, false);
 }
 

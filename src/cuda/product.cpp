@@ -44,9 +44,13 @@ Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps,
   constexpr int64_t kBytesInACycle = 32;
   constexpr int64_t kResultsInACycle = 8;
   constexpr int64_t kCyclesToStart = 200;
-  return std::ranges::min(kTiles, {}, [&](const Tile& tile) {
-    const int64_t tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
-    return ceil_div(tiles, target.processors) *
+  // Few of the largest tiles fit a multiprocessor, so little else runs while one stores its
+  // results.
+  constexpr int64_t kFewestStepsOfLargest = 32;
+  const auto tiles = std::span(kTiles).subspan(steps > kFewestStepsOfLargest ? 0 : 1);
+  return std::ranges::min(tiles, {}, [&](const Tile& tile) {
+    const int64_t count = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
+    return ceil_div(count, target.processors) *
            (steps * tile.chunks() * kChunkBytes / kBytesInACycle +
             int64_t{tile.rows} * tile.columns / kResultsInACycle + kCyclesToStart);
   });

@@ -115,13 +115,15 @@ class Rows {
         lanes_per_thread(),
         kernel::literal(ir::identity(reduction.reducer, reduction.dtype), reduction.dtype));
     out_.line(kernel::value_type(reduction.dtype), " r", id, "[] = {", join(start), "};");
-    if (!state_type(reduction).empty()) out_.line(state_type(reduction), " state", id, ';');
+    if (reduction.reducer == ir::Reducer::kExponentials) out_.line("Exponentials state", id, ';');
+    if (reduction.reducer == ir::Reducer::kSquaredDeviations)
+      out_.line("Deviations<", lanes_per_thread(), "> state", id, ';');
   }
 
   void finish_reduction(int id) {
-    if (!state_type(kernel_.body[id]).empty())
-      return out_.line('r', id, "[0] = state", id, ".finish<", shape_.threads_per_row,
-                       ">(shared);");
+    if (keeps_state(kernel_.body[id].reducer))
+      return out_.line("state", id, ".finish<", shape_.threads_per_row, ", ", stride(), ">(r", id,
+                       ", shared);");
     out_.line("reduce_row<", shape_.threads_per_row, ", ", stride(), ", ", lanes_per_thread(),
               ">(r", id, ", shared, ", statements_.combiner(kernel_.body[id]), ");");
   }

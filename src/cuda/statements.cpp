@@ -69,12 +69,6 @@ bool fits_32_bits(const Kernel& kernel, const LaunchShape& shape) {
 
 }  // namespace
 
-std::string_view state_type(const Instruction& reduction) {
-  if (reduction.code != Code::kReduce) return "";
-  if (reduction.reducer == ir::Reducer::kExponentials) return "Exponentials";
-  return reduction.reducer == ir::Reducer::kSquaredDeviations ? "Deviations" : "";
-}
-
 Statements::Statements(const Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape,
                        kernel::SourceWriter& out)
     : kernel_(kernel),
@@ -264,8 +258,9 @@ std::string Statements::accumulator(int id) const {
 // Writes an instruction for one lane, or for all if they agree.
 void Statements::statement(int id, Names& names, const Guard& guard) {
   const Instruction& instruction = kernel_.body[id];
-  if (!state_type(instruction).empty()) {
-    out_.line(when(guard.element), "state", id, ".add(", names[instruction.arguments[0]], ");");
+  if (instruction.code == Code::kReduce && keeps_state(instruction.reducer)) {
+    out_.line(when(guard.element), "state", id, ".add(", names[instruction.arguments[0]],
+              shape_.row_is_fastest && shape_.lanes > 1 ? ", l);" : ");");
   } else if (instruction.code == Code::kReduce) {
     out_.line(when(guard.element), accumulator(id), " = ",
               combine(instruction, accumulator(id), names[instruction.arguments[0]]), ';');

@@ -17,9 +17,6 @@ struct Guard {
   std::string row;
 };
 
-// The prelude's class for a reducer that keeps more than one number; otherwise nothing.
-std::string_view state_type(const kernel::Instruction& reduction);
-
 class Statements {
  public:
   Statements(const kernel::Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape,

@@ -13,12 +13,14 @@ std::vector<Kernel> finish(Kernel kernel, bool may_split, const Target& target,
           ? parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
                           rows_run_along_memory(kernel))
           : 1;
-  if (parts > 1) {
-    auto [partial, combined] = split_rows(kernel, parts, new_buffer);
-    return {expand_deviations(partial), std::move(combined)};
-  }
-  const bool sweeps_once = target.is_gpu && prefers_one_sweep(kernel);
-  return {sweeps_once ? sum_exponentials_at_once(kernel) : expand_deviations(kernel)};
+  const bool may_sweep_once = target.is_gpu && kernel.row_length()->lo > 0;
+  const auto choose_sweeps = [&](const Kernel& own) {
+    return may_sweep_once && prefers_one_sweep(own) ? sum_exponentials_at_once(own)
+                                                    : expand_deviations(own);
+  };
+  if (parts == 1) return {choose_sweeps(kernel)};
+  auto [partial, combined] = split_rows(kernel, parts, new_buffer);
+  return {choose_sweeps(partial), std::move(combined)};
 }
 
 Kernel finish_carrying(const Kernel& kernel,

@@ -15,7 +15,7 @@ using sym::Role;
 
 int64_t gpu_parts(int64_t processors, int64_t rows, int64_t length, bool along_memory) {
   if (along_memory) {
-    if (length <= 65536 || rows >= 2 * processors) return 1;
+    if (length <= 32768 || rows >= 2 * processors) return 1;
     return std::min(ceil_div(8 * processors, rows), length / 8192);
   }
   // A block covers up to 256 neighbouring rows, 16 bytes a thread.

@@ -22,6 +22,7 @@ struct Demand {
   double site_count = 0;
   double evaluations = 0;
   bool is_returned = false;
+  bool is_reduced = false;
 };
 
 // One element's cost, as a set so that shared operands count once.
@@ -34,7 +35,9 @@ struct Cost {
   };
   std::vector<Part> parts;
   bool reads_reduction = false;
-  bool reads_product = false;  // its float32 sums
+  bool reads_product = false;     // its float32 sums
+  bool is_normalized = false;     // it reads a reduction of which each result serves many elements
+  bool picks_normalized = false;  // it gathers from such a value, as a loss does
 
   double total(double Part::* member) const {
     double sum = 0;
@@ -82,6 +85,7 @@ std::vector<Demand> find_demands(const ir::Graph& graph) {
       const Node& operand = *node->operands[k];
       Demand& demand = demands[operand.id];
       demand.is_returned |= node->prim == Prim::kReturn;
+      demand.is_reduced |= node->prim == Prim::kReduce;
       if (node->is_plain_view() && !forced) {
         add_site(demand, node.get(), own.site_count, own.evaluations);
       } else if (node->prim == Prim::kPointwise && !forced && !repeats) {
@@ -101,6 +105,11 @@ Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
     const Cost& other = costs[operand->id];
     cost.reads_reduction |= other.reads_reduction && count(*operand) == count(node);
     cost.reads_product |= other.reads_product && count(*operand) == count(node);
+    cost.is_normalized |=
+        other.is_normalized || (other.reads_reduction && count(*operand) < count(node));
+    cost.picks_normalized |=
+        other.picks_normalized ||
+        (other.is_normalized && node.prim == Prim::kView && node.operands.size() > 1);
     if (node.prim == Prim::kPointwise) {
       std::vector<Cost::Part> both;
       std::set_union(cost.parts.begin(), cost.parts.end(), other.parts.begin(), other.parts.end(),
@@ -123,6 +132,8 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   if (work > kLargest) return true;
   // Otherwise a reader that joins another product would have them stored at twice the width.
   if (cost.reads_product && node.prim == Prim::kPointwise && is_half(node.dtype)) return true;
+  // The kernel that sums a row can pick from it while it is in the cache.
+  if (target.is_gpu && cost.picks_normalized && demand.is_reduced) return true;
   const double extra = demand.evaluations - count(node);
   const double users = demand.site_count;
   if (users > 1) {

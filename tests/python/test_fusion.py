@@ -148,9 +148,13 @@ def test_a_miss_finds_a_cache_untouched():
     assert kiln.stats()["eager_runs"] - before["eager_runs"] == 2
 
 
-def generated(machine, function, *args):
+def sources(machine, function, *args):
     report = kiln.explain(machine.capture(function))(*machine.place(args))
-    return "".join(report.programs[0].sources.values())
+    return list(report.programs[0].sources.values())
+
+
+def generated(machine, function, *args):
+    return "".join(sources(machine, function, *args))
 
 
 def test_small_independent_kernels_share_a_launch(any_gpu):
@@ -235,6 +239,45 @@ def test_softmax_and_variance_of_long_rows_take_one_sweep(any_gpu, width):
     any_gpu.check(function, x, tolerance=1e-5)
     source = generated(any_gpu, function, x)
     assert "Exponentials" in source and "Deviations" in source
+
+
+@pytest.mark.parametrize("shape", [(100, 40), (5003, 24), (3000, 67), (1, 70001)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_variance_of_columns_and_of_split_rows_takes_one_sweep(any_gpu, shape, dtype):
+    def statistics(x):
+        x = x.float()
+        if len(x) == 1:
+            return F.layer_norm(x, x.shape[1:]), x.logsumexp(1)
+        return F.batch_norm(x, None, None, training=True), x.logsumexp(0)
+
+    x = (randn(*shape) * 3 + 50).to(dtype)
+    if shape[0] > 1:
+        x[7, 3], x[-1, 5] = torch.inf, torch.nan
+    any_gpu.check(statistics, x, tolerance=1e-4)
+    assert "Deviations" in generated(any_gpu, statistics, x)
+
+
+def test_a_loss_picks_from_the_row_that_it_sums(any_gpu):
+    logits, labels = randn(300, 64, dtype=torch.bfloat16), torch.randint(64, (300,))
+    labels[::7] = -100
+
+    def loss(x, y):
+        return F.cross_entropy(x.float(), y)
+
+    any_gpu.check(loss, logits, labels)
+    [summing] = [text for text in sources(any_gpu, loss, logits, labels) if "exp" in text]
+    assert "fail(" in summing  # It checks the label.
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+def test_a_small_table_gets_its_gradient_without_atomics(any_gpu, padding):
+    def backward(gradient, index):
+        return torch.ops.aten.embedding_dense_backward(gradient, index, 9, padding or -1, False)
+
+    gradient, index = randn(70, 70, 4), torch.randint(8, (70, 70))
+    gradient[0, 0, 0] = torch.inf
+    any_gpu.check(backward, gradient, index, tolerance=1e-4)
+    assert "atomic" not in generated(any_gpu, backward, gradient, index)
 
 
 @pytest.mark.parametrize("shape", [(128, 64), (1100, 530), (70, 9)])

@@ -70,7 +70,7 @@ def test_random_convolutions(any_gpu, seed):
 
 @pytest.mark.parametrize(
     ("pixels", "channels", "features"),
-    [(500, 200, 128), (510, 8, 60), (250, 72, 64), (512, 40, 30), (100, 136, 64), (200, 48, 7)],
+    [(500, 1040, 128), (510, 8, 60), (250, 72, 64), (512, 40, 30), (100, 136, 64), (200, 48, 7)],
     ids=["128x128", "128x64", "64x64", "128x32", "32x64", "64x32"],
 )
 def test_what_follows_a_convolution_is_in_its_kernel(any_gpu, pixels, channels, features):
@@ -85,6 +85,29 @@ def test_what_follows_a_convolution_is_in_its_kernel(any_gpu, pixels, channels, 
 def test_deep_convolution_stays_with_the_library(any_gpu):
     args = image(1, 1024, 3, 3), image(8, 1024, 3, 3)
     assert any_gpu.check(F.conv2d, *args, tolerance=2e-2).fallbacks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pointwise_convolutions_train_as_matrix_products(any_gpu, dynamic):
+    def layers(x, first, bias, second):
+        return F.conv2d(F.conv2d(x, first, bias).tanh(), second)
+
+    shapes = (24, 16, 1, 1), (24,), (8, 24, 1, 1)
+    weights = [torch.nn.Parameter(randn(*shape, dtype=torch.float16) / 4) for shape in shapes]
+    calls = [(randn(n, 16, 5, 7, dtype=torch.float16, grad=True), *weights) for n in (2, 3)]
+    for argument in weights:
+        torch._dynamo.mark_static(argument)
+    counts = any_gpu.check_calls(layers, calls, dynamic=dynamic, tolerance=2e-2)
+    assert dynamic or set(counts.fallbacks) <= {"aten.mm.default"}
+
+
+def test_convolution_of_colours_is_generated_in_training(any_gpu):
+    args = (
+        randn(2, 3, 19, 17, dtype=torch.float16),
+        randn(16, 3, 7, 7, dtype=torch.float16, grad=True),
+    )
+    counts = any_gpu.check(lambda x, w: F.conv2d(x, w, stride=2, padding=3), *args, tolerance=2e-2)
+    assert set(counts.fallbacks) == {"aten.convolution_backward.default"}
 
 
 def test_convolution_uses_tf32_only_where_pytorch_may(any_gpu):
@@ -188,6 +211,11 @@ def test_attention_as_products(any_gpu, dtype, width, kind):
 def test_attention_with_few_queries(any_gpu, queries, keys, kind):
     given = attention_operands(random.Random(keys), torch.bfloat16, queries, keys, 64, kind)
     check(any_gpu, *given, is_for_package=False)
+
+
+def test_little_attention_is_generated_outside_packages_too(any_gpu):
+    given = attention_operands(random.Random(0), torch.bfloat16, 67, 64, 64, "keys")
+    assert "attention" in check(any_gpu, *given, is_for_package=False)
 
 
 def test_attention_of_any_length(any_gpu):

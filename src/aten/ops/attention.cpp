@@ -14,7 +14,7 @@ constexpr AttentionForm kFlash{
 constexpr AttentionForm kEfficient{.query = 0, .mask = 3, .dropout = 5, .scale = 7};
 constexpr AttentionForm kCudnn{.query = 0, .mask = 3, .dropout = 5, .scale = 8};
 
-Argument widened(Term x) { return library_operand(widen(x), contiguous_strides(x->shape)); }
+Argument widened(Term x) { return contiguous_operand(widen(x)); }
 
 // With a layout whose last stride is 1, unless it is the log-sum-exp.
 Argument heads(const Args& a, size_t i) {

@@ -6,15 +6,10 @@
 #include <algorithm>
 
 #include "aten/compose.h"
+#include "aten/pointwise_convolution.h"
 
 namespace kiln::aten {
 namespace {
-
-constexpr std::array kChannelsLast{0, 2, 3, 1};
-
-Argument channels_last(Term x) {
-  return library_operand(x, dense_strides(x->shape, kChannelsLast));
-}
 
 void require_image(const Args& a, Term input) {
   if (input->rank() != 4 || !is_float(input->dtype) || input->dtype == DType::kF64 ||
@@ -89,6 +84,7 @@ bool beats_cudnn(const Args& a) {
 
 bool is_own_on_gpu(const Args& a) {
   constexpr int64_t kWidestDepthwise = 9;
+  constexpr int64_t kMostColours = 4;
   if (!a.targets_gpu() || math_type(a.dtype()) != DType::kF32) return false;
   const Settings& settings = a.settings();
   const Shape& weight = a.tensor(1)->shape;
@@ -96,16 +92,23 @@ bool is_own_on_gpu(const Args& a) {
   const bool is_plain = weight.size() == 4 && !a.flag(6);
   const bool is_depthwise = groups > 1 && weight[0].is(groups) && weight[1].is(1);
   if (is_plain && is_depthwise && weight.back()->hi <= kWidestDepthwise) return true;
-  // In training, a batch norm's statistics could not join the kernel.
-  return settings.has_tensor_cores && settings.is_inference &&
-         (settings.is_for_package ||
-          (is_plain && groups == 1 && is_half(a.dtype()) && beats_cudnn(a)));
+  if (!settings.has_tensor_cores) return false;
+  if (settings.is_inference && settings.is_for_package) return true;
+  if (!is_plain || groups != 1 || !is_half(a.dtype())) return false;
+  // In training, a batch norm's statistics could not join the kernel. But cuDNN is slow on an
+  // image's few channels, which it first pads.
+  return settings.is_inference ? beats_cudnn(a) : weight[1]->hi <= kMostColours;
 }
 
 Term convolution(const Args& a) {
   if (a.multiplies_itself() || is_own_on_gpu(a)) return own_convolution(a);
   const Term input = a.tensor(0);
   require_image(a, input);
+  const auto with_bias = [&](Term x) {
+    return a.has(2) ? widen(x) + along(a.operand(2), 1, 4) : x;
+  };
+  if (is_pointwise(a, input, a.tensor(1), 3))
+    return with_bias(pointwise_features(a, input, a.tensor(1)));
   Call call = a.call();
   call.borrows = true;
   call.arguments[0] = channels_last(input);
@@ -116,17 +119,21 @@ Term convolution(const Args& a) {
     call.arguments[2] = adds_bias ? Argument() : a.importer().in_memory(a.at(2).number, false);
   const Term result =
       a.importer().emit_call(std::move(call), {library_result(input, a.shape(), kChannelsLast)})[0];
-  return adds_bias ? widen(result) + along(a.operand(2), 1, 4) : result;
+  return adds_bias ? with_bias(result) : result;
 }
 
 Results convolution_backward(const Args& a) {
   if (a.multiplies_itself()) return own_convolution_backward(a);
   const Term gradient = a.tensor(0);
   require_image(a, gradient);
+  // The bias's gradient is a plain sum, which fuses with whatever made the gradient.
+  const Term for_bias = sum(widen(gradient), {0, 2, 3});
+  if (is_pointwise(a, a.tensor(1), a.tensor(2), 4))
+    return {pointwise_image(a, gradient, a.tensor(2)), pointwise_weight(a, gradient, a.tensor(1)),
+            for_bias};
   Call call = a.call();
   call.borrows = true;
   for (size_t i = 0; i < 3; ++i) call.arguments[i] = channels_last(a.tensor(i));
-  // The bias's gradient is a plain sum, which fuses with whatever made the gradient.
   std::vector<Argument>& wanted = call.arguments[10].items;
   wanted[2].expr = a.number(0);
   ResultTypes types(3);
@@ -134,7 +141,7 @@ Results convolution_backward(const Args& a) {
     if (!wanted[k].expr.is(0)) types[k] = library_result(gradient, a.shape(k), kChannelsLast);
   }
   const std::vector<ir::Value> results = a.importer().emit_call(std::move(call), types);
-  return {results[0], results[1], sum(widen(gradient), {0, 2, 3})};
+  return {results[0], results[1], for_bias};
 }
 
 }  // namespace

@@ -209,6 +209,24 @@ Selection by_masked_indices(const Args& a, Term source) {
   return by_indices(a, source, std::move(indices));
 }
 
+// Atomic additions to one place take turns, which is slow for a small table with many lookups.
+bool would_contend(const Shape& table, Expr lookups) {
+  constexpr int64_t kMostRows = 64;
+  constexpr int64_t kMostElements = 1024;
+  constexpr int64_t kFewestLookups = 4096;
+  return table[0]->hi <= kMostRows && (table[0] * table[1])->hi <= kMostElements &&
+         lookups->hint >= kFewestLookups;
+}
+
+// Each row of the table goes through all the lookups, and adds up its own.
+Term sum_by_row(const Args& a, Term gradient, Term index) {
+  const Expr one = a.number(1);
+  const Shape all{a.shape()[0], element_count(index), a.shape()[1]};
+  const Term each = broadcast(reshape(gradient, {one, all[1], all[2]}), all);
+  const Term is_own = eq(positions(each, 0, index->dtype), reshape(index, {one, all[1], one}));
+  return reshape(sum(where(is_own, each, 0), {1}), a.shape());
+}
+
 Term embedding_backward(const Args& a) {
   const Term index = a.tensor(1);
   Term gradient = widen(a.tensor(0));
@@ -218,6 +236,8 @@ Term embedding_backward(const Args& a) {
     column.push_back(a.number(1));
     gradient = where(eq(reshape(index, std::move(column)), a.size(3)), 0, gradient);
   }
+  if (a.targets_gpu() && would_contend(a.shape(), element_count(index)))
+    return sum_by_row(a, gradient, index);
   const Term table = a.constant(gradient->dtype, 0, a.shape());
   return along_dim(a, table, 0, index).write(a, table, gradient, Reducer::kSum);
 }

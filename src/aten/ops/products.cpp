@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "aten/compose.h"
-#include "runtime/gpu_products.h"
+#include "aten/cublas.h"
 
 namespace kiln::aten {
 namespace {
@@ -89,7 +89,7 @@ Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
   after.back() = a.number(columns);
   if (rows != 0) after.end()[-2] = a.number(rows);
   x = pad(x, before, after);
-  Argument operand = library_operand(x, contiguous_strides(x->shape));
+  Argument operand = contiguous_operand(x);
   if (transposes && operand.layout) {
     std::swap(operand.layout->sizes.end()[-2], operand.layout->sizes.back());
     std::swap(operand.layout->strides.end()[-2], operand.layout->strides.back());
@@ -108,30 +108,10 @@ bool suits_cublas(const Args& a, const Argument& operand) {
   return runs_along(-1, -2) || runs_along(-2, -1);
 }
 
-// Only a product with few tiles is worth splitting along its inner dimension, which takes room.
-Argument workspace(const Args& a, const Shape& result) {
-  constexpr int64_t kMebibyte = 1 << 20;
-  constexpr int64_t kBytesForEachElement = 32;
-  const int64_t elements = element_count(a.context(), result)->hint;
-  const int64_t wanted = elements <= 4 * kMebibyte ? elements * kBytesForEachElement : 0;
-  const Shape shape{a.number(std::clamp<int64_t>(wanted / kMebibyte, 1, 32) * kMebibyte)};
-  const ir::Value memory = a.importer().graph().add({.prim = ir::Prim::kEmpty,
-                                                     .dtype = DType::kU8,
-                                                     .device = a.device(),
-                                                     .shape = shape,
-                                                     .strides = contiguous_strides(shape)});
-  return {.kind = Argument::Kind::kTensor, .number = memory->id};
-}
-
 // The same product as a call that the runtime serves. `shape` is the padded result's.
 Call through_cublas(const Args& a, Form form, const Call& call, const Shape& shape) {
-  const auto contiguous = [](Term x) { return library_operand(x, contiguous_strides(x->shape)); };
   const auto matrix = [&](size_t i) {
-    return suits_cublas(a, call.arguments[i]) ? call.arguments[i] : contiguous(a.tensor(i));
-  };
-  const auto real = [&](double value) {
-    return Argument{.kind = Argument::Kind::kFloat,
-                    .expr = a.number(std::bit_cast<int64_t>(value))};
+    return suits_cublas(a, call.arguments[i]) ? call.arguments[i] : contiguous_operand(a.tensor(i));
   };
   const double alpha = form.adds ? a.real(4) : 1;
   const double beta = form.adds ? a.real(3) : 0;
@@ -143,26 +123,15 @@ Call through_cublas(const Args& a, Form form, const Call& call, const Shape& sha
     Exprs after;
     for (int dim = -x->rank(); dim < 0; ++dim)
       after.push_back(shape.end()[dim] - x->shape.end()[dim]);
-    addend = contiguous(pad(x, Exprs(x->rank(), a.number(0)), after));
+    addend = contiguous_operand(pad(x, Exprs(x->rank(), a.number(0)), after));
   }
-  const bool uses_tf32 = a.dtype() == DType::kF32 && a.settings().allows_tf32;
-  return {.name = std::string(builtin::kProduct),
-          .arguments = {matrix(form.left),
-                        matrix(form.right),
-                        addend,
-                        workspace(a, shape),
-                        real(alpha),
-                        real(beta),
-                        {.kind = Argument::Kind::kBool, .expr = a.number(uses_tf32 ? 1 : 0)}},
-          .borrows = true,
-          .writes_out = true};
+  return cublas_call(a, {matrix(form.left), matrix(form.right), addend, alpha, beta}, shape);
 }
 
 bool can_use_cublas(const Args& a, Form form) {
   const bool has_fixed_factors = !form.adds || (a.at(3).expr && a.at(3).expr.constant() &&
                                                 a.at(4).expr && a.at(4).expr.constant());
-  return a.device().is_cuda() && math_type(a.dtype()) == DType::kF32 && has_fixed_factors &&
-         a.tensor(form.left)->shape.back()->lo > 0 && GpuProducts::is_available();
+  return has_cublas(a) && has_fixed_factors && a.tensor(form.left)->shape.back()->lo > 0;
 }
 
 Term product(const Args& a, Form form) {

@@ -32,7 +32,7 @@ Results select(const Args& a, size_t dim_at, size_t order_at) {
   type.dtype = DType::kI64;
   const Term chosen = a.importer().emit_call(
       {.name = std::string(ir::kSelect),
-       .arguments = {library_operand(keys, contiguous_strides(keys->shape)),
+       .arguments = {contiguous_operand(keys),
                      {.kind = Argument::Kind::kBool, .expr = a.number(a.flag(order_at) ? 1 : 0)}},
        .borrows = true,
        .writes_out = true},

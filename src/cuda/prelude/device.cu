@@ -170,12 +170,11 @@ KILN_INLINE void reduce_row(T* values, void* shared, Combine combine) {
   __syncthreads();
 }
 
-// Reducers that take one pass where the plain way takes two. COUNT neighbours share a row.
+// Reducers that take one pass where the plain way takes two.
 
-template <int COUNT>
-KILN_INLINE f32 row_sum(f32 x, void* shared) {
-  reduce_row<COUNT, 1, 1>(&x, shared, [](f32 a, f32 b) { return a + b; });
-  return x;
+template <int COUNT, int STRIDE, int N>
+KILN_INLINE void sum_row(f32* values, void* shared) {
+  reduce_row<COUNT, STRIDE, N>(values, shared, [](f32 a, f32 b) { return a + b; });
 }
 
 // The sum of exp(x - the largest x). A thread's total is relative to its own peak.
@@ -196,33 +195,43 @@ struct Exponentials {
   }
 
   // A row of nothing but -inf gives NaN, as it would in two passes.
-  template <int COUNT>
-  __device__ __forceinline__ f32 finish(void* shared) const {
+  template <int COUNT, int STRIDE>
+  __device__ __forceinline__ void finish(f32* result, void* shared) const {
     f32 highest = peak;
-    reduce_row<COUNT, 1, 1>(&highest, shared, [](f32 a, f32 b) { return fmaxf(a, b); });
-    const f32 whole = row_sum<COUNT>(total * expf(peak - highest), shared);
-    return whole == 0 ? f32_from_bits(0x7fc00000) : whole;
+    reduce_row<COUNT, STRIDE, 1>(&highest, shared, [](f32 a, f32 b) { return fmaxf(a, b); });
+    *result = total * expf(peak - highest);
+    sum_row<COUNT, STRIDE, 1>(result, shared);
+    if (*result == 0) *result = f32_from_bits(0x7fc00000);
   }
 };
 
-// The sum of (x - mean)^2, by Welford's recurrence.
+// The sum of (x - mean)^2 for each of N rows, by Welford's recurrence. The rows take turns.
+template <int N>
 struct Deviations {
-  f32 total = 0;
-  f32 mean = 0;
+  f32 total[N] = {};
+  f32 mean[N] = {};
   f32 count = 0;
 
-  __device__ __forceinline__ void add(f32 x) {
-    const f32 distance = x - mean;
-    count += 1;
-    mean += __fdividef(distance, count);
-    total = fmaf(distance, x - mean, total);
+  __device__ __forceinline__ void add(f32 x, int n = 0) {
+    const f32 distance = x - mean[n];
+    if (n == 0) count += 1;
+    mean[n] += __fdividef(distance, count);
+    total[n] = fmaf(distance, x - mean[n], total[n]);
   }
 
-  template <int COUNT>
-  __device__ __forceinline__ f32 finish(void* shared) const {
-    const f32 sum = row_sum<COUNT>(count * mean, shared);
-    const f32 distance = mean - sum / row_sum<COUNT>(count, shared);
-    return row_sum<COUNT>(total + count * distance * distance, shared);
+  template <int COUNT, int STRIDE>
+  __device__ __forceinline__ void finish(f32* results, void* shared) const {
+    f32 length = count;
+    sum_row<COUNT, STRIDE, 1>(&length, shared);
+#pragma unroll
+    for (int n = 0; n < N; ++n) results[n] = count * mean[n];
+    sum_row<COUNT, STRIDE, N>(results, shared);
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      const f32 distance = mean[n] - results[n] / length;
+      results[n] = total[n] + count * distance * distance;
+    }
+    sum_row<COUNT, STRIDE, N>(results, shared);
   }
 };
 
