@@ -69,10 +69,10 @@ void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
     low.push_back({axis, kernel.context->constant(size), high.weight});
     high = {axis, sym::ceil_div(high.extent, size), high.weight * size};
   };
-  take_digit(shape.axis, shape.lanes >= 4 ? 2 : 4, false);
-  take_digit(across, 16, false);
-  take_digit(shape.axis, 4, true);
-  take_digit(across, 4, true);
+  take_digit(shape.axis, shape.lanes >= 4 ? 4 : 8, false);
+  take_digit(across, 8, false);
+  take_digit(across, 8, true);
+  take_digit(shape.axis, 2, true);
   shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
 }
 

@@ -43,7 +43,6 @@ Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps,
                  const Target& target) {
   constexpr int64_t kBytesInACycle = 32;
   constexpr int64_t kResultsInACycle = 8;
-  constexpr int64_t kCyclesToStart = 200;
   // Few of the largest tiles fit a multiprocessor, so little else runs while one stores its
   // results.
   constexpr int64_t kFewestStepsOfLargest = 32;
@@ -52,7 +51,7 @@ Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps,
     const int64_t count = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
     return ceil_div(count, target.processors) *
            (steps * tile.chunks() * kChunkBytes / kBytesInACycle +
-            int64_t{tile.rows} * tile.columns / kResultsInACycle + kCyclesToStart);
+            int64_t{tile.rows} * tile.columns / kResultsInACycle);
   });
 }
 

@@ -235,7 +235,7 @@ def test_softmax_and_variance_of_long_rows_take_one_sweep(any_gpu, width):
     x = randn(6, width) * 10
     x[0], x[1, 1::2], x[2, 7], x[3, 9] = -torch.inf, -torch.inf, torch.inf, torch.nan
     x[4] = torch.finfo(x.dtype).min
-    x = x.repeat(2, 1)
+    x = x.repeat(50 if any_gpu.name == "cuda" else 2, 1)  # Fewer rows would be split.
     any_gpu.check(function, x, tolerance=1e-5)
     source = generated(any_gpu, function, x)
     assert "Exponentials" in source and "Deviations" in source

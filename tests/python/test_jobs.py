@@ -54,7 +54,8 @@ def test_fine_tuning_on_padded_batches(real_machine, checkpointing, autocast):
     assert losses(kiln.compile) == pytest.approx(expected, rel=2e-3 if autocast else 1e-5)
     counts = Counts.since(before)
     in_each = 10 if real_machine.name == "cuda" else 20  # A GPU's products are not kernel steps.
-    assert counts.compiled_runs >= 70 and counts.kernel_steps > in_each * counts.programs, counts
+    assert counts.compiled_runs >= 70, counts
+    assert counts.kernel_steps > in_each * min(counts.programs, 8), counts  # More are fragments.
     if counts.programs > 8 and checkpointing == "reentrant":
         pytest.xfail("Dynamo breaks its graph where a hook makes the embeddings need gradients")
     assert counts.programs <= 8, counts
