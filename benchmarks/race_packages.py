@@ -128,8 +128,10 @@ def build_racer(folder: Path) -> None:
 
 
 def run_program(*command: Path | str) -> str:
-    # AOTInductor's library does not say where libtorch is.
-    paths = f"{Path(torch.__file__).parent}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+    # AOTInductor's library needs libtorch on the path, and Kiln's needs cuBLASLt.
+    site = Path(torch.__file__).parents[1]
+    folders = [site / "torch/lib", *site.glob("nvidia/*/lib"), os.environ.get("LD_LIBRARY_PATH")]
+    paths = ":".join(str(folder) for folder in folders if folder)
     return subprocess.check_output(command, text=True, env=os.environ | {"LD_LIBRARY_PATH": paths})
 
 

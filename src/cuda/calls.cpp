@@ -2,8 +2,8 @@
 #include "cuda/calls.h"
 
 #include <algorithm>
-#include <bit>
 
+#include "base/integers.h"
 #include "ir/kernel_calls.h"
 
 namespace kiln::cuda {
@@ -72,8 +72,7 @@ Source attention(const ir::Node& call, SourceWriter& out) {
 Source selection(const ir::Node& call, SourceWriter& out) {
   const Layout& rows = call.call->arguments[0].layout.value();
   const ir::Node& chosen = result_of(call);
-  const int threads = static_cast<int>(
-      std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(rows.sizes[1]->hint / 4, 32, 1024))));
+  const int threads = static_cast<int>(power_of_two(rows.sizes[1]->hint / 4, 32, 1024));
   const std::string keys = out.add_pointer(call.operands[0], false);
   out.line("const i64 length = ", out.index(rows.sizes[1]),
            ", count = ", out.index(chosen.shape[1]), ';');

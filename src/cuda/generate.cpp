@@ -2,6 +2,7 @@
 
 #include "cuda/product.h"
 #include "cuda/rows.h"
+#include "kernel/column_sums.h"
 #include "kernel/preludes.h"
 #include "kernel/windows.h"
 
@@ -37,10 +38,9 @@ std::string prelude(bool has_products) {
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {
-  constexpr int kThreadsAt128Registers = 512;
   return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width,
-             source.is_frugal ? cat(", ", kThreadsAt128Registers / source.width) : "", ") ", name,
-             source.definition);
+             source.is_frugal ? cat(", ", kernel::kThreadsAt128Registers / source.width) : "", ") ",
+             name, source.definition);
 }
 
 }  // namespace kiln::cuda

@@ -1,7 +1,6 @@
 #include "cuda/launch_shape.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/integers.h"
 #include "kernel/axes.h"
@@ -24,11 +23,6 @@ constexpr int kMaxUnrolled = 8;
 constexpr int kUnitsToKeep = 3;
 constexpr int kUnitsToStream = 4;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
-
-int64_t power_of_two(int64_t at_least, int64_t lo, int64_t hi) {
-  const auto rounded = std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, hi)));
-  return std::clamp(static_cast<int64_t>(rounded), lo, hi);
-}
 
 void choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, const Target& target,
                   LaunchShape& shape) {

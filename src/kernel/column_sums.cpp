@@ -1,7 +1,6 @@
 #include "kernel/column_sums.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/integers.h"
 #include "kernel/axes.h"
@@ -10,8 +9,7 @@
 namespace kiln::kernel {
 namespace {
 
-// Limits of a thread's registers, of which it has 128 if a multiprocessor is to hold so many.
-constexpr int64_t kResidentThreads = 512;
+// What fits a thread's 128 registers.
 constexpr int64_t kElementsOfAThread = 24;
 constexpr int64_t kSumsOfAThread = 48;
 
@@ -109,8 +107,7 @@ class Merger {
 }  // namespace
 
 Carriers::Carriers(int64_t row_length)
-    : in_a_row(static_cast<int>(
-          std::bit_ceil(static_cast<uint64_t>(ceil_div(row_length, kElementsOfAThread))))),
+    : in_a_row(static_cast<int>(power_of_two(ceil_div(row_length, kElementsOfAThread)))),
       // Only rows within one warp can add their sums together.
       in_a_block(in_a_row <= 32 ? 256 : in_a_row) {}
 
@@ -132,9 +129,9 @@ bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns, cons
     ++sums;
   }
   const Carriers threads(length);
-  const int64_t parts = target.processors * kResidentThreads / threads.in_a_block;
+  const int64_t parts = int64_t{target.processors} * kThreadsAt128Registers / threads.in_a_block;
   Merger merger(rows, columns);
-  if (threads.in_a_row > kResidentThreads ||
+  if (threads.in_a_row > kThreadsAt128Registers ||
       sums * round_up(ceil_div(length, threads.in_a_row), kLanes) > kSumsOfAThread ||
       rows.row_count()->hint < parts * kFewestRowsOfABlock || !merger.fits())
     return false;

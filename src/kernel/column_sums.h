@@ -6,6 +6,9 @@
 
 namespace kiln::kernel {
 
+// How many a multiprocessor holds.
+inline constexpr int kThreadsAt128Registers = 512;
+
 // The threads that share a row of such a kernel, and a block.
 struct Carriers {
   explicit Carriers(int64_t row_length);
