@@ -35,8 +35,11 @@ class InPlace {
       if (kernel == nullptr || kernel->has(Code::kScan) ||
           std::ranges::any_of(kernel->body, &Instruction::is_check))
         continue;
+      // A product's row is one element of its result.
+      const bool is_product = kernel->is_product();
       for (const Instruction& store : kernel->body) {
-        if (store.code == Code::kStore && !store.per_row) place(*kernel, store, step);
+        if (store.code == Code::kStore && (is_product || !store.per_row))
+          place(*kernel, store, step);
       }
     }
   }

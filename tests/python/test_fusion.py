@@ -257,6 +257,28 @@ def test_variance_of_columns_and_of_split_rows_takes_one_sweep(any_gpu, shape, d
     assert "Deviations" in generated(any_gpu, statistics, x)
 
 
+@pytest.mark.parametrize(("pixels", "wide"), [(2, 520), (37, 72), (301, 136)])
+@pytest.mark.parametrize("is_factor", [False, True])
+def test_a_product_stores_over_the_residual_that_it_adds(machine, pixels, wide, is_factor):
+    def blocks(x, widen, narrow, mix):
+        y = F.conv2d(x, widen)
+        for _ in range(2):
+            y = y + (F.conv2d(y, mix) if is_factor else F.conv2d(F.conv2d(y, narrow), widen))
+        return F.conv2d(y, narrow)
+
+    # Small whole numbers keep every sum exact.
+    shapes = (1, 8, 1, pixels), (wide, 8, 1, 1), (8, wide, 1, 1), (wide, wide, 1, 1)
+    args = [(torch.rand(shape) < 1 / shape[1]).half() for shape in shapes]
+    args[0] = args[0].contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        machine.check(blocks, *args, tolerance=0)
+        report = kiln.explain(machine.capture(blocks))(*machine.place(args))
+    residuals_at_once = max(step.live_bytes for step in report.programs[0].steps) // (
+        2 * pixels * wide
+    )
+    assert residuals_at_once == (2 if is_factor else 1)
+
+
 def test_a_loss_picks_from_the_row_that_it_sums(any_gpu):
     logits, labels = randn(300, 64, dtype=torch.bfloat16), torch.randint(64, (300,))
     labels[::7] = -100

@@ -43,6 +43,18 @@ def test_random_products(seed):
     check(lambda x, y, z: torch.baddbmm(z, x, y, alpha=0.5), *operands, randn(columns, grad=True))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_products_added_in_place(seed):
+    def accumulate(x, y, z):
+        total = x @ y
+        return (total + (total @ z).tanh() @ y) @ z
+
+    draw = random.Random(seed)
+    rows, inner, columns = draw.choices([1, 2, 5, 17, 49, 131, 1100], k=3)
+    shapes = (rows, inner), (inner, columns), (columns, inner)
+    check(accumulate, *(harness.laid_out(draw, *s) / s[0] ** 0.5 for s in shapes))
+
+
 @pytest.mark.parametrize("seed", range(14))
 def test_random_convolutions(seed):
     draw = random.Random(seed)
