@@ -1,5 +1,5 @@
-#include <array>
 #include <csignal>
+#include <vector>
 
 #include "base/error.h"
 #include "base/shared_library.h"
@@ -54,8 +54,13 @@ std::string compile(const std::string& source, int architecture) {
   }
   const std::string target = cat("--gpu-architecture=sm_", architecture);
   // No contraction, since eager rounds after each operation.
-  const std::array options{target.c_str(), "--std=c++17", "--fmad=false", "-w"};
-  const int status = nvrtc.nvrtcCompileProgram(program, options.size(), options.data());
+  std::vector options{target.c_str(), "--std=c++17", "--fmad=false", "-w"};
+  // The same code, sooner.
+  if (version() >= std::pair(12, 4)) options.push_back("--minimal");
+  // Its own cache would hold a second copy of Kiln's, which `kiln cache` could not clear.
+  if (version() >= std::pair(12, 9)) options.push_back("--no-cache");
+  const int status =
+      nvrtc.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
   std::string output = status == 0
                            ? fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
                            : fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
