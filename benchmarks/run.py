@@ -48,6 +48,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--profile needs --quick")
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if args.jobs > 1 and args.device == "cpu":
+        parser.error("--jobs is for a GPU: on the CPU, each process spins a thread on every core")
     return args
 
 
