@@ -10,6 +10,7 @@
 
 #include "cpu/product.h"
 #include "cpu/statements.h"
+#include "cpu/streams.h"
 #include "kernel/axes.h"
 #include "kernel/preludes.h"
 #include "kernel/rewrites.h"
@@ -26,7 +27,6 @@ using Names = Statements::Names;
 
 constexpr int64_t kElementBlock = 4096;
 constexpr int64_t kTileBlock = 256;
-constexpr int64_t kLongStream = 1 << 16;
 constexpr int kPrefetchBytes = 2048;
 // From this length, a row pays for several accumulators, and a column for prefetching.
 constexpr int64_t kLongRow = 128;
@@ -255,18 +255,15 @@ class Generator {
                        true);
   }
 
-  bool is_long_stream(const Instruction& load) const {
-    if (load.code != Code::kLoad || !kernel::dependencies(load).empty()) return false;
-    const Expr step = kernel::stride_along(load.expr, kernel_.axes[axis_].variable);
-    return step && step.is(1) && element_count(load.buffer)->hint >= kLongStream;
-  }
-
   // The processor's own prefetching stops at each page. Weights are the most likely to be far away.
   void prefetch_streams(const Names& names) {
+    std::vector<int> streams;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
-      if (is_long_stream(kernel_.body[id]))
-        out_.line("__builtin_prefetch((const char*)(", vectors_.address(id, names), ") + ",
-                  kPrefetchBytes, ");");
+      if (is_long_stream(kernel_, kernel_.body[id], axis_)) streams.push_back(id);
+    }
+    for (const int id : streams) {
+      out_.line("__builtin_prefetch((const char*)(", vectors_.address(id, names), ") + ",
+                streams.size() < 4 ? kPrefetchBytes : kPrefetchBytes / 2, ");");
     }
   }
 
@@ -275,7 +272,7 @@ class Generator {
     const kernel::Axis& down = kernel_.axes.back();
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
       const Instruction& load = kernel_.body[id];
-      if (!is_long_stream(load) || down.extent->hint < kLongRow) continue;
+      if (!is_long_stream(kernel_, load, axis_) || down.extent->hint < kLongRow) continue;
       const Expr step = kernel::stride_along(load.expr, down.variable);
       const int64_t steps = 2 * kPrefetchBytes / (block * bytes_of(load.dtype)) + 1;
       if (step && step->hint > block)
@@ -284,11 +281,17 @@ class Generator {
     }
   }
 
+  // The accumulators of each reduction, all of which must fit in registers.
+  int chain_count(int sweep) const {
+    if (extent(axis_)->hint < kLongRow) return 1;
+    return accumulations(sweep).size() < 4 ? 4 : 2;
+  }
+
   void row(Names& names) {
-    const int chains = extent(axis_)->hint >= kLongRow ? 4 : 1;
     const auto chain = [](int id, int k) { return cat('v', id, '_', k); };
     for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
       const std::vector<int>& goals = sweeps_.goals(sweep);
+      const int chains = chain_count(sweep);
       scalars_.write_needed(goals, names, [&](int id) { return !sweeps_.is_per_element(id); });
       for (const int id : accumulations(sweep)) {
         const Instruction& reduction = kernel_.body[id];
@@ -434,7 +437,7 @@ kernel::Source generate(const Kernel& kernel, const Target& target) {
   // Narrower vectors may come without a fused multiply-add.
   if (target.vector_bytes >= 32 && has_windows(kernel))
     return Generator(unroll_windows(pad_by_masks(kernel)), target).run();
-  return Generator(kernel, target).run();
+  return Generator(interleave_rows(kernel), target).run();
 }
 
 kernel::Source finish(const Kernel& kernel, kernel::SourceWriter& out, int lanes) {

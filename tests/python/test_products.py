@@ -86,6 +86,37 @@ def test_products_with_few_rows(seed):
     check(lambda x, y, z: torch.baddbmm(z, x, y).relu(), *operands, randn(columns, grad=True))
 
 
+@pytest.mark.parametrize("few", [1, 2, 3, 8])
+@pytest.mark.parametrize("rows", [512, 513, 514, 515, 2051])
+def test_large_weights_are_read_in_parts(rows, few):
+    def block(x, up, gate, down):
+        hidden = F.linear(x, up) * F.linear(x, gate).sigmoid()
+        return F.linear(hidden, down) + hidden.flip(1).cumsum(1) / rows
+
+    weights = (randn(*shape) / 16 for shape in ((rows, 131), (rows, 131), (rows, rows)))
+    check(block, randn(few, 131), *weights)
+
+
+@pytest.mark.parametrize("rows", [512, 515])
+def test_a_large_weight_times_a_vector_added_in_place(rows):
+    def step(total, weight, x):
+        return total.add_(weight @ x)
+
+    total, weight, x = randn(rows), randn(rows, 131), randn(131)
+    expected, compiled, before = total.double(), CPU.capture(step), kiln.stats()
+    for _ in range(3):
+        compiled(total, weight, x)
+        step(expected, weight.double(), x.double())
+    torch.testing.assert_close(total.double(), expected, rtol=0, atol=1e-4)
+    counts = Counts.since(before)
+    assert counts.compiled_runs >= 2 and not counts.fallbacks, counts
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.amax, torch.argmax, torch.var])
+def test_other_reductions_of_a_large_input(reduce):
+    check(lambda x: reduce(x, -1).to(x.dtype), randn(2, 300, 131)[:, :259])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_rows_that_are_few_in_some_calls(dtype):
     def function(x):

@@ -2,6 +2,7 @@
 
 #define KILN_FEW 8
 #define KILN_BYTES_AHEAD 4096
+#define KILN_STREAM_AHEAD 1024
 #define KILN_SPECIALIZED static inline __attribute__((always_inline))
 
 // Adds to sums[t * pitch + row], which need room for whole vectors.
@@ -54,49 +55,64 @@ KILN_SPECIALIZED kiln_four kiln_add_lanes(const vf32* x) {
   return total;
 }
 
-// Dot products of `height` of the many rows with `width` of the few. Past the last, rows repeat.
+// Dot products of `height` of the many rows, `apart` rows from each other, with `width` of the few.
+// Past the last, rows repeat.
 KILN_SPECIALIZED void kiln_dot_tile(const kiln_thin* job, kiln_type type, int height, int width,
-                                    i64 row, i64 first, i64 ahead) {
+                                    i64 row, i64 apart, i64 first, i64 ahead) {
   const i64 bytes = kiln_bytes(type), whole = job->depth & -KILN_LANES;
   const char* many[4];
   const f32* few[4];
-  vf32 tile[8];
+  vf32 tile[12];
   KILN_UNROLLED for (int r = 0; r < height; ++r) many[r] =
-      (const char*)job->many + kiln_least(row + r, job->rows - 1) * job->step * bytes;
+      (const char*)job->many + kiln_least(row + r * apart, job->rows - 1) * job->step * bytes;
   KILN_UNROLLED for (int t = 0; t < width; ++t) few[t] =
       job->few.at + kiln_least(first + t, job->count - 1) * job->few.row_step;
-  KILN_UNROLLED for (int k = 0; k < 8; ++k) tile[k] = splat_f32(0);
+  KILN_UNROLLED for (int k = 0; k < height * width; ++k) tile[k] = splat_f32(0);
   for (i64 k = 0; k < whole; k += KILN_LANES) {
+    vf32 loaded[4];
     KILN_UNROLLED for (int r = 0; r < height; ++r) {
       __builtin_prefetch(many[r] + k * bytes + ahead);
-      const vf32 loaded = kiln_vector_at(type, many[r] + k * bytes);
-      KILN_UNROLLED for (int t = 0; t < width; ++t) tile[t * height + r] =
-          kiln_multiply_add(loaded, load_f32(few[t] + k), tile[t * height + r]);
+      loaded[r] = kiln_vector_at(type, many[r] + k * bytes);
+    }
+    KILN_UNROLLED for (int t = 0; t < width; ++t) {
+      const vf32 factor = load_f32(few[t] + k);
+      KILN_UNROLLED for (int r = 0; r < height; ++r) tile[t * height + r] =
+          kiln_multiply_add(loaded[r], factor, tile[t * height + r]);
     }
   }
-  const kiln_four totals[2] = {kiln_add_lanes(tile), kiln_add_lanes(tile + 4)};
+  kiln_four totals[3];
+  KILN_UNROLLED for (int k = 0; k < height * width / 4; ++k) totals[k] =
+      kiln_add_lanes(tile + 4 * k);
   KILN_UNROLLED for (int t = 0; t < width; ++t) {
     if (first + t == job->count) break;
     f32* sums = job->sums + (first + t) * job->pitch + row;
-    KILN_UNROLLED for (int r = 0; r < height; ++r) sums[r] +=
-        totals[(t * height + r) / 4][(t * height + r) % 4];
+    KILN_UNROLLED for (int r = 0; r < height; ++r) {
+      if (row + r * apart < job->rows)
+        sums[r * apart] += totals[(t * height + r) / 4][(t * height + r) % 4];
+    }
+  }
+}
+
+// Each row of a tile walks through a part of the many rows. The processor fetches such long streams
+// ahead by itself, which it does not for neighbouring rows read in turns.
+KILN_SPECIALIZED void kiln_dot_streams(const kiln_thin* job, kiln_type type, int height,
+                                       int width) {
+  const i64 bytes = kiln_bytes(type), apart = (job->rows + height - 1) / height;
+  const i64 rows_ahead = KILN_STREAM_AHEAD / (job->depth * bytes + 1);
+  const i64 ahead = rows_ahead ? (rows_ahead + 1) * job->step * bytes : KILN_STREAM_AHEAD;
+  for (i64 row = 0; row < apart; ++row) {
+    for (i64 first = 0; first < job->count; first += width)
+      kiln_dot_tile(job, type, height, width, row, apart, first, ahead);
   }
 }
 
 // Each of the many rows runs along memory.
 KILN_SPECIALIZED void kiln_thin_along(const kiln_thin* job, kiln_type type) {
   const i64 bytes = kiln_bytes(type), row_bytes = job->step * bytes;
-  const i64 ahead = (KILN_BYTES_AHEAD / (4 * job->depth * bytes + 1) + 1) * 4 * row_bytes;
-  for (i64 row = 0; row < job->rows; row += 4) {
-    if (job->count <= 2) {
-      kiln_dot_tile(job, type, 4, 2, row, 0, ahead);
-      continue;
-    }
-    for (i64 half = row; half < row + 4; half += 2) {
-      for (i64 first = 0; first < job->count; first += 4)
-        kiln_dot_tile(job, type, 2, 4, half, first, ahead);
-    }
-  }
+  if (job->count <= 2)
+    kiln_dot_streams(job, type, 4, 2);
+  else
+    kiln_dot_streams(job, type, 3, 4);
   for (i64 k = job->depth & -KILN_LANES; k < job->depth; ++k) {
     for (i64 row = 0; row < job->rows; ++row) {
       const f32 element =
