@@ -31,7 +31,7 @@ struct Settings {
   bool convolves_in_tf32 = false;
   bool emulates_gpu = false;
   bool has_tensor_cores = false;  // every GPU does, of compute capability 8.0 or later
-  bool is_inference = false;
+  bool is_inference = false;    // no backward program follows, though this one may hold a backward
   bool is_for_package = false;  // which may have to run without PyTorch
   // For each GPU whose random numbers Kiln may draw itself, how many threads it holds at once.
   std::map<int, int64_t> resident_threads;

@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+// The most taps in a window's row that a kernel unrolls. With more, it runs out of registers.
+inline constexpr int64_t kWidestWindow = 9;
+
 struct Target {
   bool is_gpu = false;
   int processors = 1;     // threads on a CPU, multiprocessors on a GPU

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/target.h"
 #include "kernel/axes.h"
 #include "kernel/sweeps.h"
 
@@ -12,7 +13,6 @@ using ir::Op;
 
 // Beyond these, a thread runs out of registers.
 constexpr int64_t kNeighbours = 4;
-constexpr int64_t kWidestRow = 9;
 constexpr size_t kLongestSweep = 40;
 
 int fold_row(const Kernel& kernel, const Instruction& reduction, Exprs axes, Builder& out) {
@@ -43,7 +43,7 @@ bool has_windows(const Kernel& kernel) {
   const int parallel = kernel.parallel_count();
   if (parallel < 2 || std::ranges::count(kernel.body, Code::kReduce, &Instruction::code) != 1 ||
       kernel.has(Code::kScan) || kernel.is_product() ||
-      kernel.axes.back().extent.constant().value_or(kWidestRow + 1) > kWidestRow)
+      kernel.axes.back().extent.constant().value_or(kWidestWindow + 1) > kWidestWindow)
     return false;
   const auto forbids = [](const Instruction& own) {
     return own.is_check() || keeps_state(own.reducer) || (own.code == Code::kStore && !own.per_row);

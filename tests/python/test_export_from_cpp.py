@@ -1,5 +1,6 @@
 """Packages from programs that have no Python: examples/cpp, built against the installed Kiln."""
 
+import functools
 import subprocess
 from pathlib import Path
 
@@ -28,16 +29,21 @@ class Shifted(torch.nn.Module):
         return shift(x.sin(), 2, [1, 3]) * x
 
 
-def build(folder):
+@functools.cache
+def build(temporary):
+    """Once for both devices, since it takes most of the test's time."""
+    folder = temporary / "from_cpp"
     prefixes = f"-DCMAKE_PREFIX_PATH={kiln.cmake_prefix_path()};{Path(torch.__file__).parent}"
     for command in (["-S", PROJECT, "-B", folder, "-G", "Ninja", prefixes], ["--build", folder]):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return folder
 
 
-# One test, since building takes most of its time.
 @torch.no_grad()
-def test_examples(tmp_path):
+def test_examples(real_machine, tmp_path, tmp_path_factory):
+    programs, device = build(tmp_path_factory.getbasetemp()), real_machine.name
+
     def run(program, *inputs):
         """The first output, or the error."""
         files = []
@@ -45,7 +51,7 @@ def test_examples(tmp_path):
             x.cpu().numpy().tofile(tmp_path / f"{k}.in")
             files.append(f"{tmp_path}/{k}.in:{'x'.join(map(str, x.shape))}")
         done = subprocess.run(
-            [tmp_path / "examples" / program, path, tmp_path, *files],
+            [programs / "examples" / program, path, tmp_path, *files],
             capture_output=True,
             text=True,
         )
@@ -61,8 +67,8 @@ def test_examples(tmp_path):
             run(program, *inputs), expected.cpu().flatten(), rtol=1e-3, atol=1e-3
         )
 
-    def check_odd_inputs(device, *alone):
-        said = subprocess.check_output([tmp_path / "odd_inputs", path, *alone], text=True)
+    def check_odd_inputs(*alone):
+        said = subprocess.check_output([programs / "odd_inputs", path, *alone], text=True)
         outcomes = dict(line.split(": ", 1) for line in said.splitlines())
         [(name, wanted)] = summary.inputs.items()
         expected = {"unaligned": "same", "strided": "same", "repeated": "same", "shifted": "other"}
@@ -73,63 +79,57 @@ def test_examples(tmp_path):
             assert outcomes.pop(kind).startswith(f'input "{name}" must be {wanted}, but is {start}')
         assert outcomes == expected
 
-    build(tmp_path)
     path, x = tmp_path / "model.kiln", randn(70_000, 4) / 100
     summary = kiln.export(Tally(), x, path=path)
     check("run_alone", Tally()(x), x)
-    needed = subprocess.check_output(["ldd", tmp_path / "examples/run_alone"], text=True)
+    needed = subprocess.check_output(["ldd", programs / "examples/run_alone"], text=True)
     assert "libtorch" not in needed and "libpython" not in needed
     assert (
-        subprocess.check_output([tmp_path / "list_inputs", path]) == b"float32[70000, 4] on cpu\n"
+        subprocess.check_output([programs / "list_inputs", path]) == b"float32[70000, 4] on cpu\n"
     )
 
-    for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
-        model = (
-            hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"initializer_range": 1.0}))
-            .to(device)
-            .eval()
-        )
-        assert not export_generator.export(model, path, context=40).needs_libtorch
-        prompts = [[5], [7, 8, 9, 30, 4]]
-        said = subprocess.check_output(
-            [tmp_path / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
-            text=True,
-        )
-        settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
-        assert said.splitlines() == [
-            ",".join(
-                map(str, model.generate(torch.tensor([p], device=device), **settings)[0].tolist())
-            )
-            for p in prompts
-        ]
+    model = (
+        hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER | {"initializer_range": 1.0}))
+        .to(device)
+        .eval()
+    )
+    assert not export_generator.export(model, path, context=40).needs_libtorch
+    prompts = [[5], [7, 8, 9, 30, 4]]
+    said = subprocess.check_output(
+        [programs / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
+        text=True,
+    )
+    settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
+    assert said.splitlines() == [
+        ",".join(map(str, model.generate(torch.tensor([p], device=device), **settings)[0].tolist()))
+        for p in prompts
+    ]
 
-        summary = kiln.export(Tally().to(device), randn(8, 4).to(device), path=path)
-        check_odd_inputs(device, "alone")
-        summary = kiln.export(Shifted(), randn(8, 4).to(device), path=path)
-        check_odd_inputs(device)
-        assert "the host has no op from_cpp.shift.default" in run("run_with_torch", randn(8, 4))
+    summary = kiln.export(Tally().to(device), randn(8, 4).to(device), path=path)
+    check_odd_inputs("alone")
+    summary = kiln.export(Shifted(), randn(8, 4).to(device), path=path)
+    check_odd_inputs()
+    assert "the host has no op from_cpp.shift.default" in run("run_with_torch", randn(8, 4))
 
-        model, summary = export_spectral(path, device)
-        check_odd_inputs(device)
-        assert "needs the libtorch host for aten._linalg_eigh.default" in run(
-            "run_alone", randn(8, 6)
-        )
-        for batch in (1, 8, 1024):
-            x = randn(batch, 6).to(device)
-            check("run_with_torch", model(x), x)
-        assert "from 1 to 1024, but is float32[1025, 6]" in run("run_with_torch", randn(1025, 6))
+    model, summary = export_spectral(path, device)
+    check_odd_inputs()
+    assert "needs the libtorch host for aten._linalg_eigh.default" in run("run_alone", randn(8, 6))
+    for batch in (1, 8, 1024):
+        x = randn(batch, 6).to(device)
+        check("run_with_torch", model(x), x)
+    assert "from 1 to 1024, but is float32[1025, 6]" in run("run_with_torch", randn(1025, 6))
 
-        model = hf.BertModel(hf.BertConfig(**TEXT)).to(device).eval()
-        ids, shapes = (
-            torch.randint(99, (3, 9), device=device),
-            [{0: Dim("batch"), 1: Dim("length", max=512)}],
-        )
-        summary = kiln.export(model, ids[:1, :5], path=path, dynamic_shapes=shapes)
-        check("run_alone", model(ids).last_hidden_state, ids)
+    model = hf.BertModel(hf.BertConfig(**TEXT)).to(device).eval()
+    ids, shapes = (
+        torch.randint(99, (3, 9), device=device),
+        [{0: Dim("batch"), 1: Dim("length", max=512)}],
+    )
+    summary = kiln.export(model, ids[:1, :5], path=path, dynamic_shapes=shapes)
+    check("run_alone", model(ids).last_hidden_state, ids)
 
-        model, x = (
-            torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).to(device),
-            randn(2, 3, 8, 8).to(device),
-        )
-        summary = kiln.export(model, x, path=path)
-        check("run_alone", model(x), x)
+    model, x = (
+        torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).to(device),
+        randn(2, 3, 8, 8).to(device),
+    )
+    summary = kiln.export(model, x, path=path)
+    check("run_alone", model(x), x)

@@ -7,6 +7,7 @@
 
 #include "aten/compose.h"
 #include "aten/pointwise_convolution.h"
+#include "ir/target.h"
 
 namespace kiln::aten {
 namespace {
@@ -83,7 +84,6 @@ bool beats_cudnn(const Args& a) {
 }
 
 bool is_own_on_gpu(const Args& a) {
-  constexpr int64_t kWidestDepthwise = 9;
   constexpr int64_t kMostColours = 4;
   if (!a.targets_gpu() || math_type(a.dtype()) != DType::kF32) return false;
   const Settings& settings = a.settings();
@@ -91,7 +91,7 @@ bool is_own_on_gpu(const Args& a) {
   const int64_t groups = a.integer(8);
   const bool is_plain = weight.size() == 4 && !a.flag(6);
   const bool is_depthwise = groups > 1 && weight[0].is(groups) && weight[1].is(1);
-  if (is_plain && is_depthwise && weight.back()->hi <= kWidestDepthwise) return true;
+  if (is_plain && is_depthwise && weight.back()->hi <= kWidestWindow) return true;
   if (!settings.has_tensor_cores) return false;
   if (settings.is_inference && settings.is_for_package) return true;
   if (!is_plain || groups != 1 || !is_half(a.dtype())) return false;
