@@ -44,11 +44,16 @@ sanitize: $(VENV)/.ready
 	cmake --build "$(WORK)/sanitized" --target kiln_tests
 	"$(WORK)/sanitized/tests/cpp/kiln_tests" --gtest_brief=1
 
-# Without PyTorch's caching allocator, each tensor has bounds of its own.
+GPU_KERNEL_TESTS = "$(VENV)/bin/pytest" --quiet -k cuda $(ARGS) \
+  $(addprefix tests/python/test_,gpu_kernels.py fusion.py dtypes.py dynamic_shapes.py random_programs.py)
+
+# Without PyTorch's caching allocator, each tensor has bounds of its own, and graph captures fail
+# with API errors. racecheck faults in cuDNN and cuBLAS unless it checks their kernels too.
 sanitize-gpu: build
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	  compute-sanitizer --tool $$tool --kernel-name kns=kiln_ --error-exitcode 1 "$(VENV)/bin/pytest" --quiet -k cuda \
-	  $(addprefix tests/python/test_,gpu_kernels.py fusion.py dtypes.py dynamic_shapes.py random_programs.py) $(ARGS) || exit; done
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  --kernel-name kns=kiln_ --report-api-errors no $(GPU_KERNEL_TESTS)
+	compute-sanitizer --tool racecheck --error-exitcode 1 \
+	  --kernel-name-exclude kns=2at6native $(GPU_KERNEL_TESTS)
 
 lint: test-cpp
 	clang-format --dry-run --Werror $(CXX_FILES)
