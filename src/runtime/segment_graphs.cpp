@@ -55,6 +55,7 @@ bool SegmentGraphs::try_replay(Bindings& values) {
   void* stream = loaded_.host->current_stream(device_);
   if (CudaGraph::is_capturing(CudaDevice::get(device_), stream)) return false;
   Variant& variant = find_variant(values, stream);
+  budget_.note_call();
   // A first run lets libraries choose their kernels. Sizes that vary must show that they recur.
   if (variant.calls++ < (uses_.shaping_sizes.empty() ? 1 : 2)) return false;
   for (const SegmentUses::Outside& tensor : uses_.outside) {
@@ -151,6 +152,7 @@ Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& valu
   if (const auto found = std::ranges::find(variant.graphs, key_, &Graph::addresses);
       found != variant.graphs.end()) {
     found->last_call = calls_;
+    budget_.note_replay();
     return found->recording.get();
   }
   stage_wanderers(values);
@@ -158,8 +160,9 @@ Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& valu
   uint64_t hash = as_parameter(&variant);
   for (const int64_t part : key_) hash = mix(hash, part);
   const bool recurs = misses_.note(static_cast<int64_t>(hash));
+  const bool is_affordable = uses_.shaping_sizes.empty() || budget_.allows_capture();
   if (failures_ >= kMostFailures || (!recurs && variant.captures >= kCapturesOnTrust) ||
-      !make_room(variant))
+      !is_affordable || !make_room(variant))
     return nullptr;
 
   failure_.clear();
@@ -168,6 +171,7 @@ Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& valu
   if (!recording) return nullptr;
   failures_ = 0;
   ++variant.captures;
+  budget_.note_capture();
   ++counts_->captures;
   if (!std::exchange(has_captured_, true)) ++counts_->segments;
   return variant.graphs.emplace_back(key_, std::move(recording), calls_).recording.get();

@@ -7,6 +7,7 @@
 
 #include <deque>
 
+#include "runtime/capture_budget.h"
 #include "runtime/recording.h"
 
 namespace kiln {
@@ -76,6 +77,7 @@ class SegmentGraphs {
   mutable std::mutex mutex_;
   std::map<Key, Variant> variants_;
   Recent misses_;
+  CaptureBudget budget_;
   int64_t calls_ = 0;
   bool has_captured_ = false;
   int failures_ = 0;

@@ -150,7 +150,10 @@ def test_only_sizes_that_recur_get_graphs_and_not_too_many(gpu):
     for rows in range(40, 100):
         compiled(batch(rows))
     assert Counts.since(before).graph_captures == 0
-    for rows in [*range(40, 100)] * 4:
+    for rows in [*range(40, 100)] * 3:
+        compiled(batch(rows))
+    assert 4 <= Counts.since(before).graph_captures <= 8  # Replays have not yet paid for more.
+    for rows in [*range(40, 100)] * 50:
         x = batch(rows)
         assert_close(compiled(x), eager(x))
     assert 32 <= Counts.since(before).graph_captures <= 128
