@@ -49,11 +49,41 @@ void choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, const Targ
   shape.lanes = shape.packed ? packed : lanes;
 }
 
+// A load that is strided for the lanes moves only one element, unless the thread takes its
+// neighbours too. It takes as many as its registers hold, while threads remain to fill the device.
+void take_turns_across(const Kernel& kernel, int across, const Target& target, LaunchShape& shape) {
+  Digit& digit = *std::ranges::find(shape.row_digits, across, &Digit::axis);
+  const int64_t threads = count(*kernel.context, shape.row_digits)->hint;
+  for (int turns = kMaxLanes; turns > 1 && shape.lanes > 1; turns /= 2) {
+    if (threads / turns < target.processors * kLargestBlock) continue;
+    if (!sym::is_multiple(digit.extent, turns)) continue;
+    const kernel::Lanes along(kernel, shape.axis, shape.lanes);
+    const kernel::Lanes neighbours(kernel, across, turns);
+    std::vector<int> loads;
+    int bytes = 0;
+    for (int id = 0; id < std::ssize(kernel.body); ++id) {
+      const Instruction& load = kernel.body[id];
+      if (load.code != Code::kLoad || load.mask != kNone || load.expr.uses(sym::Role::kIndirect) ||
+          !along.varies(id) || !neighbours.is_aligned(id))
+        continue;
+      loads.push_back(id);
+      bytes += bytes_of(load.dtype) * shape.lanes * turns;
+    }
+    if (loads.empty() || bytes > kRegisterBytes / 2) continue;
+    shape.across = across;
+    shape.turns = turns;
+    shape.loads_across = std::move(loads);
+    digit = {across, digit.extent / turns, turns};
+    return;
+  }
+}
+
 // Two accesses that disagree about the innermost axis can both use whole 32-byte sectors, if a warp
 // covers a small tile. Neighbouring warps cover a larger one, so that whole lines are used at once.
-void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
+void tile_transposition(const Kernel& kernel, const Target& target, LaunchShape& shape) {
   const int across = kernel::transposed_axis(kernel);
   if (across == kNone || !shape.packed) return;
+  take_turns_across(kernel, across, target, shape);
   std::vector<Digit> low;
   const auto take_digit = [&](int axis, int64_t most, bool only_if_it_fits) {
     Digit& high = *std::ranges::find(shape.row_digits, axis, &Digit::axis);
@@ -65,8 +95,9 @@ void tile_transposition(const Kernel& kernel, LaunchShape& shape) {
   };
   take_digit(shape.axis, shape.lanes >= 4 ? 4 : 8, false);
   take_digit(across, 8, false);
-  take_digit(across, 8, true);
+  if (shape.turns == 1) take_digit(across, 8, true);
   take_digit(shape.axis, 2, true);
+  if (shape.turns > 1) take_digit(across, std::min(16 / shape.turns, 4), true);
   shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
 }
 
@@ -144,7 +175,7 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
   }
   const int64_t rows = count(*kernel.context, shape.row_digits)->hint;
   if (parallel == axes) {
-    tile_transposition(kernel, shape);
+    tile_transposition(kernel, target, shape);
     shape.rows_per_block = std::max<int>(rows < target.processors * kBlock ? 128 : kBlock, threads);
     return shape;
   }

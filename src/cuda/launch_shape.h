@@ -21,6 +21,12 @@ struct LaunchShape {
   // lie a whole axis of units apart, which suits any size and still keeps loads in flight.
   bool packed = true;
 
+  // In a transposition, each thread takes a unit at `turns` neighbouring places of this axis. The
+  // loads that run along it fetch all of those at once.
+  int across = kernel::kNone;
+  int turns = 1;
+  std::vector<int> loads_across;
+
   std::vector<Digit> row_digits;      // over the parallel axes, fastest first
   std::vector<Digit> element_digits;  // over the reduced axes
 

@@ -32,7 +32,11 @@ class Rows {
       out_.line("const ", int_, " row = (", int_, ")block * ", shape_.threads(), " + threadIdx.x;");
       out_.line("if (row >= ", index(rows), ") return;");
       statements_.locate("row", shape_.row_digits);
-      statements_.write(sweeps_.goals(0), names, {});
+      if (shape_.turns > 1) {
+        take_turns(names);
+      } else {
+        statements_.write(sweeps_.goals(0), names, {});
+      }
     } else {
       reduction(rows);
     }
@@ -54,6 +58,16 @@ class Rows {
 
   void wait() {
     if (shape_.starts_early) out_.line("wait_for_earlier_kernels();");
+  }
+
+  void take_turns(Names& names) {
+    for (const int id : shape_.loads_across) statements_.load_across(id, names);
+    out_.line("const ", int_, " first = a", shape_.across, ';');
+    out_.line("#pragma unroll");
+    out_.block(cat("for (int turn = 0; turn < ", shape_.turns, "; ++turn)"), [&] {
+      out_.line("const ", int_, " a", shape_.across, " = first + turn;");
+      statements_.write(sweeps_.goals(0), names, {});
+    });
   }
 
   // Loads that several sweeps need stay in registers.

@@ -353,6 +353,16 @@ void Statements::hoist(const std::vector<int>& goals, Names& names,
   });
 }
 
+void Statements::load_across(int load, Names& names) {
+  const DType dtype = kernel_.body[load].dtype;
+  const std::string type = cat("Pack<", kernel::memory_type(dtype), ", ", shape_.turns, '>');
+  out_.line(type, " t", load, '[', shape_.lanes, "];");
+  each_lane({}, [&](const Guard&) {
+    out_.line('t', load, "[l] = *(const ", type, "*)&", element(load, names, true), ';');
+  });
+  names[load] = kernel::from_memory(dtype, cat('t', load, "[l].lane[turn]"));
+}
+
 void Statements::keep(int load, int turns) {
   const DType dtype = kernel_.body[load].dtype;
   const bool packs = is_packed_load(load);

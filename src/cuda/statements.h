@@ -40,6 +40,8 @@ class Statements {
   // Computes, ahead of a loop, what `goals` need and that loop does not change.
   void hoist(const std::vector<int>& goals, Names& names, const std::function<bool(int)>& changes);
 
+  // Fetches a load's values for all lanes, ahead of the loop over `turn` in a transposition.
+  void load_across(int load, Names& names);
   // From now on, a load that is written in a loop over `turn` stays in registers.
   void keep(int load, int turns);
   // Its value in later loops over `turn`, or an empty string if it is not kept.
