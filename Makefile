@@ -45,7 +45,8 @@ sanitize: $(VENV)/.ready
 	"$(WORK)/sanitized/tests/cpp/kiln_tests" --gtest_brief=1
 
 GPU_KERNEL_TESTS = "$(VENV)/bin/pytest" --quiet -k cuda $(ARGS) \
-  $(addprefix tests/python/test_,gpu_kernels.py fusion.py dtypes.py dynamic_shapes.py random_programs.py)
+  $(addprefix tests/python/test_,gpu_kernels.py fusion.py launch_shapes.py dtypes.py \
+    dynamic_shapes.py random_programs.py)
 
 # With backtraces on, a sanitizer changes which calls kiln.compile replays.
 GPU_SANITIZER = compute-sanitizer --error-exitcode 1 --show-backtrace no

@@ -195,3 +195,12 @@ class Machine:
         assert counts.unexpected_fallbacks() == set(fallbacks), counts
         assert kernels is None or counts.kernel_steps == kernels, counts
         return counts
+
+
+def sources(machine, function, *args):
+    report = kiln.explain(machine.capture(function))(*machine.place(args))
+    return list(report.programs[0].sources.values())
+
+
+def generated(machine, function, *args):
+    return "".join(sources(machine, function, *args))

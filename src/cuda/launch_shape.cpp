@@ -147,6 +147,16 @@ int choose_unrolling(const Kernel& kernel, const kernel::Sweeps& sweeps, const L
   return turns == 1 || turns * shape.lanes * bytes <= budget ? turns : 0;
 }
 
+// A block that keeps its row in registers loads nothing while it reduces and stores. More blocks
+// fit a multiprocessor if each has fewer threads, and they fill each other's gaps.
+void narrow_while_row_is_kept(const Kernel& kernel, const kernel::Sweeps& sweeps,
+                              LaunchShape& shape) {
+  for (LaunchShape narrower = shape; narrower.threads_per_row > kBlock; shape = narrower) {
+    narrower.threads_per_row /= 2;
+    if (choose_unrolling(kernel, sweeps, narrower) == 0) return;
+  }
+}
+
 }  // namespace
 
 Expr units(const Kernel& kernel, const LaunchShape& shape, int axis) {
@@ -191,6 +201,8 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
   if (along_rows) {
     const bool streams = sweeps.count() == 1 && !kernel.stores_elements();
     shape_rows(rows, length, streams ? kUnitsToStream : kUnitsToKeep, target, shape);
+    if (!streams && rows * kBlock >= target.processors * kLargestBlock)
+      narrow_while_row_is_kept(kernel, sweeps, shape);
   } else {
     shape_columns(rows, shape.row_digits[0].extent->hint, length,
                   std::ranges::count(kernel.body, Code::kReduce, &Instruction::code), target,

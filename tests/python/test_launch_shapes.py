@@ -1,0 +1,58 @@
+"""How a GPU kernel's elements are shared among its threads."""
+
+import pytest
+import torch
+from harness import generated, randn
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (1100, 530), (70, 9)])
+def test_transposition_covers_every_tile(any_gpu, shape):
+    any_gpu.check(lambda x: x.T.contiguous(), randn(*shape, dtype=torch.bfloat16), kernels=1)
+
+
+TRANSPOSITIONS = {
+    "plain": (lambda x, y: x.T.contiguous(), True),
+    "with another operand": (lambda x, y: y * x.T + x[0, :, None], True),
+    "of two windows": (lambda x, y: (x[:, 4:].T - x[:, :-4].T).contiguous(), True),
+    "of an unaligned window": (lambda x, y: x[:, 1:-3].T.contiguous(), False),
+    "of an odd number of columns": (lambda x, y: x[:, 4:-1].T.contiguous(), False),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.int8])
+@pytest.mark.parametrize("name", TRANSPOSITIONS)
+def test_large_transposition_packs_its_loads_too(any_gpu, name, dtype):
+    function, packs = TRANSPOSITIONS[name]
+    x, y = (torch.randint(-7, 8, shape).to(dtype) for shape in [(2216, 2068), (2068, 2216)])
+    any_gpu.check(function, x, y, kernels=1)
+    assert ("lane[turn]" in generated(any_gpu, function, x, y)) == packs
+
+
+@pytest.mark.parametrize(("columns", "turns"), [(4104, 8), (4100, 4), (4098, 2)])
+def test_a_transposition_takes_as_many_neighbours_as_divide_its_rows(any_gpu, columns, turns):
+    def function(x):
+        return x.transpose(1, 2).contiguous()
+
+    x = randn(3, 712, columns, dtype=torch.bfloat16)
+    any_gpu.check(function, x, kernels=1, tolerance=0)
+    assert f"Pack<u16, {turns}>" in generated(any_gpu, function, x)
+
+
+def test_a_large_transposition_of_dynamic_size(any_gpu):
+    calls = [(randn(batch, 1032 * 1096),) for batch in (4, 2, 5)]
+    any_gpu.check_calls(
+        lambda x: x.view(-1, 1032, 1096).mT.contiguous(), calls, dynamic=True, tolerance=0
+    )
+
+
+@pytest.mark.parametrize("width", [8200, 16384])
+def test_many_long_rows_stay_in_the_registers_of_small_blocks(any_gpu, width):
+    def function(gradient, weights):
+        products = gradient.float() * weights
+        return (products - weights * products.sum(1, keepdim=True)).bfloat16()
+
+    gradient, scores = (randn(530, width, dtype=torch.bfloat16) for _ in range(2))
+    any_gpu.check(function, gradient, (scores * 4).softmax(1), kernels=1)
+    source = generated(any_gpu, function, gradient, scores)
+    assert "reduce_row<256," in source
+    assert "kept" in source
