@@ -1,5 +1,7 @@
 """How a GPU kernel's elements are shared among its threads."""
 
+import random
+
 import pytest
 import torch
 from harness import generated, randn
@@ -56,3 +58,37 @@ def test_many_long_rows_stay_in_the_registers_of_small_blocks(any_gpu, width):
     source = generated(any_gpu, function, gradient, scores)
     assert "reduce_row<256," in source
     assert "kept" in source
+
+
+def random_transposition(draw):
+    """A function that permutes a window of its first argument, and the arguments."""
+    sizes = [draw.choice([1, 2, 3, 8]), draw.choice([72, 130, 256]), draw.choice([132, 200, 264])]
+    start, order = draw.choice([0, 0, 1, 2, 8]), draw.choice([(0, 2, 1), (2, 0, 1), (2, 1, 0)])
+    dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.int32, torch.int64, torch.bool]
+    x = torch.randint(9, (*sizes[:2], sizes[2] + 8)).to(draw.choice(dtypes))
+    y = torch.randint(9, [sizes[dim] for dim in order]).to(draw.choice(dtypes[:3]))
+    finish = draw.choice(
+        [
+            lambda moved, y: moved.contiguous(),
+            lambda moved, y: y * moved,
+            lambda moved, y: y.add_(moved),
+            lambda moved, y: (y + moved, moved.contiguous(), moved * 2),
+            lambda moved, y: y + moved + moved.flip(-1) + moved[..., :1],
+            lambda moved, y: y + moved + y.flatten()[moved.long()],
+            lambda moved, y: torch.cat([y, y + moved], -1),
+            lambda moved, y: y.flatten() + moved.flatten(),
+        ]
+    )
+    return lambda x, y: finish(x[..., start : start + sizes[2]].permute(order), y), (x, y)
+
+
+# The emulator has so few processors that these sizes count as large.
+@pytest.mark.parametrize("any_gpu", ["emulator"], indirect=True)
+def test_random_transpositions(any_gpu):
+    packing = 0
+    for seed in range(24):
+        torch.compiler.reset()
+        function, args = random_transposition(random.Random(seed))
+        any_gpu.check(function, *args, tolerance=0)
+        packing += "lane[turn]" in generated(any_gpu, function, *args)
+    assert packing >= 6
