@@ -10,6 +10,15 @@ def pytest_addoption(parser):
     parser.addoption("--samples", type=int, default=4, help="OpInfo samples in each graph")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        machines = [given.get(name) for name in ("machine", "real_machine", "any_gpu")]
+        if "cuda" in machines or "gpu" in item.fixturenames:
+            item.add_marker("cuda")
+
+
 def available(name):
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
