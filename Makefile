@@ -44,19 +44,8 @@ sanitize: $(VENV)/.ready
 	cmake --build "$(WORK)/sanitized" --target kiln_tests
 	"$(WORK)/sanitized/tests/cpp/kiln_tests" --gtest_brief=1
 
-GPU_KERNEL_TESTS = "$(VENV)/bin/pytest" --quiet -k cuda $(ARGS) \
-  $(addprefix tests/python/test_,gpu_kernels.py fusion.py launch_shapes.py dtypes.py \
-    dynamic_shapes.py random_programs.py)
-
-# With backtraces on, a sanitizer changes which calls kiln.compile replays.
-GPU_SANITIZER = compute-sanitizer --error-exitcode 1 --show-backtrace no
-
-# Without PyTorch's caching allocator, each tensor has bounds of its own, and graph captures fail
-# with API errors. racecheck faults in cuDNN and cuBLAS unless it checks their kernels too.
 sanitize-gpu: build
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(GPU_SANITIZER) --tool memcheck \
-	  --kernel-name kns=kiln_ --report-api-errors no $(GPU_KERNEL_TESTS)
-	$(GPU_SANITIZER) --tool racecheck --kernel-name-exclude kns=2at6native $(GPU_KERNEL_TESTS)
+	"$(VENV)/bin/python" tools/sanitize_gpu.py --jobs $(JOBS) $(ARGS)
 
 lint: test-cpp
 	clang-format --dry-run --Werror $(CXX_FILES)

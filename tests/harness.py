@@ -3,6 +3,7 @@
 import linecache
 import os
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -18,6 +19,9 @@ from kiln._compile import Recipe
 from torch.utils._pytree import tree_leaves, tree_map
 
 MACHINES = ("cpu", "emulator", "cuda")
+# tools/sanitize_gpu.py puts child processes under a sanitizer, and keeps threads from racecheck.
+LAUNCHER = shlex.split(os.environ.get("KILN_TEST_LAUNCHER", ""))
+THREADS = 1 if "KILN_TEST_ONE_THREAD" in os.environ else 16
 LIBRARY_OP = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 )
@@ -62,7 +66,7 @@ class Counts:
 
 
 def start_python(source, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(source)]
+    command = [*LAUNCHER, sys.executable, "-c", textwrap.dedent(source)]
     paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -6,6 +6,7 @@
 #include <c10/core/StreamGuard.h>
 #include <torch/library.h>
 
+#include <cstdlib>
 #include <future>
 #include <iostream>
 #include <kiln/torch.hpp>
@@ -56,7 +57,9 @@ int main(int argc, char** argv) {
     return run(x.clone());
   };
   attempt("streams", [&] {
-    auto other = std::async(std::launch::async, on_own_stream);
+    const bool has_one_thread = std::getenv("KILN_TEST_ONE_THREAD") != nullptr;
+    auto other =
+        std::async(has_one_thread ? std::launch::deferred : std::launch::async, on_own_stream);
     return on_own_stream().add(other.get()).div(2);
   });
 }

@@ -8,7 +8,7 @@ import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Counts
+from harness import THREADS, Counts
 from kiln import _graph_memory, _host
 
 
@@ -138,7 +138,7 @@ def test_threads_replay_while_another_draws(models):
             result = compiled(x)
             assert torch.allclose(result, expected, atol=1e-4)
 
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(work, inputs))
     assert counts().graph_replays > 0
 

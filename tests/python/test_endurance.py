@@ -8,7 +8,7 @@ from pathlib import Path
 import kiln
 import pytest
 import torch
-from harness import Counts, randn, run_python
+from harness import THREADS, Counts, randn, run_python
 
 
 def block(x, weight):
@@ -38,7 +38,7 @@ def test_sixteen_threads_call_200_times_each(real_machine, route):
         expected = block(x, weight)
         return all(torch.allclose(compiled(x, weight), expected, atol=1e-4) for _ in range(200))
 
-    with ThreadPoolExecutor(16) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         assert all(pool.map(work, inputs))
     counts = Counts.since(before)
     assert counts.compiled_runs and counts.compiled_runs + counts.eager_runs >= 16 * 200, counts

@@ -9,7 +9,7 @@ import kiln
 import torch
 import transformers as hf
 from architectures import DECODER, TEXT
-from harness import randn
+from harness import LAUNCHER, randn
 from packages import Tally, export_spectral
 from torch.export import Dim
 
@@ -51,7 +51,7 @@ def test_examples(real_machine, tmp_path, tmp_path_factory):
             x.cpu().numpy().tofile(tmp_path / f"{k}.in")
             files.append(f"{tmp_path}/{k}.in:{'x'.join(map(str, x.shape))}")
         done = subprocess.run(
-            [programs / "examples" / program, path, tmp_path, *files],
+            [*LAUNCHER, programs / "examples" / program, path, tmp_path, *files],
             capture_output=True,
             text=True,
         )
@@ -68,7 +68,9 @@ def test_examples(real_machine, tmp_path, tmp_path_factory):
         )
 
     def check_odd_inputs(*alone):
-        said = subprocess.check_output([programs / "odd_inputs", path, *alone], text=True)
+        said = subprocess.check_output(
+            [*LAUNCHER, programs / "odd_inputs", path, *alone], text=True
+        )
         outcomes = dict(line.split(": ", 1) for line in said.splitlines())
         [(name, wanted)] = summary.inputs.items()
         expected = {"unaligned": "same", "strided": "same", "repeated": "same", "shifted": "other"}
@@ -96,7 +98,13 @@ def test_examples(real_machine, tmp_path, tmp_path_factory):
     assert not export_generator.export(model, path, context=40).needs_libtorch
     prompts = [[5], [7, 8, 9, 30, 4]]
     said = subprocess.check_output(
-        [programs / "examples/generate", path, "20", *(",".join(map(str, p)) for p in prompts)],
+        [
+            *LAUNCHER,
+            programs / "examples/generate",
+            path,
+            "20",
+            *(",".join(map(str, p)) for p in prompts),
+        ],
         text=True,
     )
     settings = {"max_new_tokens": 20, "do_sample": False, "eos_token_id": None}
