@@ -5,9 +5,9 @@ import argparse
 import kiln
 import torch
 import torch.nn.functional as F
-from kiln._fx import compile_graph
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._programs.compiler import ProgramCompiler
 from results import own_stages
 from torch.fx.experimental.proxy_tensor import make_fx
 

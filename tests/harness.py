@@ -13,9 +13,10 @@ from dataclasses import dataclass
 import kiln
 import torch
 from emulator import toolchain
-from kiln import _native, _stats
+from kiln import _native
 from kiln._backend import Backend
-from kiln._compile import Recipe
+from kiln._base import stats
+from kiln._compile.api import Recipe
 from torch.utils._pytree import tree_leaves, tree_map
 
 MACHINES = ("cpu", "emulator", "cuda")
@@ -28,8 +29,8 @@ LIBRARY_OP = re.compile(
 
 # With few multiprocessors, small tensors get the launch shapes that large ones get on a real GPU.
 _EMULATORS = {
-    "emulator": _native.Compiler(toolchain.build, _stats.compiler, 4),
-    "wide emulator": _native.Compiler(toolchain.build, _stats.compiler, 132),
+    "emulator": _native.Compiler(toolchain.build, stats.compiler, 4),
+    "wide emulator": _native.Compiler(toolchain.build, stats.compiler, 132),
 }
 
 
@@ -147,7 +148,7 @@ class Machine:
     def __init__(self, name):
         self.name = name
         self.device = "cuda" if name == "cuda" else "cpu"
-        self.compiler = _EMULATORS.get(name, _stats.compiler)
+        self.compiler = _EMULATORS.get(name, stats.compiler)
         self.backend = Backend(self.compiler) if name in _EMULATORS else "kiln"
         # It sends even a static graph through AOTAutograd, and so compiles its first call.
         self.tracing_backend = Backend(self.compiler, records=False)

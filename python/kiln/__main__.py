@@ -10,10 +10,12 @@ from pathlib import Path
 import torch
 
 import kiln
-from kiln import _doctor, _environment, _native
-from kiln._package import tensor_files
-from kiln._package.load import LoadedModel
-from kiln._package.summary import summarize
+from kiln import _native
+from kiln._base import environment
+from kiln._export import tensor_files
+from kiln._export.load import LoadedModel
+from kiln._export.summary import summarize
+from kiln._inspection import doctor
 
 
 def _inputs(model: LoadedModel, files: Sequence[str]) -> list[torch.Tensor]:
@@ -72,12 +74,12 @@ def _bench(args: argparse.Namespace) -> None:
 
 
 def _cache(args: argparse.Namespace) -> None:
-    folder, clears = _environment.cache_folder(), args.task == "clear"
+    folder, clears = environment.cache_folder(), args.task == "clear"
     entries, size, warning = _native.survey_cache(folder, clears)
     if warning:
         raise kiln.KilnError(warning)
     amount = f"{entries} entries, {size / 2**20:.1f}"
-    most = _environment.cache_bytes() >> 20
+    most = environment.cache_bytes() >> 20
     print(f"{folder}: removed {amount} MiB" if clears else f"{folder}: {amount} of {most} MiB")
 
 
@@ -106,10 +108,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("package", type=Path)
     for command in (run, bench):
         command.add_argument("inputs", nargs="*", help=".safetensors files, or [NAME=]FILE.npy")
-    doctor = commands.add_parser(
+    check = commands.add_parser(
         "doctor", help="check PyTorch, the compilers, the GPU and the cache"
     )
-    doctor.set_defaults(action=lambda _: _doctor.examine())
+    check.set_defaults(action=lambda _: doctor.examine())
     cache = commands.add_parser("cache", help="show or clear the cache")
     cache.add_argument("task", nargs="?", choices=["show", "clear"], default="show")
     cache.set_defaults(action=_cache)

@@ -43,7 +43,7 @@ struct OpTraits {
 
 class PythonRecorder {
  public:
-  // `services` is the module kiln._host.
+  // `services` is the module kiln._programs.host.
   explicit PythonRecorder(const nb::object& services)
       : api_(exchange_api(services.attr("DLPACK_API"))),
         tensor_type_(services.attr("TENSOR_TYPES")[0]),
@@ -207,7 +207,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Refusal& refusal) {
-    const nb::object type = nb::module_::import_("kiln._errors").attr("Refusal");
+    const nb::object type = nb::module_::import_("kiln._base.errors").attr("Refusal");
     PyErr_SetObject(type.ptr(), type(refusal.what(), refusal.stranger()).ptr());
   }
 }

@@ -63,7 +63,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const Error& error) {
     // Ctrl-C reaches the C compiler too, and should not be reported as its failure.
     if (PyErr_CheckSignals() != 0) return;
-    const nb::object errors = nb::module_::import_("kiln._errors");
+    const nb::object errors = nb::module_::import_("kiln._base.errors");
     const nb::object type =
         errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
     PyErr_SetString(type.ptr(), error.what());

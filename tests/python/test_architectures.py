@@ -6,8 +6,8 @@ import pytest
 import torch
 from architectures import ARCHITECTURES
 from harness import Counts
-from kiln import _compile
-from kiln._programs import ProgramCompiler
+from kiln._compile import api
+from kiln._programs.compiler import ProgramCompiler
 
 # Besides products, convolutions and attention.
 MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "topk", "sort", "histc", "grouped_mm", "rnn")
@@ -60,7 +60,7 @@ def test_inference_and_training_match_eager(real_machine, name, route):
 
 @pytest.mark.parametrize("name", ["qwen3", "whisper", "segformer", "efficientnet", "unet"])
 def test_a_gpu_package_needs_only_cublas(any_gpu, name, monkeypatch):
-    monkeypatch.setattr(_compile, "ProgramCompiler", partial(ProgramCompiler, is_for_package=True))
+    monkeypatch.setattr(api, "ProgramCompiler", partial(ProgramCompiler, is_for_package=True))
     model, inputs = ARCHITECTURES[name]()
     model, inputs, before = model.to(any_gpu.device), any_gpu.place(inputs), kiln.stats()
     compiled = any_gpu.capture(copy.deepcopy(model))

@@ -13,9 +13,9 @@ import torch
 from harness import Counts, randn
 from kiln import _native
 from kiln._backend import Backend
-from kiln._fx import compile_graph
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._programs.compiler import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 

@@ -9,10 +9,10 @@ import threading
 import kiln
 import pytest
 import torch
-from kiln import _progress
 from kiln.__main__ import main
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base import progress
+from kiln._base.options import Options
+from kiln._programs.compiler import ProgramCompiler
 
 
 @pytest.fixture
@@ -81,8 +81,8 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, is_terminal):
             written.set()
 
     monkeypatch.setattr(sys, "stderr", stream := Stream())
-    monkeypatch.setattr(_progress, "_SILENT_SECONDS", 0)
-    with _progress.shown("compiling"):
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0)
+    with progress.shown("compiling"):
         written.wait(60 if is_terminal else 0.1)
     pattern = r"(\r\x1b\[Kcompiling: \d+ s)+\r\x1b\[K" if is_terminal else ""
     assert re.fullmatch(pattern, stream.getvalue())

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import THREADS, Counts
-from kiln import _graph_memory, _host
+from kiln._programs import graph_memory, host
 
 
 class Network(torch.nn.Module):
@@ -178,7 +178,7 @@ def test_failed_capture_leaves_the_program_running(models, monkeypatch, caplog):
         result.sum().item()
         return result
 
-    monkeypatch.setitem(_host._BINDINGS, "aten.convolution.default", waiting)
+    monkeypatch.setitem(host._BINDINGS, "aten.convolution.default", waiting)
     eager, compiled, counts = models
     with caplog.at_level("INFO", "kiln"):
         for x in [batch() for _ in range(8)]:
@@ -238,7 +238,7 @@ def test_captured_backward_of_an_uncaptured_forward(gpu):
     eager, before = Network().cuda(), kiln.stats()
     compiled = gpu.trace(copy.deepcopy(eager))
     inputs = [batch() for _ in range(12)]
-    with _graph_memory._lock:  # as if another thread were capturing
+    with graph_memory._lock:  # as if another thread were capturing
         losses = [compiled(x).square().sum() for x in inputs]
     for x, loss in zip(inputs, losses, strict=True):
         loss.backward(retain_graph=True)

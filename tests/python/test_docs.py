@@ -7,7 +7,7 @@ import kiln
 import list_operators
 import pytest
 from harness import Machine, randn, run_python
-from kiln import _options
+from kiln._base import options
 
 DOCS = list_operators.PAGE.parent
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -55,7 +55,7 @@ def test_every_mode_and_option_is_listed():
     page = list_operators.PAGE.with_name("options.md").read_text()
     assert not [
         name
-        for name in (*_options.MODES, *_options.HONOURED, *_options.ACCEPTED)
+        for name in (*options.MODES, *options.HONOURED, *options.ACCEPTED)
         if f"`{name}`" not in page
     ]
 
@@ -63,8 +63,8 @@ def test_every_mode_and_option_is_listed():
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"mode": mode} for mode in _options.MODES),
-        {"options": dict.fromkeys([*_options.HONOURED, *_options.ACCEPTED], True)},
+        *({"mode": mode} for mode in options.MODES),
+        {"options": dict.fromkeys([*options.HONOURED, *options.ACCEPTED], True)},
     ],
 )
 def test_every_mode_and_option_is_taken(settings):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, randn
-from kiln import _host, _programs
+from kiln._programs import compiler, host
 
 
 def philox(key, counter):
@@ -38,8 +38,8 @@ def test_reference_generator_gives_the_published_words():
 )
 def test_emulated_dropout_follows_the_documented_layout(monkeypatch, count, dtype, width):
     seed, offset, threads, reserved = 2**63 + 12345, 2**34 + 8, 512, []
-    monkeypatch.setattr(_programs, "_resident_threads", lambda: {-1: threads})
-    monkeypatch.setattr(_host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
+    monkeypatch.setattr(compiler, "_resident_threads", lambda: {-1: threads})
+    monkeypatch.setattr(host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
     _, mask = Machine("emulator").trace(lambda x: torch.native_dropout(x, 0.25, True))(
         randn(count, dtype=dtype)
     )

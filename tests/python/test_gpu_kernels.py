@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, laid_out, randn
-from kiln._fx import compile_graph
-from kiln._importer import Boundary
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._fx.importer import Boundary
+from kiln._programs.compiler import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 HALVES = (torch.bfloat16, torch.float16)

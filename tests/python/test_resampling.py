@@ -3,9 +3,9 @@
 import pytest
 import torch
 from harness import randn
-from kiln._fx import compile_graph
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._programs.compiler import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 aten = torch.ops.aten

@@ -4,9 +4,9 @@ import functools
 
 import torch
 from harness import Machine, randn
-from kiln._fx import compile_graph
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._programs.compiler import ProgramCompiler
 from random_programs.generate import generate
 from torch.fx.experimental.proxy_tensor import make_fx
 

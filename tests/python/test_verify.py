@@ -7,8 +7,8 @@ import transformers as hf
 from architectures import DECODER
 from harness import line_with, randn
 from kiln import _native
-from kiln._capture import ops
 from kiln._private import core
+from kiln._recording import ops
 from torch import nn
 
 aten = torch.ops.aten

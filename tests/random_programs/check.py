@@ -7,9 +7,9 @@ import warnings
 import kiln
 import torch
 from harness import duplicate
-from kiln._fx import compile_graph
-from kiln._options import Options
-from kiln._programs import ProgramCompiler
+from kiln._base.options import Options
+from kiln._fx.graphs import compile_graph
+from kiln._programs.compiler import ProgramCompiler
 from random_programs.generate import SIZES, names_in
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import make_fx

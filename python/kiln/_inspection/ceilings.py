@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from kiln import _native
-from kiln._compile import Recipe
+from kiln._compile.api import Recipe
 
 _COPIED_BYTES = 128 << 20
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from kiln import _native, _programs
+from kiln import _native
+from kiln._base.sites import SiteTable
 from kiln._inspection.rehearsal import Rehearsal
 from kiln._inspection.report import Op, Program, Report, Segment, Step
 from kiln._inspection.subject import Subject
-from kiln._origins import Origins
 from kiln._private import eager
+from kiln._programs import compiler
 
 _TIMED_CALLS = 3
 
@@ -47,16 +48,19 @@ def _timed(programs: list[_native.Program]) -> Iterator[list[_Stopwatch]]:
             program.observe(None)
 
 
-def _describe(program: _native.Program, origins: Origins, times: Mapping[int, float]) -> Program:
+def _describe(
+    program: _native.Program, site_table: SiteTable, times: Mapping[int, float]
+) -> Program:
     segments, notes = [Segment(*segment) for segment in program.segments()], program.notes()
     has_gpus = any(index >= 0 for _, index, *_ in notes)
     has_graphs = has_gpus or any(segment.is_graph for segment in segments)
     steps = []
     for k, ((name, is_kernel), note) in enumerate(zip(program.steps(), notes, strict=True)):
         sites, index, moved, operations, alive, obstacle = note
-        is_fallback = _programs.is_fallback(name, is_kernel)
+        is_fallback = compiler.is_fallback(name, is_kernel)
         ops = [
-            Op(op, operands, *place) for op, operands, place, _ in map(origins.__getitem__, sites)
+            Op(op, operands, *place)
+            for op, operands, place, _ in map(site_table.__getitem__, sites)
         ]
         steps.append(
             Step(
@@ -64,7 +68,7 @@ def _describe(program: _native.Program, origins: Origins, times: Mapping[int, fl
                 is_kernel=is_kernel,
                 device=f"cuda:{index}" if index >= 0 else "cpu",
                 ops=ops,
-                fallback=_programs.fallback_reason(origins, sites) if is_fallback else "",
+                fallback=compiler.fallback_reason(site_table, sites) if is_fallback else "",
                 cut=(obstacle or "it runs on the CPU" * (has_gpus and index < 0)) * has_graphs,
                 seconds=times.get(k),
                 bytes=moved,
@@ -99,8 +103,8 @@ class Explainer:
             for _ in range(_TIMED_CALLS):
                 rehearsal.run(self._compiled)
         described = [
-            _describe(program, origins, stopwatch.seconds)
-            for (program, origins), stopwatch in zip(programs.items(), stopwatches, strict=True)
+            _describe(program, site_table, stopwatch.seconds)
+            for (program, site_table), stopwatch in zip(programs.items(), stopwatches, strict=True)
         ]
         name = getattr(original, "__qualname__", type(original).__name__)
         return Report(name, described, list(self._journal.events))

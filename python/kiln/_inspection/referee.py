@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from kiln._capture import ops
 from kiln._inspection.rehearsal import is_plain, whole_storage, written_by
 from kiln._private import core, eager
+from kiln._recording import ops
 
 
 def _is_float(value: Any) -> bool:

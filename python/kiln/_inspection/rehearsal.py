@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kiln import _stats
-from kiln._capture import draws, ops
+from kiln._base import stats
 from kiln._private import core, eager
+from kiln._recording import draws, ops
 
 _MOST_CALLS_TO_SETTLE = 8
 
@@ -134,7 +134,7 @@ class Rehearsal:
         """Runs until a call needs no recording and no compiling."""
 
         def work() -> list[int]:
-            return [_stats.stats()[name] for name in ("eager_runs", "programs")]
+            return [stats.stats()[name] for name in ("eager_runs", "programs")]
 
         for _ in range(_MOST_CALLS_TO_SETTLE):
             before, values = work(), self.run(compiled)

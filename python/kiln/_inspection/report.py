@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kiln._capture.places import Place
-from kiln._journal import Event
+from kiln._base.journal import Event
+from kiln._base.places import Place
 
 _MOST_LINES = 8
 _SLOWEST = 3

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from kiln import _compile
-from kiln._journal import Journal
+from kiln._base.journal import Journal
+from kiln._compile import api
 from kiln._private import eager
 
 
 class Subject:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._given, self._parts = function, _compile.parts_of(function)
+        self._given, self._parts = function, api.parts_of(function)
         traced = None if self._parts else eager.behind_dynamo(function)
         if self._parts and options:
             raise TypeError("the function is compiled already, so it takes no options")
@@ -20,7 +20,7 @@ class Subject:
         self.original = self._parts.original if self._parts else (traced or function)
         if not callable(self.original):
             raise TypeError(f"Kiln takes a function or a module, not {type(function).__name__}")
-        self._recipe = self._parts.recipe if self._parts else _compile.recipe_of(**options)
+        self._recipe = self._parts.recipe if self._parts else api.recipe_of(**options)
 
     def compiled(self) -> tuple[Callable[..., Any], Journal]:
         return (self._given, self._parts.journal) if self._parts else self.compiled_afresh()
@@ -31,10 +31,10 @@ class Subject:
             return self._recipe.through_dynamo(self.original, journal), journal
         # A method such as `generate` stays in Python, and calls the compiled forward.
         owner = getattr(self._given, "__self__", None)
-        if self._parts and isinstance(owner, torch.nn.Module) and _compile.parts_of(owner):
+        if self._parts and isinstance(owner, torch.nn.Module) and api.parts_of(owner):
             compiled = getattr(self._recipe.apply(owner), self._given.__name__)
         else:
             compiled = self._recipe.apply(self.original)
-        parts = _compile.parts_of(compiled)
+        parts = api.parts_of(compiled)
         assert parts is not None
         return compiled, parts.journal

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from kiln._base.journal import Journal
+from kiln._base.sites import SiteTable
 from kiln._inspection.referee import Referee
 from kiln._inspection.rehearsal import Rehearsal, Tensors, under
 from kiln._inspection.subject import Subject
-from kiln._journal import Journal
-from kiln._origins import Origins
 
 # Kiln may be this many times as far from float64 as rounding explains. Long sums of 16-bit floats
 # add no error of their own, so those get less room.
@@ -135,19 +135,19 @@ def _expectations(rehearsal: Rehearsal, original: Any) -> dict[str, _Expectation
 
 def _lowered_sites(journal: Journal) -> dict[tuple[int, int], Culprit]:
     """In the order of the user's code."""
-    kernels: dict[Origins, dict[int, str]] = {}
-    for program, origins in list(journal.programs.items()):
+    kernels: dict[SiteTable, dict[int, str]] = {}
+    for program, site_table in list(journal.programs.items()):
         for (name, _), (sites, *_) in zip(program.steps(), program.notes(), strict=True):
             for site in sites:
-                kernels.setdefault(origins, {}).setdefault(site, name)
+                kernels.setdefault(site_table, {}).setdefault(site, name)
     found = {}
-    for origins, names in kernels.items():
+    for site_table, names in kernels.items():
         kernel = names[max(names)]
-        for site in reversed(range(len(origins))):
+        for site in reversed(range(len(site_table))):
             # An op that became a constant is in no step of its own, but most likely in the next.
-            kernel, (op, operands, place, refusal) = names.get(site, kernel), origins[site]
+            kernel, (op, operands, place, refusal) = names.get(site, kernel), site_table[site]
             if not refusal:
-                found[origins.number, site] = Culprit(kernel, op, operands, *place[:3])
+                found[site_table.number, site] = Culprit(kernel, op, operands, *place[:3])
     return dict(sorted(found.items()))
 
 

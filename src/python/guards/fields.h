@@ -32,7 +32,7 @@ struct Fields {
   int autograd_grad_fn = 0;
 };
 
-// `specimens` is a kiln._capture.rules.Specimens.
+// `specimens` is a kiln._guards.rules.Specimens.
 Fields find_fields(const nanobind::object& specimens, const dlpack::ExchangeApi& api);
 
 }  // namespace kiln::python::guards

@@ -40,7 +40,7 @@ struct Rule {
 
 class Types {
  public:
-  // `rules` is the module kiln._capture.rules.
+  // `rules` is the module kiln._guards.rules.
   Types(const nb::object& rules, const Fields& fields);
 
   const Rule& rule(PyTypeObject* type);

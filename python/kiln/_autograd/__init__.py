@@ -1,0 +1,1 @@
+"""Gives replayed calls the gradients that eager would."""

@@ -1,0 +1,1 @@
+"""Errors, options, counts and places in the user's code."""

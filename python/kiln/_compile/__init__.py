@@ -1,0 +1,1 @@
+"""kiln.compile, for functions and for modules."""

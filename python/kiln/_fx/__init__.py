@@ -1,0 +1,1 @@
+"""Compiles FX graphs: AOTAutograd's, and those of exported programs."""

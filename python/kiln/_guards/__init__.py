@@ -1,0 +1,1 @@
+"""Decides whether a call could read or do anything that a recorded one did not."""

@@ -1,0 +1,1 @@
+"""Compiles tensor IR into programs, and serves them while they run."""

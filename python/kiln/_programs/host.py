@@ -1,0 +1,73 @@
+"""What the extension asks of Python. See python_host.cpp and bind_recorder.cpp in src/python."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kiln._private import core
+from kiln._programs import graph_memory
+
+# In the order of src/base/dtype.h; the opaque type follows them.
+DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
+
+DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
+CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+
+thread_count = torch.get_num_threads
+library_settings = core.library_settings
+capture = graph_memory.capture
+TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+storage_address = core.storage_address
+free_weak_reference = core.free_weak_reference
+is_profiling = core.is_profiling
+profiler_range = core.profiler_range
+
+# Hand-written bindings parse their arguments several times faster than the schema's general one.
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    "aten.mm.default": torch.mm,
+    "aten.addmm.default": torch.addmm,
+    "aten.bmm.default": torch.bmm,
+    "aten.baddbmm.default": torch.baddbmm,
+    "aten.convolution.default": torch.convolution,
+}
+
+
+def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    """What to call for a step, and the names of its last arguments."""
+    if given is None:
+        namespace, packet, overload = name.split(".")
+        given = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    if not isinstance(given, core.OpOverload):
+        return given, ()
+    keywords = core.signature(given).keywords + (("out",) if writes_out else ())
+    return _BINDINGS.get(name) or core.fastest_entry(given), keywords
+
+
+def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
+    return core.allocator(DTYPES[dtype], cuda_index)
+
+
+def draw(cuda_index: int, count: int) -> tuple[int, int]:
+    generator = torch.cuda.default_generators[cuda_index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + count)
+    return generator.initial_seed(), offset
+
+
+def view(
+    base: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    return base.as_strided(sizes, strides, base.storage_offset() + offset if offset else None)

@@ -1,0 +1,1 @@
+"""Runs a call eagerly, and notes its ops, its results and its backward pass."""

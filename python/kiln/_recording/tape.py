@@ -1,0 +1,317 @@
+"""The dispatch mode that runs each op of a call, and tells the recorder of it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from kiln import _native
+from kiln._base import places
+from kiln._base.errors import Refusal
+from kiln._private import core, eager
+from kiln._programs import host
+from kiln._recording import draws, ops
+from kiln._recording.blanks import Blanks
+from kiln._recording.locator import Locator
+from kiln._recording.ops import Kind, Op
+from kiln._recording.tensors import Tensors
+
+_aten = torch.ops.aten
+_GET_STATE = _native.OpTraits("python.generator_state", has_effect=True, is_optional=True)
+_SWAP_STATE = _native.OpTraits("python.swap_generator_state", has_effect=True)
+_MASKS = (torch.bool, torch.uint8)
+
+
+class Complaint(NamedTuple):
+    reason: str
+    line: str
+    may_pass: bool = False  # as a lazy set-up does, so another recording is worth a try
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.line})"
+
+
+class Tape(eager.Mode):
+    """After a refusal it only runs ops, since the user's function must run to its end."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        self.recorder = _native.Recorder(host)
+        self.tensors = Tensors(self.recorder)
+        self.blanks = Blanks()
+        self.literals: list[torch.Tensor] = []
+        self.refusal: Complaint | None = None
+        self.generators: set[torch.Generator] = set()
+        self.depends_on_offsets = False
+        self.is_all_pointwise = True
+        # Of values and of sizes from data.
+        self.has_checks = False
+        # The first custom op, whose effects cannot be taken back.
+        self.effect = ""
+        self._is_paused = False
+        self._stranger_lines: list[str] = []
+        self._states_before_draws: list[torch.Tensor] = []
+
+    def refuse(self, refusal: Refusal, may_pass: bool = False) -> None:
+        if self.refusal is None:
+            lines = self._stranger_lines
+            line = (
+                lines[refusal.stranger]
+                if 0 <= refusal.stranger < len(lines)
+                else places.current_line()
+            )
+            self.refusal = Complaint(str(refusal), line, may_pass)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
+    def tell(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of the recorder, unless something has been refused."""
+        if self.refusal:
+            return None
+        try:
+            return method(*arguments)
+        except Refusal as refusal:
+            self.refuse(refusal)
+            return None
+        finally:
+            while len(self._stranger_lines) < self.recorder.strangers:
+                self._stranger_lines.append(places.current_line())
+
+    def __torch_dispatch__(
+        self,
+        overload: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(overload, core.OpOverload):
+            self.refuse(Refusal(f"it uses the higher-order op {overload.name()}"))
+        elif unusual := [cls for cls in types if cls not in host.TENSOR_TYPES]:
+            self.refuse(Refusal(f"it uses the tensor subclass {unusual[0].__name__}"))
+        try:
+            if self.refusal or self._is_paused:
+                with eager.with_conjugation():
+                    return overload(*args, **kwargs)
+            self.recorder.set_place(self.locator.here())
+            return self._record(ops.describe(overload), args, kwargs)
+        except Exception:
+            self.refuse(Refusal(f"it catches an error from {overload}"))
+            raise
+
+    def _record(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = op.kind
+        self.depends_on_offsets |= op.takes_offset
+        if kind is Kind.VIEW:
+            return self._view(op, args, kwargs)
+        if kind is Kind.IGNORED:
+            return op.call(*args, **kwargs)
+        if kind is Kind.LITERAL:
+            return self._literal(args[0])
+        if op.decomposition:
+            eager.push_mode(self)
+            try:
+                return op.decomposition(*args, **kwargs)
+            finally:
+                eager.pop_mode()
+        self.is_all_pointwise &= op.signature.is_pointwise
+        arguments = op.arguments(args, kwargs)
+        self.tell(self.blanks.use, arguments)
+        if op.allocates and kind is Kind.FUNCTIONAL:
+            made = self._add(op, arguments, op.call(*args, **kwargs))
+            self.blanks.add(made)
+            return made
+        if kind is Kind.BATCH_NORM:
+            return self._batch_norm(op, arguments)
+        if op.may_draw and op.signature.has_effect(args, kwargs):
+            return self._draw(op, arguments)
+        if op.is_lowered:
+            return self._add(op, arguments, op.call(*args, **kwargs))
+        with eager.with_conjugation():
+            return self._compute(op, arguments)
+
+    def _compute(self, op: Op, arguments: tuple[Any, ...], is_draw: bool = False) -> Any:
+        if op.written:
+            return self._mutation(op, arguments, is_draw)
+        return self._add(op, arguments, op.run(arguments), is_draw)
+
+    def _add(
+        self,
+        op: Op,
+        arguments: tuple[Any, ...],
+        results: Any,
+        is_draw: bool = False,
+        targets: list[torch.Tensor] | tuple[()] = (),
+    ) -> Any:
+        if type(results) is torch.Tensor and results.is_meta:
+            return results
+        sized_by_data = op.has_sizes_from_data and (
+            op.name != "index" or any(x.dtype in _MASKS for x in ops.tensors_in(arguments[1]))
+        )
+        pins = "pin_memory" in op.signature.keywords and any(
+            own.name == "pin_memory" and value
+            for own, value in zip(op.parameters, arguments, strict=True)
+        )
+        function = op.on_copies if op.written else op.overload
+        traits = op.traits(is_draw, sized_by_data, pins)
+        checks = self.tell(self.recorder.add, traits, function, arguments, results, targets)
+        if checks and (sized_by_data or not ops.tensors_in([results, targets])):
+            self.has_checks = True
+            if self.effect:
+                self.refuse(Refusal(f"it depends on a tensor's data after {self.effect} has run"))
+        if op.is_custom:
+            self.effect = self.effect or op.signature.name
+        return results
+
+    def _add_as(
+        self, overload: core.OpOverload, arguments: tuple[Any, ...], results: Any, targets: Any = ()
+    ) -> None:
+        op = ops.describe(overload)
+        self._add(op, op.arguments(arguments, {}), results, targets=targets)
+
+    def _add_made(
+        self, overload: core.OpOverload, arguments: tuple[Any, ...], tensor: torch.Tensor
+    ) -> None:
+        """As the result of a factory."""
+        op = ops.describe(overload)
+        self._add(
+            op, op.arguments(arguments, {"dtype": tensor.dtype, "device": tensor.device}), tensor
+        )
+
+    def _add_empty(self, tensor: torch.Tensor) -> None:
+        self._add_made(_aten.empty_strided.default, (tensor.shape, tensor.stride()), tensor)
+
+    def _view(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source = args[0]
+        if source.is_meta:
+            return op.call(*args, **kwargs)
+        was_empty = op.written and not source.numel()
+        if op.written:
+            self.tell(self.recorder.are_views, args, ())
+        results = op.call(*args, **kwargs)
+        if op.name == "set_":
+            self.tell(self.tensors.declare_on_storage_of, source)
+        if self.tell(self.recorder.are_views, () if op.written else args, results) is not False:
+            return results
+        if not op.written:
+            self._add(op, op.arguments(args, kwargs), results)
+        elif was_empty and op.name.startswith("resize"):
+            self._add_empty(source)
+        else:
+            self.refuse(Refusal(f"it changes a tensor's storage with {op.signature.name}"))
+        return results
+
+    def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta:
+            return tensor
+        if not tensor.numel():
+            self._add_empty(tensor)
+        elif tensor.numel() == 1 and tensor.dtype in host.DTYPES:
+            self._add_made(_aten.full.default, (tensor.shape, tensor.item()), tensor)
+        else:
+            kept = tensor.clone()
+            self.tell(self.recorder.add_outsider, kept, _native.Origin.LITERAL, len(self.literals))
+            self.literals.append(kept)
+            self._add_as(_aten.clone.default, (kept,), tensor)
+        return tensor
+
+    def _batch_norm(self, op: Op, arguments: tuple[Any, ...]) -> Any:
+        results = op.run(arguments)
+        running = ops.tensors_in(arguments[3:5]) if arguments[5] else []
+        if len(running) == 1:
+            self.refuse(Refusal("its batch norm has only one running statistic"))
+        functional = (
+            _aten._native_batch_norm_legit_functional if running else _aten.native_batch_norm
+        )
+        self._add_as(functional.default, arguments, results[:3], running)
+        for reserve in results[3:]:
+            self._add_empty(reserve)
+        return results
+
+    def _draw(self, op: Op, arguments: tuple[Any, ...]) -> Any:
+        generator = draws.generator_of(op, arguments)
+        self.generators.add(generator)
+        before = generator.get_state()
+        earlier = self._states_before_draws if places.is_in_checkpointing() else []
+        repeated = next((state for state in reversed(earlier) if state.equal(before)), None)
+        add = self.recorder.add
+        if repeated is None:
+            self.tell(add, _GET_STATE, torch.Generator.get_state, (generator,), before, ())
+        else:
+            self.tell(add, _SWAP_STATE, draws.swap_state, (generator, repeated), before, ())
+        results = self._compute(op, arguments, is_draw=True)
+        if repeated is not None:
+            self.tell(add, _SWAP_STATE, draws.swap_state, (generator, before), None, ())
+        elif not before.equal(generator.get_state()):
+            self._states_before_draws.append(before)
+        return results
+
+    def _mutation(self, op: Op, arguments: tuple[Any, ...], is_draw: bool) -> Any:
+        targets = op.targets(arguments)
+        if any(target.is_meta for target in targets):
+            return op.run(arguments)
+        self.tell(self.recorder.are_views, arguments, ())
+        twin, operands = op.twin, ops.tensors_in(arguments)
+        if twin and op.written == [0] and self._is_computed_in_its_own_type(op, targets, operands):
+            results = op.run(arguments)
+            self._add(twin, arguments, None, targets=targets)
+            return results
+        values = self._run_twin(op, arguments, targets)
+        empties = [target for target in targets if not target.numel()]
+        results = op.run(arguments)
+        for target in empties:
+            if target.numel():
+                self._add_empty(target)
+        if values is not None:
+            for target, value in zip(targets, values, strict=True):
+                self._add_as(_aten.copy.default, (target, value), None, [target])
+            return results
+        storages = (
+            [core.storage_address(x) for x in operands] if op.is_custom and not self.refusal else []
+        )
+        if storages and any(storages.count(core.storage_address(x)) > 1 for x in targets):
+            self.refuse(Refusal(f"{op.signature.name} writes to memory that it is given twice"))
+        self._add(op, arguments, op.own_results(results), is_draw, targets)
+        return results
+
+    @staticmethod
+    def _is_computed_in_its_own_type(
+        op: Op, targets: list[torch.Tensor], operands: list[torch.Tensor]
+    ) -> bool:
+        dtypes = {tensor.dtype for tensor in (targets if op.name == "copy_" else operands)}
+        return len(dtypes) == 1 and dtypes.pop() in host.DTYPES
+
+    def _run_twin(
+        self, op: Op, arguments: tuple[Any, ...], targets: list[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """Runs and records the functional op, which shows the type that its results have."""
+        twin = op.twin
+        if twin is None:
+            return None
+        own = tuple(
+            value for value, p in zip(arguments, op.parameters, strict=True) if not p.is_out
+        )
+        try:
+            results = twin.run(own)
+        except (RuntimeError, IndexError):  # the op itself will say what is wrong
+            return None
+        values = ops.tensors_in(results)
+        # To a reduction, the type of `out` is also the type to compute in.
+        may_cast = twin.signature.is_pointwise or op.written == [0]
+        if len(values) != len(targets) or not (
+            may_cast or all(a.dtype == b.dtype for a, b in zip(values, targets, strict=True))
+        ):
+            return None
+        self._add(twin, own, results)
+        return values
+
+
+# A backward pass may be recorded while Dynamo is watching for frames.
+eager.hide_from_dynamo(Tape.__torch_dispatch__.__code__)

@@ -1,0 +1,1 @@
+"""Compiles recordings, and runs their programs in place of a call."""
