@@ -49,6 +49,7 @@ class Counts:
     graph_replays: int
     fallbacks: Counter
     hand_overs: Counter
+    not_replayed: Counter
 
     @staticmethod
     def since(before):

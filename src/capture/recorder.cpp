@@ -69,7 +69,7 @@ void Recorder::add_outsider(const Sighting& tensor, Origin origin, int number) {
 Window Recorder::read(const Sighting& tensor) {
   const Record* record = find(tensor);
   if (record == nullptr)
-    record = &remember(tensor, new_storage(tensor, Origin::kUnknown, strangers_++, kNone, true));
+    record = &remember(tensor, new_storage(tensor, Origin::kUnknown, untraced_count_++, kNone, true));
   return {record->version, shifted(tensor.geometry, record->shift)};
 }
 
@@ -199,6 +199,26 @@ void Recorder::finish(Phase phase) {
   phase.steps_end = static_cast<int>(trace_->steps.size());
   phase.versions_end = static_cast<int>(trace_->versions.size());
   trace_->phases.push_back(std::move(phase));
+}
+
+std::set<int> Recorder::inputs_behind(const std::vector<Sighting>& tensors) {
+  std::vector<int> pending;
+  pending.reserve(tensors.size());
+  for (const Sighting& tensor : tensors) pending.push_back(read(tensor).version);
+  std::vector<bool> is_seen(trace_->steps.size());
+  std::set<int> inputs;
+  while (!pending.empty()) {
+    const Version& version = trace_->versions[pending.back()];
+    pending.pop_back();
+    const Storage& storage = trace_->storages[version.storage];
+    if (storage.origin == Origin::kInput) inputs.insert(storage.number);
+    if (storage.origin == Origin::kUnknown) inputs.insert(kNone);
+    if (version.step == kNone || is_seen[version.step]) continue;
+    is_seen[version.step] = true;
+    for (const Window& operand : trace_->steps[version.step].operands)
+      pending.push_back(operand.version);
+  }
+  return inputs;
 }
 
 std::optional<int> Recorder::input_under(const Sighting& tensor) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "capture/trace.h"
@@ -57,7 +58,11 @@ class Recorder {
 
   // The first input on the tensor's storage, if there is one.
   std::optional<int> input_under(const Sighting& tensor);
-  int strangers() const { return strangers_; }
+  // The inputs that the tensors were computed from, by the first on each storage. kNone stands for
+  // any storage of unknown origin.
+  std::set<int> inputs_behind(const std::vector<Sighting>& tensors);
+  // How many storages of unknown origin it has met.
+  int untraced_count() const { return untraced_count_; }
 
  private:
   // One reading of a storage. Few have more than one.
@@ -81,7 +86,7 @@ class Recorder {
   std::map<int, Window> gradients_;
   std::vector<int64_t> written_;
   std::vector<int> needed_steps_;
-  int strangers_ = 0;
+  int untraced_count_ = 0;
   int place_ = kNone;
 };
 

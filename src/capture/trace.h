@@ -18,13 +18,13 @@ inline constexpr int kNone = -1;
 // Thrown for a call that cannot be replayed.
 class Refusal : public std::runtime_error {
  public:
-  explicit Refusal(const std::string& why, int stranger = kNone)
-      : std::runtime_error(why), stranger_(stranger) {}
+  explicit Refusal(const std::string& why, int untraced = kNone)
+      : std::runtime_error(why), untraced_(untraced) {}
   // The number of the storage of unknown origin, if that is the reason.
-  int stranger() const { return stranger_; }
+  int untraced() const { return untraced_; }
 
  private:
-  int stranger_;
+  int untraced_;
 };
 
 enum class Origin : uint8_t {

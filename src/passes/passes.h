@@ -32,6 +32,10 @@ void prepare(ir::Graph& graph);
 // work in that input. Nothing may rewrite the graph afterwards.
 void scatter_into_inputs(ir::Graph& graph);
 
+// What the pass above may do with each input, if the graph writes to it.
+enum class Storing : uint8_t { kWhole, kReplacesElements, kAddsToElements };
+std::vector<Storing> how_inputs_are_stored(const ir::Graph& graph);
+
 // Lays out the constant operands of products in panels of this many rows. `is_constant` is by id.
 void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width);
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <unordered_map>
 
 #include "ir/build.h"
@@ -103,6 +104,19 @@ void scatter_into_inputs(ir::Graph& graph) {
   for (auto& node : graph.take_nodes()) {
     if (!is_dropped[node->id]) graph.put_back(std::move(node));
   }
+}
+
+std::vector<Storing> how_inputs_are_stored(const ir::Graph& graph) {
+  const std::vector<int> uses = count_uses(graph);
+  std::vector<Storing> kinds;
+  for (const auto& node : graph.nodes()) {
+    if (node->prim == Prim::kInput) kinds.push_back(Storing::kWhole);
+    if (node->prim != Prim::kWrite) continue;
+    Storing& kind = kinds.at(node->operands[0]->number);
+    for (const ir::Node* scatter : scatters_behind(*node, uses))
+      kind = std::max(kind, scatter->accumulates ? Storing::kAddsToElements : Storing::kReplacesElements);
+  }
+  return kinds;
 }
 
 void merge_scattered_sums(ir::Graph& graph) {

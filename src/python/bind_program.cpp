@@ -6,6 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <ranges>
+
 #include "base/error.h"
 #include "plan/plan.h"
 #include "python/compiled.h"
@@ -108,6 +110,31 @@ nb::list notes(const Compiled& compiled) {
   return all;
 }
 
+// Whether it can raise an error that depends on data. A GPU kernel's is never recovered from.
+bool may_fail(const Step& step) {
+  if (const auto* launch = std::get_if<Launch>(&step.action))
+    return !launch->checks.empty() && !launch->device.is_cuda();
+  const Call& call = std::get<Call>(step.action);
+  return builtin::serves(call) ? call.name == builtin::kAssert
+                               : !(call.name.empty() || call.borrows || call.mutates);
+}
+
+// For each argument: whether a step may fail from its first use on, and from its last use on.
+std::vector<std::pair<bool, bool>> failures_after_uses(const Compiled& compiled) {
+  const Program& program = compiled.program();
+  std::map<int, std::pair<bool, bool>> by_buffer;
+  bool fails_later = false;
+  for (const Step& step : program.steps | std::views::reverse | std::views::drop(1)) {
+    fails_later |= may_fail(step);
+    for (const int id : step.operands)
+      by_buffer.try_emplace(id, false, fails_later).first->second.first = fails_later;
+  }
+  std::vector<std::pair<bool, bool>> all;
+  all.reserve(program.arguments.size());
+  for (const int id : program.arguments) all.push_back(by_buffer[id]);
+  return all;
+}
+
 // Each segment's steps, whether it can be captured, and why its last capture failed.
 nb::list segments(const Compiled& compiled) {
   nb::list all;
@@ -137,6 +164,7 @@ void bind_program(nb::module_& module) {
       .def("run", run)
       .def("steps", steps)
       .def("notes", notes)
+      .def("failures_after_uses", failures_after_uses)
       .def("segments", segments)
       .def("result_order", result_order)
       .def(

@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -93,6 +94,12 @@ class PythonRecorder {
       PyDict_DelItem(unmet.ptr(), id.ptr());
     }
     return sighting;
+  }
+
+  std::vector<Sighting> see_all(const nb::list& tensors) {
+    std::vector<Sighting> sightings;
+    for (const nb::handle tensor : tensors) sightings.push_back(see(tensor));
+    return sightings;
   }
 
   capture::Recorder core;
@@ -208,7 +215,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Refusal& refusal) {
     const nb::object type = nb::module_::import_("kiln._base.errors").attr("Refusal");
-    PyErr_SetObject(type.ptr(), type(refusal.what(), refusal.stranger()).ptr());
+    PyErr_SetObject(type.ptr(), type(refusal.what(), refusal.untraced()).ptr());
   }
 }
 
@@ -243,7 +250,7 @@ void bind_recorder(nb::module_& module) {
       .def_ro("inputs", &PythonRecorder::inputs)
       .def_ro("constants", &PythonRecorder::constants)
       .def_prop_ro("trace", [](PythonRecorder& self) { return self.core.trace(); })
-      .def_prop_ro("strangers", [](PythonRecorder& self) { return self.core.strangers(); })
+      .def_prop_ro("untraced_count", [](PythonRecorder& self) { return self.core.untraced_count(); })
       .def("set_place", [](PythonRecorder& self, int place) { self.core.set_place(place); })
       .def("are_views", &PythonRecorder::are_views)
       .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
@@ -257,11 +264,17 @@ void bind_recorder(nb::module_& module) {
       .def("finish_backward", [](PythonRecorder& self) { return self.core.finish_backward(); })
       .def("input_under", [](PythonRecorder& self,
                              nb::handle tensor) { return self.core.input_under(self.see(tensor)); })
+      .def("inputs_behind", [](PythonRecorder& self, const nb::list& tensors) {
+        return self.core.inputs_behind(self.see_all(tensors));
+      })
       .def("finish_forward", [](PythonRecorder& self, const nb::list& results) {
-        std::vector<Sighting> sightings;
-        for (const nb::handle result : results) sightings.push_back(self.see(result));
-        self.core.finish_forward(sightings);
+        self.core.finish_forward(self.see_all(results));
       });
+  nb::enum_<passes::Storing>(module, "Storing")
+      .value("WHOLE", passes::Storing::kWhole)
+      .value("REPLACES_ELEMENTS", passes::Storing::kReplacesElements)
+      .value("ADDS_TO_ELEMENTS", passes::Storing::kAddsToElements);
+  module.def("how_inputs_are_stored", passes::how_inputs_are_stored);
   module.def("split_traces", split_traces);
   module.def("freeze", freeze);
 }

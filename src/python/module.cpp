@@ -15,8 +15,9 @@
 #include "python/bind_recorder.h"
 #include "python/compiled.h"
 #include "python/guards/bind.h"
-#include "python/profiler.h"
+#include "python/observer.h"
 #include "python/python_host.h"
+#include "python/scopes.h"
 #include "runtime/executor.h"
 
 namespace kiln::python {
@@ -95,7 +96,8 @@ NB_MODULE(_native, module) {
   bind_importer(module);
   bind_recorder(module);
   bind_guards(module);
-  bind_profiler(module);
+  bind_observer(module);
+  bind_scopes(module);
   bind_package(module);
   bind_program(module);
   nb::class_<Session>(module, "Compiler")

@@ -210,13 +210,15 @@ def test_matmul_precision_is_seen(world):
 
 
 @torch.no_grad()
-def test_attributes_that_it_never_reads_stop_counting(world):
-    world.model.history = []
+def test_attributes_that_no_code_names_do_not_count():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), randn(2, 4)
+    compiled, before = kiln.compile(model, fullgraph=True), kiln.stats()
+    model.history, model.loader = [], iter(range(99))
     for count in range(8):
-        world.model.steps = count
-        world.model.history.append(count)
-        is_compiled = world.check()
-    assert is_compiled
+        model.steps = next(model.loader)
+        model.history.append(count)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert Counts.since(before).eager_runs == 1
 
 
 def test_state_that_only_the_backward_reads():
@@ -232,7 +234,8 @@ def test_state_that_only_the_backward_reads():
         for scale, factor[0] in [(2, 2), (2, 2), (3, 2), (3, 2), (3, 5), (3, 5)]:
             patch.setitem(globals(), "SCALE", scale)
             assert torch.autograd.grad(compiled(x), x)[0].tolist() == [scale * factor[0]] * 3
-    assert Counts.since(before).compiled_runs == 6
+    counts = Counts.since(before)
+    assert (counts.compiled_runs, counts.eager_runs) == (8, 3)
 
 
 def test_arguments_that_share_memory(machine):

@@ -1,6 +1,5 @@
-"""Values read from tensors, and what kiln.compile leaves to torch.compile."""
+"""Values read from tensors, and the calls that kiln.compile does not replay."""
 
-import ctypes
 import functools
 import itertools
 import random
@@ -46,10 +45,8 @@ def test_checks_on_no_input_are_folded(machine):
     def function(x):
         return x + torch.arange(4, device=x.device).sum().item()
 
-    compiled = machine.capture(function)
-    compiled(*machine.place([randn(3)]))
-    [[variant]] = compiled._variants.values()
-    assert [is_kernel for _, is_kernel in variant.plan.forward.program.steps()] == [True]
+    [program] = kiln.explain(machine.capture(function))(*machine.place([randn(3)])).programs
+    assert [step.is_kernel for step in program.steps] == [True]
 
 
 @pytest.mark.parametrize(
@@ -119,10 +116,8 @@ def scaled_by_first(numbers, x):
         return x * number
 
 
-UNREPLAYABLE = {
-    "keeps changing": counting,
-    "which tensor": rebinding,
-    ".data": assigning_data,
+CHANGE_STATE = {"keeps changing calls": counting, "changing last": rebinding, ".data": assigning_data}
+UNREPLAYABLE = CHANGE_STATE | {
     "random": lambda: lambda x: x * random.random(),
     "RandomState": lambda: lambda x: x * np.random.rand(),
     "Generator": with_(lambda: np.random.default_rng(0), lambda own, x: x * own.random()),
@@ -136,17 +131,14 @@ UNREPLAYABLE = {
     "print": lambda: lambda x: (print(end=""), x + 1)[1],
     "Tensor.numpy": lambda: lambda x: x * float(x.numpy().sum()),
     "manual_seed": lambda: lambda x: (torch.default_generator.manual_seed(1), x + torch.rand(2))[1],
-    "cannot trace back": with_(
-        lambda: (lambda cached: (cached(), cached)[1])(functools.cache(lambda: torch.ones(2))),
-        lambda own, x: x + own(),
-    ),
+    "cannot trace back": with_(lambda: torch.ones(4)[2:], lambda own, x: x + own._base[:2]),
     "cannot make again": lambda: lambda x: iter([x + 1]),
 }
 
 
 @pytest.mark.parametrize("reason", UNREPLAYABLE)
 @pytest.mark.filterwarnings("ignore")
-def test_what_cannot_be_replayed_is_handed_over(reason):
+def test_what_cannot_be_replayed_is_named(reason):
     def results(function):
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
@@ -154,7 +146,9 @@ def test_what_cannot_be_replayed_is_handed_over(reason):
 
     build, before = UNREPLAYABLE[reason], kiln.stats()
     torch.testing.assert_close(results(kiln.compile(build())), results(build()))
-    [said] = Counts.since(before).hand_overs
+    counts = Counts.since(before)
+    [said] = counts.hand_overs + counts.not_replayed
+    assert bool(counts.hand_overs) == (reason in CHANGE_STATE)
     assert reason in said and __file__ in said
     with pytest.raises(kiln.KilnError, match=f"{reason}.*test_capture_hand_over.py:"):
         results(kiln.compile(build(), fullgraph=True))
@@ -184,7 +178,8 @@ def test_lazy_set_up_is_recorded_again():
     assert Counts.since(before).eager_runs == 2
 
 
-def test_only_the_calls_of_that_kind_are_handed_over():
+@pytest.mark.filterwarnings("ignore")
+def test_only_the_calls_of_that_kind_run_in_python():
     def function(x, is_noisy):
         return x * random.random() if is_noisy else x + 1
 
@@ -209,13 +204,14 @@ def test_dynamic(dynamic, programs, hand_overs):
     assert (counts.programs, len(counts.hand_overs)) == (programs, hand_overs)
 
 
-def test_a_subclass_is_handed_over():
+@pytest.mark.filterwarnings("ignore")
+def test_a_subclass_runs_in_python():
     class Tagged(torch.Tensor):
         pass
 
     before = kiln.stats()
     assert type(kiln.compile(lambda x: x + 1)(randn(2).as_subclass(Tagged))) is Tagged
-    assert "not a plain tensor" in next(iter(Counts.since(before).hand_overs))
+    assert "not a plain tensor" in next(iter(Counts.since(before).not_replayed))
 
 
 def test_transforms_and_modes_around_it_see_every_op():
@@ -256,18 +252,12 @@ def test_a_call_of_torch_compile_inside_it(dynamic):
         torch.testing.assert_close(call(x), (x.exp() + 1) * (1 if call is inner else 2))
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_tensor_that_native_code_fills_is_not_taken_for_blank():
-    fill = ctypes.CDLL(None).memset
-    fill.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
-
-    def function(x):
-        made = torch.empty(2, dtype=torch.uint8)
-        # Called by native code, data_ptr is out of the profiler's sight too.
-        fill(*map(torch.Tensor.data_ptr, [made]), 7, 2)
-        return x + made
-
+    unit = torch.jit.CompilationUnit("def pair():\n    return torch.tensor([7.0, 8.0])")
+    pair = unit.pair
     with pytest.raises(kiln.KilnError, match="native code fills a tensor"):
-        kiln.compile(function, fullgraph=True)(torch.zeros(2))
+        kiln.compile(lambda x: x + pair(), fullgraph=True)(torch.zeros(2))
 
 
 def test_sizes_that_recur_are_recorded():

@@ -232,7 +232,9 @@ def test_checkpointing_inside_and_around(real_machine, reentrant, inside):
         result.square().sum().backward()
         return x.grad
 
-    assert follow(real_machine, [step] * 4, Block()).compiled_runs >= 4
+    # A call that is not replayed takes one more step to record the module inside it.
+    counts = follow(real_machine, [step] * (6 if reentrant and inside else 4), Block())
+    assert counts.compiled_runs >= 4 and not counts.hand_overs
 
 
 @pytest.mark.parametrize("accumulates", [False, True])

@@ -11,7 +11,7 @@ from kiln import _native
 from kiln._base import places, stats
 from kiln._base.journal import Journal
 from kiln._base.options import parse_options
-from kiln._dispatch.function import RecordedGraph
+from kiln._dispatch.recorded_graph import RecordedGraph
 from kiln._fx import aot
 from kiln._private import core, tracing
 from kiln._programs import host

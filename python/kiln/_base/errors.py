@@ -1,3 +1,9 @@
+"""What goes wrong, and what keeps a call from being replayed."""
+
+import enum
+from typing import NamedTuple
+
+
 class KilnError(RuntimeError):
     """A failure to compile or to run. The message says whose fault it is."""
 
@@ -13,7 +19,26 @@ class CannotBuild(KilnError):
 class Refusal(Exception):
     """Why a call cannot be replayed. It never reaches the user."""
 
-    def __init__(self, reason: str, stranger: int = -1) -> None:
+    def __init__(self, reason: str, untraced: int = -1, line: str = "") -> None:
         super().__init__(reason)
         # The number of the storage of unknown origin, if that is the reason.
-        self.stranger = stranger
+        self.untraced = untraced
+        # In the user's code, if it is not the one that is running.
+        self.line = line
+
+
+class Remedy(enum.Enum):
+    """For the calls that are not replayed."""
+
+    PYTHON = enum.auto()
+    DYNAMO = enum.auto()  # which follows sizes and state that change
+
+
+class Complaint(NamedTuple):
+    reason: str
+    line: str
+    remedy: Remedy = Remedy.PYTHON
+    may_pass: bool = False  # as a lazy set-up does, so another recording is worth a try
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.line})"

@@ -27,11 +27,20 @@ class Journal:
         )
         # The first importer and site that kiln.verify leaves to PyTorch, with all after it.
         self.first_unlowered = (_EVERY_SITE, 0)
+        self._noted: set[tuple[str, str, str]] = set()
         self._importers = itertools.count()
 
     def note(self, what: str, reason: str, line: str) -> None:
         self.events.append(Event(what, reason, line))
         log.info("%s, since %s (%s)", what, reason, line)
+
+    def note_once(self, what: str, reason: str, line: str) -> bool:
+        """Says whether it is new."""
+        is_new = (what, reason, line) not in self._noted
+        if is_new:
+            self._noted.add((what, reason, line))
+            self.note(what, reason, line)
+        return is_new
 
     def next_importer(self) -> tuple[int, int]:
         """Its number, and how many of its sites may be lowered."""

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,10 @@ KILN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CHECKPOINTING = os.path.join(_TORCH, "utils", "checkpoint.py")
+_OPTIMIZERS = os.path.join(_TORCH, "optim", "")
+
+# The keys that lead to some state, each with whether it names an attribute or a variable.
+Path = list[tuple[Any, bool]]
 
 
 class Place(NamedTuple):
@@ -43,8 +47,28 @@ def is_the_users(file: str) -> bool:
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
 
 
-def is_pytorchs(code: CodeType) -> bool:
-    return code.co_filename.startswith(_TORCH)
+def is_an_optimizers(file: str) -> bool:
+    return file.startswith(_OPTIMIZERS) and not file.endswith(("lr_scheduler.py", "swa_utils.py"))
+
+
+def is_in_numpy(file: str) -> bool:
+    return f"{os.sep}numpy{os.sep}" in file
+
+
+def is_checkpointing(file: str) -> bool:
+    return file == _CHECKPOINTING
+
+
+def is_of_a_library(value: Any) -> bool:
+    """Whether it is a module, a class or a function that has been installed."""
+    if issubclass(type(value), type | FunctionType):
+        value = sys.modules.get(value.__module__)
+    if not issubclass(type(value), ModuleType):
+        return False
+    file = vars(value).get("__file__")
+    if file is None:
+        return value.__name__ in sys.builtin_module_names or value.__name__.startswith("torch.")
+    return "site-packages" in file or not is_the_users(file)
 
 
 def current_line() -> str:
@@ -63,7 +87,7 @@ def line_of_code(code: CodeType | None) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
-def line_that_reads(path: list[tuple[Any, bool]], codes: Iterable[CodeType]) -> str:
+def line_that_reads(path: Path, codes: Iterable[CodeType]) -> str:
     """The first that names the end of a path that the guards give, or else the present line."""
     for name in (key for key, _ in reversed(path) if isinstance(key, str)):
         for code in codes:
@@ -85,18 +109,14 @@ def of_node(node: torch.fx.Node) -> Place:
 
 
 def is_in_checkpointing() -> bool:
-    return any(frame.f_code.co_filename == _CHECKPOINTING for frame in frames())
+    return any(is_checkpointing(frame.f_code.co_filename) for frame in frames())
 
 
-def is_in_logging() -> bool:
-    return any(frame.f_globals.get("__name__") == "logging" for frame in frames())
-
-
-def spell(path: list[tuple[Any, bool]]) -> str:
+def spell(path: Path) -> str:
     """A path that the guards give, as an expression that the user would know."""
     text = ""
     for key, is_attribute in path:
-        if key in ("_modules", "_parameters", "_buffers", "__closure__", "__globals__"):
+        if key in ("_modules", "_parameters", "_buffers"):
             continue
         text += f".{key}" if is_attribute or isinstance(key, str) else f"[{key!r}]"
-    return text.lstrip(".") or "its closure"
+    return text.lstrip(".") or "some state that it reads"

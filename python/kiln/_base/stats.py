@@ -14,6 +14,7 @@ _lock = threading.Lock()
 _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
 _hand_overs: Counter[str] = Counter()
+_not_replayed: Counter[str] = Counter()
 _seconds: defaultdict[str, float] = defaultdict(float)
 
 _COUNTS = (
@@ -36,6 +37,7 @@ def stats() -> dict[str, Any]:
     kernel_steps: program steps that launch one of Kiln's kernels.
     fallbacks: for each op, the program steps that hand it to PyTorch.
     hand_overs: for each reason, the kinds of call that kiln.compile has left to torch.compile.
+    not_replayed: for each reason, the kinds of call that run in Python, around compiled modules.
     graph_segments, graph_captures, graph_replays: runs of steps that have become CUDA graphs, the
         graphs captured for them, and their launches.
     compile_seconds: by stage; "toolchain" is the C compiler and NVRTC.
@@ -47,6 +49,7 @@ def stats() -> dict[str, Any]:
         return counts | {
             "fallbacks": dict(_fallbacks),
             "hand_overs": dict(_hand_overs),
+            "not_replayed": dict(_not_replayed),
             "compile_seconds": dict(_seconds),
         }
 
@@ -64,6 +67,11 @@ def count_fallbacks(ops: Iterable[str]) -> None:
 def count_hand_over(reason: str) -> None:
     with _lock:
         _hand_overs[reason] += 1
+
+
+def count_not_replayed(reason: str) -> None:
+    with _lock:
+        _not_replayed[reason] += 1
 
 
 def add_seconds(stages: Iterable[tuple[str, float]]) -> None:

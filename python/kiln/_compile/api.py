@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
@@ -12,9 +12,16 @@ from kiln import _native
 from kiln._base import stats
 from kiln._base.journal import Journal
 from kiln._base.options import parse_options
+from kiln._compile import late_binding
+from kiln._compile.methods import Method
 from kiln._compile.module import compile_module, link_of
 from kiln._dispatch.function import CompiledFunction
+from kiln._dispatch.parts import Parts
+from kiln._dispatch.remedies import Lenient, Strict
+from kiln._guards import rules
 from kiln._programs.compiler import ProgramCompiler
+from kiln._recording.recording import Subject
+from kiln._replay.plan import Planner
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 # Dynamo's own limit of eight is too few for generation: prefill and decoding, each with a batch of
@@ -39,9 +46,7 @@ class Recipe:
         self.options = parse_options(mode, options)
         self.native = native
 
-    def through_dynamo(
-        self, function: Callable[..., Any], journal: Journal, _args: Sequence[Any] = ()
-    ) -> Callable[..., Any]:
+    def through_dynamo(self, function: Callable[..., Any], journal: Journal) -> Callable[..., Any]:
         from kiln._backend import Backend
         from kiln._private import tracing
 
@@ -56,57 +61,101 @@ class Recipe:
 
     def apply(self, function: Callable[..., Any]) -> Any:
         if isinstance(function, torch.nn.Module):
-            return compile_module(function, self.apply)
+            return compile_module(function, self.apply, _parts_of)
         if not callable(function):
             raise TypeError(
                 f"kiln.compile takes a function or a module, not {type(function).__name__}"
             )
-        parts = Parts(function, self, Journal())
+        planner = Planner(ProgramCompiler(self.options, self.native or stats.compiler))
+        parts = Parts(planner.journal, functools.partial(self._compile_part, planner))
+        making = Making(function, self, planner.journal, parts)
         if not self.dynamic:
-            return _Function(parts)
-        compiled = self.through_dynamo(function, parts.journal)
+            return _Function(making, planner)
+        compiled = self.through_dynamo(function, planner.journal)
         # The id tells it from a decorator that has copied its attributes.
-        vars(compiled)["_kiln_parts"] = id(compiled), parts
+        vars(compiled)["_kiln_making"] = id(compiled), making
         return compiled
 
+    def _compile_part(self, planner: Planner, module: torch.nn.Module, parts: Parts) -> Any:
+        if link_of(module):
+            return None
+        function = late_binding.call_of(module)
+        if self.dynamic:
+            return self._lenient().through_dynamo(function, planner.journal)
+        subject = Subject(function, rules.new_types(), False)
+        return CompiledFunction(
+            subject, planner, self.remedies(function, parts, True), self.is_static
+        )
 
-class Parts(NamedTuple):
+    @property
+    def is_static(self) -> bool:
+        return self.fullgraph or self.dynamic is False
+
+    def _lenient(self) -> "Recipe":
+        """`fullgraph` is about the compiled function, and not the modules that a method calls."""
+        return Recipe(False, self.dynamic, "default", vars(self.options), self.native)
+
+    def remedies(self, function: Callable[..., Any], parts: Parts, is_part: bool) -> Lenient:
+        traced = functools.partial(self._lenient().through_dynamo, function, parts.journal)
+        return Lenient(function, parts, traced, is_part)
+
+
+class Making(NamedTuple):
     """Of a function or module that kiln.compile has made."""
 
     original: Callable[..., Any]
     recipe: Recipe
     journal: Journal
+    parts: Parts
 
 
-def parts_of(compiled: Any) -> Parts | None:
+def _parts_of(compiled: Any) -> Parts | None:
+    making = making_of(compiled)
+    return making and making.parts
+
+
+def making_of(compiled: Any) -> Making | None:
     if link := link_of(compiled):
-        inner = parts_of(link.compiled)
+        inner = making_of(link.compiled)
         return inner and inner._replace(original=link.original)
     if isinstance(compiled, types.MethodType):
-        owner, method = parts_of(compiled.__self__), compiled.__func__
+        owner, method = making_of(compiled.__self__), compiled.__func__
         if owner:
-            return owner._replace(original=types.MethodType(method, owner.original))
-        inner = parts_of(method)
+            plain = method.__wrapped__ if isinstance(method, Method) else method
+            return owner._replace(original=types.MethodType(plain, owner.original))
+        inner = making_of(method)
         return inner and inner._replace(
             original=types.MethodType(inner.original, compiled.__self__)
         )
-    number, parts = getattr(compiled, "__dict__", {}).get("_kiln_parts", (0, None))
-    return parts if number == id(compiled) else None
+    if isinstance(compiled, _Function):
+        return compiled._making
+    number, making = getattr(compiled, "__dict__", {}).get("_kiln_making", (0, None))
+    return making if number == id(compiled) else None
 
 
 class _Function(CompiledFunction):
-    def __init__(self, parts: Parts) -> None:
-        function, recipe, journal = parts
-        functools.update_wrapper(self, function, updated=())
-        super().__init__(
-            function,
-            ProgramCompiler(recipe.options, recipe.native or stats.compiler, journal),
-            None
-            if recipe.fullgraph
-            else functools.partial(recipe.through_dynamo, function, journal),
-            is_static=recipe.fullgraph or recipe.dynamic is False,
-        )
-        self._recipe, self._kiln_parts = recipe, (id(self), parts)
+    __slots__ = ("__dict__", "__weakref__", "_making")
+
+    def __init__(self, making: Making, planner: Planner) -> None:
+        function, recipe, journal, parts = self._making = making
+        remedies = Strict(journal) if recipe.fullgraph else recipe.remedies(function, parts, False)
+        subject = Subject(function, rules.new_types(), False)
+        super().__init__(subject, planner, remedies, recipe.is_static)
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(function, name):
+                setattr(self, name, getattr(function, name))
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Of a compiled bound method. A schedule takes an optimizer's `step` apart so."""
+        method: Any = self.__wrapped__
+        unbound = method.__func__
+
+        @functools.wraps(unbound)
+        def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (self if owner is method.__self__ else unbound.__get__(owner))(*args, **kwargs)
+
+        return call
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         is_method = instance is not None and isinstance(self.__wrapped__, types.FunctionType)
@@ -118,7 +167,7 @@ class _Function(CompiledFunction):
         found: Any = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (self._recipe.apply, (self.__wrapped__,))
+        return name if found is self else (self._making.recipe.apply, (self.__wrapped__,))
 
 
 def recipe_of(
@@ -150,9 +199,10 @@ def compile(
 
     The first call runs eagerly and is recorded, and so is the first backward pass. Later calls
     replay that for as long as their arguments and all that the function could read are alike. What
-    cannot be replayed goes to `torch.compile(backend="kiln")`.
+    cannot be replayed runs in Python, and the modules that it calls are compiled. Sizes and state
+    that keep changing go to `torch.compile(backend="kiln")`.
 
-    fullgraph: raise a KilnError instead of handing a call over.
+    fullgraph: raise a KilnError where a call cannot be replayed.
     dynamic: None hands over once sizes keep changing, True at once, and False keeps recording.
     mode, options: as for the back end. An option may also be given as a keyword.
     disable: return the function as it is.

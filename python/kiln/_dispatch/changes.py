@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kiln._base import places
+from kiln._base.errors import Complaint, Remedy
 from kiln._dispatch.variant import Variant
-from kiln._recording.tape import Complaint
 
 _DEEPEST, _MOST_ITEMS = 3, 64
 
@@ -50,15 +50,25 @@ def between_arguments(old: dict[str, str], new: dict[str, str]) -> Complaint:
     return Complaint(reason, places.current_line())
 
 
-def since(variants: Sequence[Variant]) -> tuple[str, str]:
+def since(variants: Sequence[Variant], verb: str) -> Complaint:
+    what, line = _difference(variants)
+    # Dynamo takes a native function's answer, and an identity, for a constant.
+    is_state = not what.startswith(("what ", "a tensor's"))
+    return Complaint(f"{what} {verb}", line, Remedy.DYNAMO if is_state else Remedy.PYTHON)
+
+
+def _difference(variants: Sequence[Variant]) -> tuple[str, str]:
     """What differs for a call with the same arguments as these, and the line that reads it."""
-    alike = [variant for variant in variants if variant.guards.settings_hold()]
+    alike = [variant for variant in variants if variant.guards.changed_answer() is None]
     if not alike:
+        name = getattr(variants[0].guards.changed_answer(), "__name__", "") if variants else ""
+        if name.startswith(("get", "_get", "is_")):
+            return f"what {name} returns", places.current_line()
         return "a setting of PyTorch, such as grad mode or autocast,", places.current_line()
     for variant in alike:
-        if variant.guards.difference is None and (line := variant.line_of_miss()):
+        if variant.guards.snapshot.difference is None and (line := variant.line_of_miss()):
             return "a value that it reads from a tensor", line
     for variant in alike:
-        if (path := variant.guards.difference) is not None:
-            return places.spell(path), places.line_that_reads(path, variant.state.codes)
-    return "a tensor's .grad, offset or aliasing", places.current_line()
+        if (path := variant.guards.snapshot.difference) is not None:
+            return places.spell(path), places.line_that_reads(path, variant.users_code)
+    return "a tensor's .grad, history, offset or aliasing", places.current_line()

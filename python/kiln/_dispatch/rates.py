@@ -4,15 +4,19 @@ Such an optimizer gives the same result for a number as for a float64 tensor tha
 the length of a call its rates are tensors, which are inputs of the program like any other.
 """
 
-import contextlib
+import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from kiln import _native
+from kiln._private import eager
+from kiln._recording.recording import Recording
+
 # Code that has these names could tell the difference.
-NAMES = frozenset(("lr", "param_groups"))
+_NAMES = frozenset(("lr", "param_groups"))
 
 
 class Rates:
@@ -30,10 +34,13 @@ class Rates:
             if group.get("fused") and isinstance(group.get("lr"), float)
         ]
 
-    def learn(self, objects: Iterable[Any], are_read: bool) -> bool:
-        """From what a recording could reach. Says whether the next call will differ for it."""
-        self.optimizers.update(x for x in objects if issubclass(type(x), torch.optim.Optimizer))
-        self._are_read |= are_read
+    def learn_from(self, recording: Recording) -> bool:
+        """Says whether the next call will differ for what this one could reach."""
+        state, reader = recording.state, recording.watcher.reader
+        if reader and "param_groups" in state.reads.names:
+            objects = state.survey.objects
+            self.optimizers.update(x for x in objects if issubclass(type(x), torch.optim.Optimizer))
+            self._are_read |= not _NAMES.isdisjoint(reader.names_outside_optimizers)
         was_in_use, has_numbers = self.is_in_use, bool(self.numbers())
         self.is_in_use = not self._are_read and (was_in_use or has_numbers)
         return has_numbers if self.is_in_use else was_in_use
@@ -47,15 +54,26 @@ class Rates:
         return ""
 
 
-@contextlib.contextmanager
-def as_tensors(groups: list[dict[str, Any]]) -> Iterator[None]:
+def call_with_tensors(
+    groups: list[dict[str, Any]], function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
     numbers = [group["lr"] for group in groups]
-    tensors = [torch.tensor(number, dtype=torch.float64, device="cpu") for number in numbers]
-    for group, tensor in zip(groups, tensors, strict=True):
-        group["lr"] = tensor
-    try:
-        yield
-    finally:
-        for group, number, tensor in zip(groups, numbers, tensors, strict=True):
-            if group.get("lr") is tensor:
-                group["lr"] = number
+    with torch.inference_mode(False):
+        tensors = [torch.tensor(number, dtype=torch.float64, device="cpu") for number in numbers]
+
+    def call() -> Any:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            # The call that shows that some code sets the rate has found a tensor there.
+            for k, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
+                if group["lr"] is not tensor or eager.version_of(tensor):
+                    rate = group["lr"]
+                    olds[k]["lr"] = float(rate) if isinstance(rate, torch.Tensor) else rate
+
+    olds = [{"lr": number} for number in numbers]
+    changes = [
+        (functools.partial(group.update, lr=tensor), functools.partial(group.update, old))
+        for group, tensor, old in zip(groups, tensors, olds, strict=True)
+    ]
+    return _native.call_within(changes, call, (), {})

@@ -110,10 +110,10 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         return outputs
 
     given, types = tuple(tensors.values()), rules.new_types()
-    recording = Recording(Subject(run, types, True), _native.Arguments(types, given, {}), None)
+    recording = Recording(Subject(run, types, True), _native.Arguments(types, given, {}), given, {})
     generators = draws.Snapshot(map(draws.default_generator, {x.device for x in given}))
     try:
-        outputs = recording.run(given, {})
+        outputs = recording.run()
     finally:
         generators.restore()
     tape, importer = recording.tape, compiler.importer()

@@ -1,152 +1,141 @@
-"""Which native callables a recorded call may use: those whose work shows in the trace, or in the
-state that the guards see."""
+"""What each native function does to a call that uses it. One that Kiln does not know forbids a
+replay."""
 
-import operator
+import enum
+import functools
 import types
 from typing import Any
 
-import torch
-
 from kiln._guards import rules
+from kiln._private import natives as pytorch
+from kiln._private.natives import words
 
-_HARMLESS_MODULES = frozenset(
-    [
-        "_abc",
-        "_bisect",
-        "_collections",
-        "_collections_abc",
-        "_contextvars",
-        "_decimal",
-        "_functools",
-        "_hashlib",
-        "_heapq",
-        "_json",
-        "_operator",
-        "_sre",
-        "_string",
-        "_struct",
-        "_typing",
-        "_warnings",
-        "_weakref",
-        "array",
-        "builtins",
-        "cmath",
-        "collections",
-        "decimal",
-        "functools",
-        "itertools",
-        "math",
-        "numpy",
-        "re",
-        "torch",
-        "types",
-        "typing",
-        "unicodedata",
-        "weakref",
-    ]
+
+class Effect(enum.Enum):
+    # Its work shows in the trace, or in the state that the guards see.
+    NONE = enum.auto()
+    # It reads something native and takes no arguments, so a replay can ask it again.
+    ANSWERS = enum.auto()
+    # It reaches attributes or identities that no code names.
+    REFLECTS = enum.auto()
+    TOUCHES_SETTINGS = enum.auto()
+    READS_VALUES = enum.auto()
+    WARNS = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+# All that their functions and classes do is compute, from their arguments.
+_PURE_PACKAGES = words(
+    """
+    _abc _bisect _collections _contextvars _decimal _functools _hashlib _heapq _json _operator _sre
+    _string _struct _typing _weakref array cmath collections decimal functools itertools math numpy
+    operator re types typing unicodedata weakref
+    """
 )
-_HARMLESS = frozenset(
-    [
-        "_thread.acquire",
-        "_thread.release",
-        "_thread.__enter__",
-        "_thread.__exit__",
-        "_thread.get_ident",
-        "_thread.allocate_lock",
-        "_thread._is_owned",
-        "sys._getframe",
-        "sys._getframemodulename",
-        "sys.exc_info",
-        "sys.intern",
-        "sys.setprofile",
-        "sys.getprofile",
-        "sys.gettrace",
-        "sys.getrecursionlimit",
-        "posix.getpid",
-        "posix.fspath",
-    ]
+_NOT_PURE_AFTER_ALL = words(
+    """
+    _abc_register cache_clear cache_info dump fromfile getcontext getweakrefs localcontext run
+    setcontext tofile
+    """
 )
-_EXCEPTIONS = {
-    "builtins": frozenset(["breakpoint", "eval", "exec", "globals", "input", "open", "print"]),
-    "numpy": frozenset(["fromfile", "tofile", "dump"]),
-    "torch": frozenset(
-        [
-            "_cuda_memoryStats",
-            "_cuda_setStream",
-            "_pop_torch_dispatch_stack",
-            "_push_on_torch_dispatch_stack",
-            "_register_hook_dict",
-            "_to_dlpack",
-            "_to_dlpack_versioned",
-            "apply_",
-            "const_data_ptr",
-            "data_ptr",
-            "elapsed_time",
-            "get_offset",
-            "graphsafe_set_state",
-            "initial_seed",
-            "manual_seed",
-            "map2_",
-            "map_",
-            "numpy",
-            "query",
-            "record",
-            "register_hook",
-            "register_prehook",
-            "replay",
-            "retain_grad",
-            "seed",
-            "set_offset",
-            "set_state",
-            "untyped_storage",
-        ]
-    ),
-}
-_CLOSED_PACKAGES = ("numpy.random", "torch._C._distributed")
+_PURE = words(
+    """
+    __build_class__ abs all any ascii bin callable chr divmod format isinstance issubclass iter len
+    locals max min next oct hex ord pow repr round sorted sum _thread.allocate_lock posix.fspath
+    sys.exc_info sys.exception sys.intern sys._getframemodulename _warnings._filters_mutated
+    """
+)
+_ANSWERS = words(
+    """
+    _thread.get_ident _thread.get_native_id posix.cpu_count posix.getcwd posix.getpid posix.getppid
+    sys.getprofile sys.getrecursionlimit sys.gettrace sys.is_finalizing
+    """
+)
+_REFLECT = words(
+    """
+    delattr dir getattr hasattr hash id setattr vars sys._getframe _abc._abc_instancecheck
+    _abc._abc_subclasscheck str.format str.format_map
+    """
+)
+_METHODS_THAT_REFLECT = frozenset(("__dir__", "__getstate__", "__reduce__", "__reduce_ex__"))
+_NOT_SHOWN_BY_A_CLASS = frozenset(("__subclasses__",))
 
 
-def _home(function: Any) -> str:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, types.ModuleType):
-        return owner.__name__
-    if function.__module__ or owner is None:
-        return function.__module__ or "builtins"
-    return rules.native_base(owner if isinstance(owner, type) else type(owner)).__module__
+def _class_of(function: Any) -> type | None:
+    """The native class that defines it, if it is a method."""
+    if owner := getattr(function, "__objclass__", None):
+        return owner  # type: ignore[no-any-return]
+    bound = getattr(function, "__self__", None)
+    if bound is None or isinstance(bound, types.ModuleType) or function.__module__:
+        return None
+    orders = [type(bound).__mro__]
+    if isinstance(bound, type):
+        orders.insert(0, bound.__mro__)
+    for order in orders:
+        for cls in order:
+            if not rules.is_written_in_python(cls) and function.__name__ in vars(cls):
+                return cls
+    return type(bound)
+
+
+def _home(function: Any, cls: type | None) -> str:
+    if cls is not None:
+        return cls.__module__
+    bound = function.__self__
+    return bound.__name__ if isinstance(bound, types.ModuleType) else function.__module__ or ""
+
+
+def is_method(function: Any) -> bool:
+    return _class_of(function) is not None
 
 
 def name_of(function: Any) -> str:
-    is_method = isinstance(getattr(function, "__self__", None), torch.Tensor)
-    home = "Tensor" if is_method else _home(function)
-    return f"{home}.{function.__name__}".removeprefix("builtins.")
+    cls = _class_of(function)
+    home = _home(function, cls)
+    if cls is not None and (home == "builtins" or cls is pytorch.TensorBase):
+        home = cls.__name__.removesuffix("Base")
+    return f"{home}.{function.__name__}".removeprefix("builtins.").removeprefix(".")
 
 
-def is_harmless(function: Any) -> bool:
-    home, name = _home(function), function.__name__
-    package = home.partition(".")[0]
-    if home.startswith(_CLOSED_PACKAGES):
-        return name in ("rank", "size")
-    if package in _HARMLESS_MODULES:
-        return name not in _EXCEPTIONS.get(package, ())
-    return f"{home}.{name}" in _HARMLESS
+def _is_pure_package(home: str) -> bool:
+    return home.partition(".")[0] in _PURE_PACKAGES and not home.startswith("numpy.random")
 
 
-def has_hidden_state(cls: type) -> bool:
-    """Whether its objects can move on with no call that a profiler would see."""
+def is_known_class(cls: type) -> bool:
+    """Whether making one of its objects, and all that happens to that unseen, has no effect."""
     base = rules.native_base(cls)
-    return hasattr(base, "__next__") or base.__module__.startswith(("numpy.random", "_random"))
+    home = str(base.__module__)
+    if home.partition(".")[0] == "torch":
+        return not pytorch.hides_ops(base)
+    # An extension's classes are in builtins too, unless they say otherwise.
+    is_builtin = home == "builtins" and not base.__flags__ & (1 << 9)
+    return is_builtin or _is_pure_package(home) or rules.rule_for(base) is not rules.OPAQUE
 
 
-def hidden_state(value: Any) -> Any:
-    """What shows of that. None for an iterator that shows nothing."""
-    if hasattr(value, "bit_generator"):
-        return repr(value.bit_generator.state)
-    if hasattr(value, "get_state"):
-        return [bytes(p) if hasattr(p, "dtype") else p for p in value.get_state(legacy=True)]
-    if hasattr(value, "getstate"):
-        return value.getstate() if type(value).__name__ != "SystemRandom" else ()
-    if hasattr(value, "__length_hint__"):
-        return operator.length_hint(value)
-    if type(value).__module__ == "itertools" and type(value).__name__ == "count":
-        return repr(value)
-    # Reading and writing a file are calls that do show.
-    return () if hasattr(value, "fileno") or not hasattr(value, "__next__") else None
+@functools.cache
+def _effect_in_pytorch(home: str, cls: type | None, name: str) -> Effect:
+    if name in pytorch.VALUE_READERS or name in pytorch.IGNORE_OUT or name == "tolist":
+        return Effect.READS_VALUES
+    if pytorch.only_calls_ops(home, cls, name) or pytorch.follows_from_guards(name):
+        return Effect.NONE
+    if pytorch.touches_settings(name):
+        return Effect.TOUCHES_SETTINGS
+    return Effect.ANSWERS if cls is None and pytorch.is_getter(name) else Effect.UNKNOWN
+
+
+def effect_of(function: Any) -> Effect:
+    cls, name, full_name = _class_of(function), function.__name__, name_of(function)
+    home = _home(function, cls)
+    if home.partition(".")[0] == "torch":
+        return _effect_in_pytorch(home, cls, name)
+    if full_name in _REFLECT or (cls is not None and name in _METHODS_THAT_REFLECT):
+        return Effect.REFLECTS
+    if full_name in _ANSWERS:
+        return Effect.ANSWERS
+    if full_name in ("_warnings.warn", "_warnings.warn_explicit"):
+        return Effect.WARNS
+    if cls is not None and home == "builtins":
+        is_pure = is_known_class(cls) and name not in _NOT_SHOWN_BY_A_CLASS
+    else:
+        is_pure = full_name in _PURE or (_is_pure_package(home) and name not in _NOT_PURE_AFTER_ALL)
+    return Effect.NONE if is_pure else Effect.UNKNOWN

@@ -6,12 +6,13 @@ import dataclasses
 import enum
 import functools
 import inspect
-import logging
 import operator
+import re
 import struct
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,31 +20,43 @@ from typing import Any, NamedTuple
 import torch
 
 from kiln import _native
-from kiln._private import core, eager
-from kiln._programs import host
+from kiln._guards import caches
+from kiln._private import core, eager, natives
 
-DLPACK_API = host.DLPACK_API
-PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, NAMESPACE, MODULE = range(9)
+DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
+PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, MODULE = range(9)
 _IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
-
-
+_NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _WORD = struct.calcsize("P")
+# While any call is recorded, Tensor has other conversions to numbers: see _recording/scalars.py.
+CONVERSIONS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 
 
 class Rule(NamedTuple):
     form: int = PLAIN
+    # Only the very same object is alike.
     by_identity: bool = False
+    # Nothing depends on which of two equal ones it is.
     is_value: bool = False
     has_attributes: bool = False
+    # Whether a call can use it and still be replayed must be judged: see outsiders.py.
+    is_reported: bool = False
+    # Attributes that belong to Kiln or to Dynamo.
     skipped: frozenset[str] | None = None
+    # Gives whatever else an object holds.
     contents: Callable[[Any], tuple[Any, ...]] | None = None
+    # They are only the order of a dict's keys, which takes two.
+    contents_are_order: bool = False
+    # If either is given, the contents change only with that dict, or those words of the object.
+    changes_with: Callable[[Any], dict[Any, Any]] | None = None
     fields: tuple[int, ...] = ()
 
 
 class Wrapper:
-    """Guards look through one of these, at its `__wrapped__`."""
+    """Guards look through one of these, at its `__wrapped__`, and never into its slots."""
 
-    __wrapped__: Callable[..., Any]
+    __slots__ = ()
+    __wrapped__: Any
 
 
 def _value(contents: Callable[[Any], tuple[Any, ...]]) -> Rule:
@@ -51,7 +64,8 @@ def _value(contents: Callable[[Any], tuple[Any, ...]]) -> Rule:
 
 
 def _builtin(function: Any) -> tuple[Any, ...]:
-    owner = None if isinstance(function.__self__, types.ModuleType) else function.__self__
+    """One that has a module is no method, whatever it is bound to."""
+    owner = None if function.__module__ else function.__self__
     return owner, function.__module__, function.__qualname__
 
 
@@ -60,7 +74,11 @@ def _array(array: Any) -> tuple[Any, ...]:
     return array.shape, array.strides, array.dtype.str, elements
 
 
-_OPAQUE = Rule(by_identity=True)
+# Kiln does not know what it holds.
+OPAQUE = Rule(by_identity=True, is_reported=True)
+# It holds nothing that a call could read or change, other than by calling one of its methods.
+_INERT = Rule(by_identity=True)
+_UNSET = object()
 _BY_REPR = _value(lambda value: (repr(value),))
 _BYTES = Rule(contents=lambda buffer: (bytes(buffer),))
 _ITEMS = Rule(contents=tuple)
@@ -68,11 +86,15 @@ _ITEMS = Rule(contents=tuple)
 # By the native class that an object's memory is laid out by.
 _RULES: dict[type, Rule] = {
     object: Rule(),
-    types.SimpleNamespace: Rule(),
+    # Its native comparison and repr read every attribute.
+    types.SimpleNamespace: Rule(contents=lambda own: (vars(own),), changes_with=vars),
+    BaseException: Rule(contents=lambda error: error.args),
     list: Rule(LIST),
     dict: Rule(DICT),
     collections.defaultdict: Rule(DICT),
-    collections.OrderedDict: Rule(DICT, contents=tuple),
+    collections.OrderedDict: Rule(
+        DICT, contents=lambda own: tuple(collections.OrderedDict.keys(own)), contents_are_order=True
+    ),
     collections.deque: _ITEMS,
     set: _ITEMS,
     frozenset: _value(tuple),
@@ -85,15 +107,24 @@ _RULES: dict[type, Rule] = {
     types.FunctionType: Rule(FUNCTION),
     types.CellType: Rule(CELL),
     types.MethodType: _value(operator.attrgetter("__func__", "__self__")),
-    types.BuiltinFunctionType: _value(_builtin),
+    types.BuiltinFunctionType: _value(_builtin)._replace(is_reported=True),
+    types.MethodWrapperType: _value(operator.attrgetter("__self__", "__name__"))._replace(
+        is_reported=True
+    ),
     functools.partial: Rule(contents=operator.attrgetter("func", "args", "keywords")),
-    property: _value(operator.attrgetter("fget", "fset")),
+    property: _value(operator.attrgetter("fget", "fset", "fdel")),
     staticmethod: _value(lambda method: (method.__func__,)),
     classmethod: _value(lambda method: (method.__func__,)),
-    weakref.ref: Rule(contents=lambda reference: (reference(),)),
-    contextvars.ContextVar: Rule(by_identity=True, contents=lambda v: (v.get(None),)),
+    weakref.ref: Rule(contents=lambda reference: (reference(), reference.__callback__)),
+    contextvars.ContextVar: Rule(by_identity=True, contents=lambda v: (v.get(_UNSET),)),
     threading.local: Rule(by_identity=True, contents=lambda own: tuple(vars(own).items())),
     slice: _value(operator.attrgetter("start", "stop", "step")),
+    operator.itemgetter: _value(lambda getter: getter.__reduce__()[1]),
+    torch.finfo: _BY_REPR,
+    torch.iinfo: _BY_REPR,
+    re.Pattern: _value(operator.attrgetter("pattern", "flags")),
+    struct.Struct: _value(lambda layout: (layout.format,)),
+    bytes: _value(lambda text: (bytes.__bytes__(text),)),
     range: _BY_REPR,
     complex: _BY_REPR,
     torch.device: _BY_REPR,
@@ -107,40 +138,54 @@ _RULES_BY_NAME = {
     "numpy.ndarray": Rule(contents=_array),
     "numpy.generic": _value(lambda scalar: (scalar.tobytes(),)),
     "array.array": _BYTES,
-    "decimal.Decimal": _BY_REPR,
-}
-
-_SKIPPED = {
-    torch.nn.Module: frozenset(
+    **dict.fromkeys(("decimal.Decimal", "datetime.date", "datetime.timedelta"), _BY_REPR),
+    **dict.fromkeys(
         (
-            "_state_dict_hooks",
-            "_state_dict_pre_hooks",
-            "_load_state_dict_pre_hooks",
-            "_load_state_dict_post_hooks",
-            "_non_persistent_buffers_set",
-            # These change only together with the hooks that they describe.
-            "_forward_hooks_with_kwargs",
-            "_forward_hooks_always_called",
-            "_forward_pre_hooks_with_kwargs",
-        )
+            "_abc._abc_data",
+            "_collections._tuplegetter",
+            "collections._tuplegetter",
+            "_thread.RLock",
+            "_thread.lock",
+            "builtins.PyCapsule",
+            "builtins.instancemethod",
+            "numpy._ArrayFunctionDispatcher",
+            "numpy.dtype",
+            "numpy.ufunc",
+        ),
+        _INERT,
     ),
-    logging.Logger: frozenset(("_cache", "handlers", "manager")),
-    logging.Manager: frozenset(("loggerDict",)),
 }
 
+_NEVER_CHANGED = (
+    *natives.INERT,
+    dataclasses.Field,
+    inspect.Signature,
+    inspect.Parameter,
+    types.CodeType,
+    types.EllipsisType,
+    types.GenericAlias,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.NotImplementedType,
+    types.UnionType,
+)
 
-_NEVER_CHANGED = (enum.Enum, core.Operator, dataclasses.Field, inspect.Signature)
 
-
-def can_change(cls: type) -> bool:
-    return cls.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE) == _IS_HEAP_TYPE
+def is_written_in_python(cls: type) -> bool:
+    """Many native classes can be changed too, but only those have native methods of their own."""
+    if cls.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE) != _IS_HEAP_TYPE:
+        return False
+    return not type(cls).__name__.startswith(("pybind11_", "nb_type")) and not any(
+        type(member) in _NATIVE_METHODS and member.__objclass__ is cls
+        for member in vars(cls).values()
+    )
 
 
 def native_base(cls: type) -> type:
     return next(
         base
         for base in cls.__mro__
-        if not can_change(base)
+        if not is_written_in_python(base)
         or base.__flags__ & _HAS_NO_CONSTRUCTOR
         or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
@@ -181,33 +226,61 @@ def _native_rule(cls: type) -> Rule:
             return rule
     if issubclass(cls, tuple):
         return Rule(TUPLE, is_value=not cls.__dictoffset__)
-    return _RULES.get(native_base(cls), _OPAQUE)
+    base = native_base(cls)
+    if hasattr(base, "__members__") and not is_written_in_python(base):  # an enum of pybind11's
+        return _BY_REPR
+    return _RULES.get(BaseException if issubclass(base, BaseException) else base, OPAQUE)
+
+
+def _with_slots(rule: Rule, cls: type) -> Rule:
+    getters = [rule.contents] if rule.contents else []
+    if issubclass(cls, collections.defaultdict):
+        getters.append(lambda own: (own.default_factory,))
+    if slots := slots_of(cls):
+        getters.append(functools.partial(slot_values, slots))
+    if getters == [rule.contents] or not getters:
+        return rule
+    return rule._replace(
+        contents=lambda own: tuple([getter(own) for getter in getters]),
+        contents_are_order=False,
+        changes_with=None,
+        fields=_slot_words(cls) if slots and len(getters) == 1 else (),
+    )
 
 
 def rule_for(cls: type) -> Rule:
     if issubclass(cls, torch.Tensor):
-        plain = Rule(TENSOR, has_attributes=True, skipped=eager.DYNAMOS_NOTES)
-        return plain if cls in host.TENSOR_TYPES else _OPAQUE
-    if issubclass(cls, type | types.ModuleType):
-        return Rule(NAMESPACE, by_identity=True)
+        return Rule(TENSOR, has_attributes=True, skipped=eager.DYNAMOS_NOTES)
+    if issubclass(cls, type):
+        own = CONVERSIONS if issubclass(cls, natives.TensorMeta) else [eager.MODULE_CALL_OVERRIDE]
+        return Rule(CLASS, True, has_attributes=True, is_reported=True, skipped=frozenset(own))
+    if cls is object or issubclass(cls, _NEVER_CHANGED) or cls.__module__ == typing.__name__:
+        return _INERT
+    if issubclass(cls, types.ModuleType | enum.Enum | natives.CustomOp):
+        return Rule(by_identity=True, has_attributes=True)
+    if cls is caches.Cached:
+        return OPAQUE._replace(has_attributes=True)
+    if cls is caches.Entries:
+        return Rule(contents=caches.Entries.now, changes_with=operator.attrgetter("table"))
+    has_attributes = bool(cls.__dictoffset__)
     if issubclass(cls, Wrapper):
-        return Rule(contents=lambda wrapper: (wrapper.__wrapped__,))
-    if cls is object or issubclass(cls, _NEVER_CHANGED):
-        return _OPAQUE
+        return Rule(contents=lambda wrapper: (wrapper.__wrapped__,), has_attributes=has_attributes)
     rule = _native_rule(cls)
-    if issubclass(cls, torch.nn.Module) and not rule.by_identity:
+    if rule.by_identity:
+        return rule
+    if issubclass(cls, torch.nn.Module):
         rule = rule._replace(form=MODULE)
-    if slots := slots_of(cls):
-        inner = rule.contents or (lambda _: ())
-        rule = rule._replace(
-            contents=lambda own: (inner(own), slot_values(slots, own)),
-            fields=() if rule.contents else _slot_words(cls),
-        )
-    has_attributes = (
-        bool(cls.__dictoffset__) and not rule.is_value and cls is not collections.OrderedDict
-    )
-    skipped = next((names for base, names in _SKIPPED.items() if issubclass(cls, base)), None)
-    return rule._replace(has_attributes=has_attributes, skipped=skipped)
+    # A subclass of a number or a string can have attributes, unlike a method.
+    has_attributes &= not rule.is_value or is_written_in_python(cls)
+    is_value = rule.is_value and not has_attributes
+    return _with_slots(rule._replace(has_attributes=has_attributes, is_value=is_value), cls)
+
+
+def unusual_facts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Of one that is not plain memory. A call that uses it in an op is not replayed."""
+    with natives.without_overrides():
+        sizes = () if tensor.is_nested else tuple(tensor.shape)
+        return sizes, tensor.dtype, str(tensor.device), tensor.layout, tensor.requires_grad
 
 
 class Specimens:
@@ -217,7 +290,13 @@ class Specimens:
         def bump(instance: Specimens, by: int = 1, *, times: int = 1) -> None:
             instance.count += by * times * step
 
-        step, self.count, self.bump = 1, 0, bump
+        step, self.count, self.function = 1, 0, bump
+        self.edits = (
+            bump,
+            lambda instance: setattr(instance, "count", instance.count + 1),
+            lambda instance: setattr(instance, "extra", 0),
+            lambda instance: delattr(instance, "extra"),
+        )
         with torch.inference_mode(False), torch.enable_grad(), core.without_modes():
             self.plain, self.leaf, self.frozen = (torch.ones(1, device="cpu") for _ in range(3))
             self.frozen.requires_grad_().requires_grad_(False)

@@ -1,19 +1,16 @@
 """The settings of PyTorch that a recording holds for."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from kiln._private import eager
-
-# A function, and what it must return.
-Setting = tuple[Callable[[], Any], Any]
-_DEVICE_TYPES = ("cpu", "cuda")
+from kiln._guards.state import Question
+from kiln._private import autograd, settings
 
 
-def _now(getters: Any) -> list[Setting]:
+def _now(getters: Iterable[Callable[[], Any]]) -> list[Question]:
     return [(getter, getter()) for getter in getters]
 
 
@@ -24,51 +21,68 @@ def is_capturing() -> bool:
 def is_interposed() -> bool:
     """Whether something else must see each op, so that only running them all will do."""
     return (
-        any(is_on() for is_on in eager.INTERPOSERS)
-        or eager.dual_level() >= 0
-        or None in eager.function_modes()
+        any(is_on() for is_on in settings.INTERPOSERS)
+        or settings.dual_level() >= 0
+        or None in settings.function_modes()
     )
 
 
-def kind_of_call() -> tuple[bool, ...]:
-    is_training = torch.is_grad_enabled()
-    has_hooks = is_training and eager.saved_tensor_hooks() is not None
-    return is_training, eager.is_any_autocast_enabled(), has_hooks
+def has_foreign_hooks() -> bool:
+    """Whether what is saved for the backward goes to hooks other than those of checkpointing."""
+    return autograd.saved_tensor_hooks() is not None and autograd.checkpoint_under_way() is None
+
+
+def kind_of_call() -> tuple[bool, bool]:
+    return torch.is_grad_enabled(), settings.is_any_autocast_enabled()
 
 
 class Settings:
     """As they are when this is made."""
 
     def __init__(self) -> None:
-        modes = eager.function_modes if eager.function_mode_count() else eager.function_mode_count
-        getters = [*eager.INTERPOSERS, eager.dual_level, torch.is_inference_mode_enabled, modes]
-        if torch.is_grad_enabled():
-            getters.append(eager.saved_tensor_hooks)
-        self._always = [(eager.unchanged_since_now(), True), *_now(getters)]
-        self._kernel_choices = _now(eager.KERNEL_CHOICES)
-        has_gpus = torch.cuda.is_initialized() and torch.cuda.device_count() > 1
-        self._always += _now([torch.cuda.current_device] if has_gpus else [])
-        self._devices = eager.function_modes()
-        self._autocasts = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in _DEVICE_TYPES
-        ]
+        count = settings.function_mode_count
+        getters = [*settings.INTERPOSERS, settings.dual_level, torch.is_inference_mode_enabled]
+        getters.append(settings.function_modes if count() else count)
+        if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
+            getters.append(torch.cuda.current_device)
+        self._always = [(settings.unchanged_since_now(), True), *_now(getters)]
+        self._kernel_choices = _now(settings.KERNEL_CHOICES)
+        self.values = settings.read_all()
+        self._devices = settings.function_modes()
+        self._is_training = torch.is_grad_enabled()
+        self._autocasts = {
+            kind: (is_enabled.get(), dtype.get())
+            for kind, (is_enabled, dtype) in settings.AUTOCASTS.items()
+        }
 
-    def needed(self, is_all_pointwise: bool, can_be_captured: bool) -> list[Setting]:
+    def have_changed(self) -> bool:
+        return settings.read_all() != self.values or any(get() != was for get, was in self._always)
+
+    def needed(
+        self, is_all_pointwise: bool, can_be_captured: bool, touches: bool
+    ) -> list[Question]:
+        """`touches` says that the call itself reads or writes some."""
         return [
             *self._always,
             *([] if is_all_pointwise else self._kernel_choices),
             *([] if can_be_captured else [(is_capturing, False)]),
+            *([(settings.read_all, self.values)] if touches else []),
         ]
 
+    def changes_back(self) -> list[settings.Change]:
+        """For _native.call_within, with `modes_restored`."""
+        now = settings.read_all()
+        pairs = zip(settings.SETTINGS, self.values, now, strict=True)
+        return settings.changes_to(tuple((own, old) for own, old, new in pairs if old != new))
+
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def modes_restored(self) -> Iterator[None]:
         """Those that a backward pass does not share with its forward."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.set_grad_enabled(self._is_training))
             for device in filter(None, self._devices):
                 stack.enter_context(device)
-            for kind, dtype, is_enabled in self._autocasts:
+            for kind, (is_enabled, dtype) in self._autocasts.items():
                 if is_enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_enabled))
             yield

@@ -1,11 +1,15 @@
-"""Finds the Python state that a call could read, as its code runs, and has guards watch it."""
+"""Finds the Python state that a call could read, as its code runs.
 
-import dis
-import functools
+Names are pooled over all of that code, since one function's global is another's argument. An
+attribute counts if any of it has the name, or if something reads the whole object.
+"""
+
+import copy
+import importlib.util
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,194 +17,197 @@ import torch
 from kiln import _native
 from kiln._base import places
 from kiln._base.errors import Refusal
-from kiln._dispatch import rates
-from kiln._guards import natives, rules
-from kiln._recording import scalars
+from kiln._guards import rules
+from kiln._guards.uses import Import
+from kiln._private.natives import words
 
-_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
-_USES_A_GLOBAL = frozenset(
-    dis.opmap[name] for name in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+# A function, and what it must give.
+Question = tuple[Callable[[], Any], Any]
+ABSENT: Any = object()
+_ANSWERS = (type(None), int, float, str, tuple, list, torch.device, torch.dtype)
+
+_NOT_CALLED_NATIVELY = words(
+    """
+    __abstractmethods__ __annotations__ __builtins__ __dict__ __doc__ __weakref__
+    __dlpack_c_exchange_api__ __torch_dispatch__
+    """
 )
-_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
-# A class's own guard covers these, which hold nothing that can change.
-_INERT = (
-    str,
-    int,
-    float,
-    type(None),
-    types.BuiltinFunctionType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
-    """The globals that it uses, the modules that it imports, and all that may name an attribute."""
-    used, imported, high = [], [], 0
-    for opcode, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
-        if opcode == _LOAD_GLOBAL:
-            used.append(code.co_names[(high | low) >> 1])
-        elif opcode in _USES_A_GLOBAL:
-            used.append(code.co_names[high | low])
-        elif opcode == _IMPORT_NAME:
-            imported.append(code.co_names[high | low])
-        high = (high | low) << 8 if opcode == dis.EXTENDED_ARG else 0
-    constants = (
-        item for c in code.co_consts for item in (c if isinstance(c, tuple | frozenset) else (c,))
+# What the interpreter, PyTorch and NumPy look up for themselves.
+_READ_NATIVELY = frozenset(
+    {
+        name
+        for cls in (
+            type,
+            int,
+            float,
+            complex,
+            list,
+            dict,
+            property,
+            torch.Tensor,
+            types.GeneratorType,
+        )
+        for name in dir(cls)
+        if name.startswith("__")
+    }.difference(_NOT_CALLED_NATIVELY).union(
+        words(
+            """
+        __array_function__ __array_interface__ __array_ufunc__ __bytes__ __class_getitem__ __enter__
+        __exit__ __fspath__ __getattr__ __imatmul__ __length_hint__ __missing__ __set_name__ forward
+        setup_context keys
+        """
+        )
     )
-    texts = [text for text in constants if isinstance(text, str) and text.isidentifier()]
-    return tuple(dict.fromkeys(used)), tuple(imported), (*code.co_names, *texts)
+)
+
+
+@dataclass
+class Reads:
+    """All that some code can read. It holds none of a call's arguments."""
+
+    # Of attributes; and the code that has run, whose closures and defaults count.
+    names: set[Any] = field(default_factory=lambda: set(_READ_NATIVELY))
+    called: set[str] = field(default_factory=set)
+    passed: set[str] = field(default_factory=set)
+    whole_ids: set[int] = field(default_factory=set)
+    # By ids: a dict, a key and whether its value is opened; or an object and None twice.
+    watched: dict[tuple[int, Any], tuple[Any, Any, bool | None]] = field(default_factory=dict)
+    questions: dict[Callable[[], Any], Any] = field(default_factory=dict)
+    # The functions that the code can make.
+    inner_code: set[types.CodeType] = field(default_factory=set)
+    users_code: dict[types.CodeType, None] = field(default_factory=dict)
+
+    def copy(self) -> "Reads":
+        return Reads(**{name: copy.copy(value) for name, value in vars(self).items()})
 
 
 class State:
-    """It starts with all that `earlier` watched. `on_tensor` is told of each tensor found."""
+    """It starts from the arguments, as `given`, and from what `reads` has already."""
 
     def __init__(
         self,
         types_: _native.Types,
-        function: Callable[..., Any] | None,
-        roots: list[Any],
+        arguments: _native.Arguments,
+        given: tuple[tuple[Any, ...], dict[str, Any]],
+        reads: Reads,
         on_tensor: Callable[[torch.Tensor], None],
-        earlier: "State | None" = None,
-        ignored: Iterable[str] = (),
     ) -> None:
-        self.ignored = set(ignored)
-        self.guards = _native.Guards(types_, function, roots, {*self.ignored, *scalars.PATCHED})
-        # Of attributes, that the code which has run may have used.
-        self.names: set[str] = {"__call__", *(earlier.names if earlier else ())}
-        self.watched: dict[tuple[int, str | None], tuple[Any, str | None]] = {}
-        self.codes: dict[types.CodeType, None] = dict(
-            earlier.codes if earlier else {}
-        )  # the user's
-        self.hidden: list[tuple[Any, Any]] = []  # objects with hidden state, and that state
-        self.reads_rates = False  # in code other than PyTorch's
-        self._on_tensor: Callable[[torch.Tensor], None] | None = on_tensor
-        self._named_modules: set[int] = set(earlier._named_modules if earlier else ())
-        self._unnamed: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
-        self._inspectors: dict[type, Callable[[Any], None] | None] = {}
-        # Its counter moves whenever anyone registers a hook.
-        self._classes: set[type] = {torch.utils.hooks.RemovableHandle}
-        self._inspected = 0
-        for where, name in earlier.watched.values() if earlier else ():
-            self._watch(where, name)
-        self._inspect_new_objects()
+        self.reads, self.types, self.arguments = reads, types_, arguments
+        self.survey = _native.Survey(types_, reads.names, reads.whole_ids)
+        # What each function must give for whatever takes the place of the object with that id.
+        self.facts: dict[tuple[Callable[[Any], Any], int], Any] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._on_tensor = on_tensor
+        self._tensor_facts: list[Callable[[Any], Any]] = []
+        self._objects_seen, self._reads_everything = 0, False
+        self.survey.visit({f"argument {k}": value for k, value in enumerate(given[0])} | given[1])
+        for where, key, is_opened in list(reads.watched.values()):
+            self._visit(where, key, is_opened)
 
-    def add_arguments(self, objects: list[Any]) -> None:
-        for value in objects:
-            self._inspect(value)
-        self._inspect_new_objects()
+    def _visit(self, where: Any, key: Any, is_opened: bool | None) -> None:
+        if is_opened is None:
+            self.survey.visit(where)
+        else:
+            self.survey.visit_entry(where, key, is_opened)
 
-    def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        used, imported, names = _names_in(code)
-        if places.is_the_users(code.co_filename):
-            self.codes[code] = None
-        followed: set[int] = set()
-        for name in used:
-            self._follow(namespace, name, names, followed)
-        for name in imported:
-            self._follow(sys.modules, name, names, followed)
-        for name in names:
-            if name not in self.names:
-                self.names.add(name)
-                for entries in self._unnamed.pop(name, ()):
-                    self._watch(entries, name)
-        known = len(self.hidden)
-        self._inspect_new_objects()
-        # PyTorch's own counters only make up names.
-        if places.is_pytorchs(code):
-            self.hidden[known:] = [
-                pair for pair in self.hidden[known:] if not hasattr(pair[0], "__next__")
-            ]
-        elif not rates.NAMES.isdisjoint(names):
-            self.reads_rates = True
+    def watch(self, value: Any) -> None:
+        if (id(value), None) not in self.reads.watched:
+            self.reads.watched[id(value), None] = value, None, None
+            self.survey.visit(value)
 
-    def finish(self) -> None:
-        """Lets go of all that only the search needed."""
-        self._on_tensor = None
-        self._unnamed.clear()
-        self._inspectors.clear()
-        self.hidden.clear()
+    def watch_entry(self, entries: dict[str, Any], key: str, is_opened: bool) -> Any:
+        """Gives its value. Of one that is not opened, only the identity is guarded."""
+        known = self.reads.watched.get((id(entries), key))
+        if known is None or (is_opened and not known[2]):
+            self.reads.watched[id(entries), key] = entries, key, is_opened
+            self.survey.visit_entry(entries, key, is_opened)
+        return entries.get(key, ABSENT)
 
-    def _watch(self, where: Any, name: str | None) -> None:
-        if (id(where), name) in self.watched or (name and where.get(name) is sys.modules):
-            return
-        self.watched[id(where), name] = where, name
-        self.guards.watch(where, name)
+    def watch_import(self, statement: Import, package: str | None) -> Any:
+        """Gives the module that it binds."""
+        name = statement.name
+        if statement.level:
+            name = importlib.util.resolve_name("." * statement.level + name, package or "__main__")
+        module = self.watch_entry(sys.modules, name, False)
+        if module is ABSENT:
+            self.watch_entry(vars(sys), "path", True)
+        if statement.has_from:
+            return module
+        return self.watch_entry(sys.modules, name.partition(".")[0], False)
 
-    def _follow(
-        self, namespace: dict[str, Any], name: str, names: tuple[str, ...], followed: set[int]
-    ) -> None:
-        """A module that code names is read only by that code's other names."""
-        self._watch(namespace, name)
-        module = namespace.get(name)
-        if not isinstance(module, types.ModuleType) or id(module) in followed:
-            return
-        followed.add(id(module))
-        if not any(map(rules.can_change, type(module).__mro__)) or module.__name__.startswith(
-            "torch"
-        ):
-            self._named_modules.add(id(module))
-        entries = vars(module)
-        for inner in names:
-            if inner in entries:
-                self._follow(entries, inner, names, followed)
+    def read_names(self, names: Iterable[Any]) -> None:
+        if new := [name for name in names if name not in self.reads.names]:
+            self.survey.read(new)
 
-    def _inspect_new_objects(self) -> None:
-        objects = self.guards.objects
-        while self._inspected < len(objects):
-            fresh, self._inspected = objects[self._inspected :], len(objects)
+    def read_whole(self, value: Any) -> None:
+        """With what it finds in its classes."""
+        owners = [value, *(value if isinstance(value, type) else type(value)).__mro__]
+        if isinstance(value, types.ModuleType | type):
+            self.watch(value)
+        for owner in owners:
+            self.survey.read_whole(owner)
+
+    def read_everything(self) -> None:
+        """For a name and an object that are both computed. A module or a class that is reached as
+        a value, and is not a library's, may be that object too."""
+        if not self._reads_everything:
+            self._objects_seen, self._reads_everything = 0, True
+
+    def ask_again(self, function: Callable[[], Any]) -> None:
+        self.reads.questions.setdefault(function, ABSENT)
+
+    def answer_questions(self) -> None:
+        """After the call, which has left the settings as it found them."""
+        for function in self.reads.questions:
+            try:
+                answer = function()
+            except (TypeError, RuntimeError):
+                answer = ABSENT
+            if not isinstance(answer, _ANSWERS) and not hasattr(answer, "__members__"):
+                raise Refusal(f"it calls {function.__name__}, which Kiln cannot ask again")
+            self.reads.questions[function] = answer
+
+    def hold_fact(self, fact: Callable[[Any], Any], value: Any) -> None:
+        if self.survey.has_reached(value):
+            self.facts.setdefault((fact, id(value)), fact(value))
+
+    def hold_for_tensors(self, fact: Callable[[Any], Any]) -> None:
+        if fact not in self._tensor_facts:
+            self._tensor_facts.append(fact)
+            for tensor in self._tensors.values():
+                self.hold_fact(fact, tensor)
+
+    def meet_new_objects(self) -> None:
+        objects = self.survey.objects
+        while self._objects_seen < len(objects):
+            fresh, self._objects_seen = objects[self._objects_seen :], len(objects)
             for value in fresh:
-                self._inspect(value)
+                if self._reads_everything and not places.is_of_a_library(value):
+                    self.survey.read_whole(value)
+                if issubclass(type(value), torch.Tensor) and id(value) not in self._tensors:
+                    self._tensors[id(value)] = value
+                    self._on_tensor(value)
+                    for fact in self._tensor_facts:
+                        self.hold_fact(fact, value)
 
-    def _inspect(self, value: Any) -> None:
-        cls = type(value)
-        if cls not in self._inspectors:
-            self._inspectors[cls] = self._inspector_for(cls)
-        if inspect := self._inspectors[cls]:
-            inspect(value)
+    def first_change(self) -> places.Path | None:
+        """That the call has made so far."""
+        changes = self.survey.changes(ABSENT)
+        return changes[0][0] if changes else None
 
-    def _inspector_for(self, cls: type) -> Callable[[Any], None] | None:
-        if issubclass(cls, rules.Wrapper):
-            return None
-        if issubclass(cls, type):
-            return self._add_class
-        self._add_class(cls)
-        if issubclass(cls, torch.Tensor):
-            return self._on_tensor
-        if issubclass(cls, types.ModuleType):
-            return self._add_module
-        if issubclass(cls, functools.partial):
-            return self._check_partial
-        return self._add_hidden if natives.has_hidden_state(cls) else None
+    def guards(self, settings: list[Question]) -> _native.Guards:
+        """They expect the state as it is now."""
+        reads = self.reads
+        watched = list(reads.watched.values())
+        # The arguments' key has only the identities of their classes, and of others like those.
+        kinds = {cls for cls in set(map(type, self.survey.objects)) if _is_known_by_identity(cls)}
+        watched += [(value, None, None) for value in self.survey.objects if type(value) in kinds]
+        questions = [*settings, *reads.questions.items()]
+        return _native.Guards(
+            self.types, self.arguments, watched, reads.names, reads.whole_ids, questions
+        )
 
-    def _add_entries(self, entries: dict[str, Any], inert: tuple[type, ...]) -> None:
-        for name, value in list(entries.items()):
-            if type(value) in inert or name in self.ignored or name in scalars.PATCHED:
-                continue
-            if name in self.names:
-                self._watch(entries, name)
-            else:
-                self._unnamed[name].append(entries)
 
-    def _add_class(self, cls: type) -> None:
-        for base in filter(rules.can_change, cls.__mro__):
-            if base not in self._classes:
-                self._classes.add(base)
-                self._watch(base, None)
-                self._add_entries(_native.attributes_of(base), _INERT)
-
-    def _add_module(self, module: types.ModuleType) -> None:
-        if id(module) not in self._named_modules:
-            self._add_entries(vars(module), ())
-
-    def _add_hidden(self, value: Any) -> None:
-        self.hidden.append((value, natives.hidden_state(value)))
-
-    @staticmethod
-    def _check_partial(partial: Any) -> None:
-        inner = partial.func
-        if isinstance(inner, types.BuiltinFunctionType) and not natives.is_harmless(inner):
-            raise Refusal(f"it may call {natives.name_of(inner)} through functools.partial")
+def _is_known_by_identity(cls: type) -> bool:
+    rule = rules.rule_for(cls)
+    return rule.by_identity and bool(rule.has_attributes or rule.contents)

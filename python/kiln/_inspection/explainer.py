@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kiln import _native
+from kiln._base import places
 from kiln._base.sites import SiteTable
 from kiln._inspection.rehearsal import Rehearsal
 from kiln._inspection.report import Op, Program, Report, Segment, Step
@@ -82,6 +83,12 @@ def _describe(
     return Program(steps, segments if has_graphs else [], dict(seconds), program.sources)
 
 
+def _no_work_for(original: Any) -> str:
+    if isinstance(getattr(original, "__self__", None), torch.nn.Module):
+        return "a method runs in Python, and this one calls no module"
+    return "it calls no op of PyTorch's"
+
+
 class Explainer:
     """Each report also covers the calls before it."""
 
@@ -99,6 +106,10 @@ class Explainer:
             line = "a line that TORCH_LOGS=graph_breaks shows"
             self._journal.note("Dynamo leaves code to eager", reason, line)
         programs = dict(self._journal.programs)
+        if not (programs or self._journal.events):
+            self._journal.note(
+                "nothing is compiled", _no_work_for(original), places.line_of(original)
+            )
         with _timed(list(programs)) as stopwatches:
             for _ in range(_TIMED_CALLS):
                 rehearsal.run(self._compiled)

@@ -139,7 +139,7 @@ class Report:
         ]
         lines += _section("Outside CUDA graphs", cuts)
         lines += _section(
-            "Recompiles and hand-overs",
+            "Recompiles, and calls that are not replayed",
             ((f"{what}, since {reason}", line) for what, reason, line in self.events),
         )
         return "\n".join(lines)

@@ -12,18 +12,18 @@ from kiln._private import eager
 
 class Subject:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._given, self._parts = function, api.parts_of(function)
-        traced = None if self._parts else eager.behind_dynamo(function)
-        if self._parts and options:
+        self._given, self._making = function, api.making_of(function)
+        traced = None if self._making else eager.behind_dynamo(function)
+        if self._making and options:
             raise TypeError("the function is compiled already, so it takes no options")
         self._is_traced = traced is not None
-        self.original = self._parts.original if self._parts else (traced or function)
+        self.original = self._making.original if self._making else (traced or function)
         if not callable(self.original):
             raise TypeError(f"Kiln takes a function or a module, not {type(function).__name__}")
-        self._recipe = self._parts.recipe if self._parts else api.recipe_of(**options)
+        self._recipe = self._making.recipe if self._making else api.recipe_of(**options)
 
     def compiled(self) -> tuple[Callable[..., Any], Journal]:
-        return (self._given, self._parts.journal) if self._parts else self.compiled_afresh()
+        return (self._given, self._making.journal) if self._making else self.compiled_afresh()
 
     def compiled_afresh(self) -> tuple[Callable[..., Any], Journal]:
         if self._is_traced:
@@ -31,10 +31,10 @@ class Subject:
             return self._recipe.through_dynamo(self.original, journal), journal
         # A method such as `generate` stays in Python, and calls the compiled forward.
         owner = getattr(self._given, "__self__", None)
-        if self._parts and isinstance(owner, torch.nn.Module) and api.parts_of(owner):
+        if self._making and isinstance(owner, torch.nn.Module) and api.making_of(owner):
             compiled = getattr(self._recipe.apply(owner), self._given.__name__)
         else:
             compiled = self._recipe.apply(self.original)
-        parts = api.parts_of(compiled)
-        assert parts is not None
-        return compiled, parts.journal
+        making = api.making_of(compiled)
+        assert making is not None
+        return compiled, making.journal

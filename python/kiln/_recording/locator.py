@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from kiln._base import places
 from kiln._base.places import Place
-from kiln._private import eager
+from kiln._private import autograd
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 _BACKWARD_CALLS = (id(torch.autograd.backward.__code__), id(torch.autograd.grad.__code__))
@@ -39,16 +39,16 @@ class Locator:
 
     def here(self) -> int:
         place = self._search(sys._getframe(1))
-        node = eager.current_node()
+        node = autograd.current_node()
         if node is not None and not place.file:
-            place = self._made_at.get(eager.sequence_number(node), place)
+            place = self._made_at.get(autograd.sequence_number(node), place)
             place = place._replace(is_backward=True)
         elif node is None:
             if not (place.file and place.module):
                 file, line = (place if place.file else self._caller)[:2]
                 place = Place(file, line, place.module or self._caller.module)
             # Autograd has made the op's node already, if it needs one.
-            self._made_at.setdefault(eager.next_sequence_number() - 1, place)
+            self._made_at.setdefault(autograd.next_sequence_number() - 1, place)
         return self.places.setdefault(place, len(self.places))
 
     def _search(self, frame: FrameType | None) -> Place:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._private import core, eager
+from kiln._private import core, eager, settings
 
 _LOWERED = frozenset(_native.lowered_ops())
 # These answer from sizes and types alone, which the guards hold fixed.
@@ -63,6 +63,8 @@ class Op:
         ]
         self.decomposition = eager.decomposition(overload)
         self.kind = self._kind()
+        # Its code is someone else's, and may do anything.
+        self.is_opaque = self.is_custom and self.kind in (Kind.FUNCTIONAL, Kind.MUTATING)
 
     def _kind(self) -> Kind:
         if self.overload.namespace == "profiler" or self.name in _READ_NO_DATA:
@@ -90,9 +92,17 @@ class Op:
         first = len(arguments) - len(keywords)
         return self.call(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
 
+    def spread(self, *arguments: Any) -> Any:
+        return self.run(arguments)
+
+    def run_as_in_eager(self, arguments: tuple[Any, ...], modes: settings.Values) -> Any:
+        """From within a dispatch mode, which turns off autocast."""
+        with eager.with_conjugation():
+            return _native.call_within(settings.changes_to(modes), self.run, (arguments,), {})
+
     @functools.cache  # noqa: B019 (ops are never freed)
     def traits(
-        self, draws: bool = False, checks_sizes: bool = False, pins: bool = False
+        self, draws: bool = False, checks_sizes: bool = False, must_stay: bool = False
     ) -> _native.OpTraits:
         has_no_results = not (self.written or eager.aliasing_results(self.overload))
         return _native.OpTraits(
@@ -100,7 +110,7 @@ class Op:
             "aten.zeros.default" if self.name == "_efficientzerotensor" else self.signature.name,
             has_effect=draws or self.is_custom or has_no_results,
             shares_memory=self.signature.shares_memory and (self.is_custom or not self.written),
-            may_lower=not (self.written or pins),
+            may_lower=not (self.written or must_stay),
             checks_sizes=checks_sizes or (self.is_custom and not has_no_results),
         )
 
@@ -144,6 +154,17 @@ class Op:
             return [*self.own_results(self.run(arguments)), *self.targets(arguments)]
 
         return call
+
+    def finish_from_copies(self, arguments: tuple[Any, ...], outcome: list[Any]) -> Any:
+        """Writes and returns what the op would, given what `on_copies` returned."""
+        targets = self.targets(arguments)
+        own = outcome[: len(outcome) - len(targets)]
+        for target, value in zip(targets, outcome[len(own) :], strict=True):
+            target.copy_(value)
+        pending, written = iter(own), iter(targets)
+        aliasing = eager.aliasing_results(self.overload)
+        results = tuple(next(written if aliases else pending) for aliases in aliasing)
+        return results[0] if len(results) == 1 else results or None
 
 
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:

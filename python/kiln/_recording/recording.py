@@ -1,26 +1,27 @@
 """Runs one call eagerly, and works out all that replaying it takes."""
 
-import contextlib
 import gc
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kiln import _native
 from kiln._base import places
-from kiln._base.errors import Refusal
+from kiln._base.errors import Complaint, Refusal, Remedy
 from kiln._guards.settings import Settings
-from kiln._guards.state import State
-from kiln._private import core, eager
+from kiln._guards.state import Reads, State
+from kiln._private import autograd, core, eager, settings
 from kiln._recording import draws, scalars, tensors
+from kiln._recording.backward import BackwardRecording
+from kiln._recording.interface import Interface
 from kiln._recording.locator import Locator
-from kiln._recording.region import BackwardRecording, Region
+from kiln._recording.region import Region
 from kiln._recording.results import Results
-from kiln._recording.tape import Complaint, Tape
+from kiln._recording.tape import Tape
 from kiln._recording.watcher import Watcher
 
 
@@ -32,89 +33,59 @@ class Subject:
     types: _native.Types
     is_guarded_by_caller: bool
 
-    def state(
-        self,
-        roots: list[Any],
-        on_tensor: Callable[[torch.Tensor], None],
-        earlier: State | None,
-        ignored: Collection[str] = (),
-    ) -> State:
-        function = None if self.is_guarded_by_caller else self.function
-        return State(self.types, function, roots, on_tensor, earlier, ignored)
 
-
-@dataclass
-class Interface:
-    """How a replay meets its caller.
-
-    Positions are among the objects that the guards pick, which start with the trace's inputs.
-    """
-
-    results: Results
-    settings: Settings
-    generators: list[torch.Generator]
-    effect: str
-    # Where the guards pick a tensor and the input is its `.grad`.
-    grad_inputs: list[int]
-    # The tensors whose `.grad` matters, what those were like, and whose the call sets.
-    grad_owners: list[int]
-    grads: bytes
-    assigned: list[int]
-    # Inputs that share storage, and how.
-    groups: list[list[int]]
-    sharing: list[Any]
-    offsets: list[int]
-    depends_on_offsets: bool
-    new_versions: list[int]
-    # What autograd connects: positions among the outputs, and among the picked.
-    differentiable_outputs: list[int] = field(default_factory=list)
-    differentiable_inputs: list[int] = field(default_factory=list)
-    # Where each of the picked is among the arguments' objects, followed by the state's.
-    picks: list[int] = field(default_factory=list)
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _undisturbed() -> list[settings.Change]:
     """Keeps all of the call in sight, and nothing else.
 
-    A finalizer's work is no part of it, nor are casts that autocast has kept. Autograd's other
-    threads and TorchScript's fused kernels would hide some of it.
+    A finalizer's work is no part of it, nor are casts that autocast has kept.
     """
-    collects = gc.isenabled()
-    gc.disable()
-    torch.clear_autocast_cache()
-    try:
-        with (
-            scalars.made_visible(),
-            torch.autograd.set_multithreading_enabled(False),
-            eager.without_script_fusion(),
-        ):
-            yield
-    finally:
-        torch.clear_autocast_cache()
-        if collects:
-            gc.enable()
+    return [
+        (gc.disable, gc.enable if gc.isenabled() else tuple),
+        (torch.clear_autocast_cache, torch.clear_autocast_cache),
+        scalars.MADE_VISIBLE,
+        *settings.changes_to(((settings.BACKWARD_THREADS, False), (settings.SCRIPT_FUSION, False))),
+    ]
+
+
+class _Whole(torch.autograd.Function):
+    """Gives a view a node of its own. A write to it would otherwise lead around that node."""
+
+    @staticmethod
+    def forward(ctx: Any, view: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return view.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+eager.hide_from_dynamo(_Whole.backward.__code__)
 
 
 class Recording:
-    """After `run`, `complaint` says why the call cannot be replayed, or else `seal` follows."""
+    """One eager call. After `run`, `complaint` says why it cannot be replayed, or `seal` follows."""
 
     def __init__(
-        self, subject: Subject, arguments: _native.Arguments, earlier: State | None
+        self, subject: Subject, arguments: _native.Arguments, args: Any, kwargs: dict[str, Any]
     ) -> None:
         self.tape = Tape(Locator(subject.function))
+        self.subject, self.arguments, self.given = subject, arguments, (args, kwargs)
         self.backward: BackwardRecording | None = None
         self.picked: list[Any] = []
-        self._subject, self._arguments = subject, arguments
         self._settings = Settings()
         self._tensors = self.tape.tensors
         for value in arguments.objects:
-            if isinstance(value, torch.Tensor):
+            if issubclass(type(value), torch.Tensor):
                 self._tensors.add(value, isinstance(value, torch.nn.Parameter))
-        self.state = subject.state(arguments.roots, self._tensors.add, earlier)
+        state = State(
+            subject.types, arguments, self.given, Reads(), self._tensors.add
+        )
         if not subject.is_guarded_by_caller:
-            self.state.add_arguments(arguments.objects)
-        self.tapped: list[torch.Tensor] = []
+            state.watch(subject.function)
+        state.meet_new_objects()
+        self.state = state
+        self.watcher = Watcher(self.tape, lambda: state, lambda: False)
         self._positions: dict[int, int] = {}
         # By id: the objects that the guards can reach, and those that they must pick.
         self._known: set[int] = set()
@@ -124,61 +95,61 @@ class Recording:
     def complaint(self) -> Complaint | None:
         return self.tape.refusal
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state = self.state
-        watcher = Watcher(self.tape, lambda: state, lambda: False)
-        first_node = eager.next_sequence_number()
+    def run(self, beneath: eager.Mode | None = None) -> Any:
+        """`beneath` is given the ops that the tape runs."""
+        first_node, observer = autograd.next_sequence_number(), self.watcher.observer
+        modes = [eager.entering(mode) for mode in (beneath, self.tape) if mode]
+        watching = [] if self.subject.is_guarded_by_caller else [(observer.start, observer.stop)]
+        return _native.call_within(
+            _undisturbed(), self._run_and_analyse, ([*modes, *watching], first_node), {}
+        )
+
+    def _run_and_analyse(self, changes: list[settings.Change], first_node: int) -> Any:
         self.tape.locator.start(sys._getframe())
-        with _undisturbed():
-            eager.push_mode(self.tape)
-            try:
-                if not self._subject.is_guarded_by_caller:
-                    watcher.start()
-                result = self._subject.function(*args, **kwargs)
-            finally:
-                watcher.stop()
-                self.tape.locator.stop()
-                eager.pop_mode()
-            watcher.check_hidden_state(state)
-            try:
-                self._check_nothing_changed(args, kwargs)
-                if not self.complaint:
-                    return self._analyse(result, first_node, watcher.runs_backward)
-            except Refusal as refusal:
-                self.tape.refuse(refusal)
-            finally:
-                state.finish()
-                self._tensors.forget()
+        try:
+            if self.subject.is_guarded_by_caller:
+                result = _native.call_within(changes, self.subject.function, *self.given)
+            else:
+                result = _native.call_within(changes, self.watcher.call, (self.subject.function, *self.given), {})
+        finally:
+            self.tape.locator.stop()
+            self.watcher.finish()
+        try:
+            self._check_nothing_changed()
+            if not self.complaint:
+                return self._analyse(result, first_node)
+        except Refusal as refusal:
+            self.tape.refuse(refusal)
+        finally:
+            self._tensors.forget()
         return result
 
-    def _check_nothing_changed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        before, now = self._arguments, _native.Arguments(self._subject.types, args, kwargs)
-        objects = list(self.state.guards.objects)
-        path = self.state.guards.compare(before.roots)
-        pairs = zip(
-            [*objects, *before.objects], [*self.state.guards.objects, *now.objects], strict=False
-        )
-        changed = ""
+    def _check_nothing_changed(self) -> None:
+        if self._settings.have_changed():
+            raise Refusal("it leaves a setting of PyTorch changed", line=self._line())
+        reader, changed = self.watcher.reader, ""
+        has_cached, has_cached_objects = reader.outsiders.take_new_entries() if reader else (0, 0)
+        # The ops that filled a cache must not be replayed, unless they have no effect.
+        has_effects = self.tape.generators or self.tape.effect or self._tensors.are_written()
+        path = self.state.first_change()
         if path is not None:
             changed = places.spell(path)
-        elif now.key != before.key:
-            changed = "its arguments"
-        elif any(old is not new and isinstance(old, torch.Tensor) for old, new in pairs):
-            changed = "which tensor an attribute or a variable holds"
         elif self._tensors.have_moved():
             changed = "a tensor's .data"
-        elif not all(get() == value for get, value in self._settings.needed(False, True)):
-            changed = "a setting of PyTorch"
         # A call that sets something up may well do more that it will not do again.
-        if changed and self.complaint:
+        if (changed or has_cached) and self.complaint:
             self.tape.refusal = self.complaint._replace(may_pass=True)
         elif changed:
-            line = (
-                places.line_that_reads(path, self.state.codes)
-                if path
-                else places.line_of(self._subject.function)
-            )
-            self.tape.refusal = Complaint(f"it keeps changing {changed}", line, True)
+            reason = f"it keeps changing {changed}"
+            self.tape.refusal = Complaint(reason, self._line(path), Remedy.DYNAMO, True)
+        elif has_cached_objects or (has_cached and has_effects):
+            reason = "it keeps adding to an lru_cache"
+            self.tape.refusal = Complaint(reason, self._line(), may_pass=True)
+
+    def _line(self, path: places.Path | None = None) -> str:
+        if path:
+            return places.line_that_reads(path, self.state.reads.users_code)
+        return places.line_of(self.subject.function)
 
     def _pick(self, value: Any) -> int:
         if id(value) not in self._positions:
@@ -186,9 +157,9 @@ class Recording:
             self.picked.append(value)
         return self._positions[id(value)]
 
-    def _analyse(self, result: Any, first_node: int, runs_backward: bool) -> Any:
+    def _analyse(self, result: Any, first_node: int) -> Any:
         recorder, seen = self.tape.recorder, self._tensors
-        known = {id(x): x for x in (*self._arguments.objects, *self.state.guards.objects)}
+        known = {id(x): x for x in (*self.arguments.objects, *self.state.survey.objects)}
         self._known = set(known)
         known.update({key: old.tensor for key, old in seen.before.items()})
         assigned = seen.with_new_grads()
@@ -198,16 +169,43 @@ class Recording:
         results = Results(whole, known, late, recorder)
         outputs, results.outputs = results.outputs, []
         differentiable = [k for k, output in enumerate(outputs) if output.grad_fn]
-        region = Region([outputs[k] for k in differentiable], known, first_node)
-        if any(map(eager.is_written_in_python, region.nodes)):
+        self.results = [outputs[k] for k in differentiable]
+        self.region = region = Region(self.results, known, first_node)
+        results.check_views(region.edges)
+        if region.topology.has_python_nodes:
             seen.declare_unused()
         self.tape.blanks.finish()
         recorder.finish_forward(outputs)
-        inputs = list(recorder.inputs)
-        for tensor in inputs:
+        self.inputs: list[torch.Tensor] = list(recorder.inputs)
+        for tensor in self.inputs:
             self._pick(tensor)
         results.locate([self._pick(value) for value in late])
-        owners = self._grad_owners(inputs, assigned, runs_backward)
+        self._describe(results, assigned, differentiable, known)
+        if not differentiable:
+            return result
+        self.backward = BackwardRecording(self.tape, region)
+        views = [
+            k
+            for position, k in enumerate(differentiable)
+            if eager.base_of(outputs[k]) is not None and not region.topology.reached_by[~position]
+        ]
+        if not views:
+            return result
+        with torch.enable_grad():
+            for k in views:
+                outputs[k] = _Whole.apply(outputs[k])
+        rebuilt = results.build(outputs, self.picked)
+        return rebuilt[0] if assigned else rebuilt
+
+    def _describe(
+        self,
+        results: Results,
+        assigned: list[torch.Tensor],
+        differentiable: list[int],
+        known: dict[int, Any],
+    ) -> None:
+        seen, inputs = self._tensors, self.inputs
+        owners = self._grad_owners(assigned)
         groups: defaultdict[int, list[int]] = defaultdict(list)
         for k, tensor in enumerate(inputs):
             groups[core.storage_address(tensor)].append(k)
@@ -217,10 +215,9 @@ class Recording:
             self._settings,
             self._generators(known),
             self.tape.effect,
-            grad_inputs=[],
             grad_owners=[self._pick(owner) for owner in owners],
             grads=tensors.describe_grads(
-                self._subject.types, owners, [seen.before[id(x)].grad for x in owners]
+                self.subject.types, owners, [seen.before[id(x)].grad for x in owners]
             ),
             assigned=[self._pick(owner) for owner in assigned],
             groups=shared,
@@ -228,31 +225,49 @@ class Recording:
             offsets=[int(tensor.storage_offset()) for tensor in inputs],
             depends_on_offsets=self.tape.depends_on_offsets,
             new_versions=seen.with_new_versions(inputs),
+            facts=[(f, self._pick(known[key]), was) for (f, key), was in self.state.facts.items()],
+            topology=self.region.topology,
             differentiable_outputs=differentiable,
-            differentiable_inputs=[self._pick(tensor) for tensor in region.inputs],
+            differentiable_inputs=[self._pick(tensor) for tensor in self.region.inputs],
+            unsaved_arguments=self._unsaved_arguments(),
+            has_mutable_arguments=not all(
+                issubclass(type(x), torch.Tensor) for x in self.arguments.objects
+            ),
         )
         self.interface.grad_inputs = [
             k for k, x in enumerate(self.picked) if id(x) not in self._known
         ]
         owner_of = seen.grad_owners
         self._wanted = [id(x if id(x) in self._known else owner_of[id(x)]) for x in self.picked]
-        if not differentiable:
-            return result
-        self.backward = BackwardRecording(self.tape, region)
-        for position, k in enumerate(differentiable):
-            outputs[k] = self.backward.tap(position, outputs[k])
-        self.tapped = [outputs[k] for k in differentiable]
-        rebuilt = results.build(outputs, self.picked)
-        return rebuilt[0] if assigned else rebuilt
 
-    def _grad_owners(
-        self, inputs: list[torch.Tensor], assigned: list[torch.Tensor], runs_backward: bool
-    ) -> list[torch.Tensor]:
-        seen = self._tensors
-        if runs_backward and any(x.grad_fn or eager.hooks_of(x) for x in inputs):
+    def inputs_behind(self, saved: list[Any]) -> set[int]:
+        """The positions of the inputs that some of what autograd has saved comes from."""
+        if not all(map(tensors.is_recordable, saved)):
+            return set(range(len(self.inputs)))
+        firsts = self.tape.recorder.inputs_behind(saved)
+        storages = {
+            core.storage_address(self.inputs[k]) for k in firsts if 0 <= k < len(self.inputs)
+        }
+        return {k for k, x in enumerate(self.inputs) if core.storage_address(x) in storages}
+
+    def _unsaved_arguments(self) -> list[int]:
+        saved = [x for _, _, own in self.region.saved for x in own]
+        kept = {core.storage_address(x) for x in saved if tensors.is_recordable(x)}
+        loose = [
+            k
+            for k, x in enumerate(self.inputs)
+            if not self._tensors.is_stable(x) and core.storage_address(x) not in kept
+        ]
+        # Checkpointing saves its arguments, and nothing else that it needs.
+        plain = [x for x in saved if tensors.is_recordable(x)]
+        return sorted(self.inputs_behind(plain).intersection(loose)) if loose else []
+
+    def _grad_owners(self, assigned: list[torch.Tensor]) -> list[torch.Tensor]:
+        seen, runs_backward = self._tensors, self.watcher.runs_backward
+        if runs_backward and any(x.grad_fn or autograd.hooks_of(x) for x in self.inputs):
             raise Refusal("it runs a backward pass that fires hooks or leaves the call")
         reads_grads = any(id(value) not in self._known for value in self.picked)
-        if not (runs_backward or assigned or reads_grads or "grad" in self.state.names):
+        if not (runs_backward or assigned or reads_grads or "grad" in self.state.reads.names):
             return []
         return [
             old.tensor
@@ -268,19 +283,16 @@ class Recording:
             raise Refusal("it draws from a generator that Kiln cannot trace back")
         return generators
 
-    def seal(self, irrelevant: Collection[str]) -> State:
-        """The guards. They leave out attributes that no code names, if irrelevant or large."""
-        state, arguments = self.state, self._arguments
-        wanted = self._wanted
-        if ignored := {*irrelevant, *state.guards.heavy_names} - state.names:
-            leaner = self._subject.state(arguments.roots, lambda tensor: None, state, ignored)
-            leaner.finish()
-            if set(wanted) <= set(map(id, (*arguments.objects, *leaner.guards.objects))):
-                state = leaner
-        objects = [*arguments.objects, *state.guards.objects]
+    def seal(self) -> _native.Guards:
+        tape = self.tape
+        can_be_captured = not (tape.generators or tape.has_checks)
+        guards = self.state.guards(
+            self._settings.needed(tape.is_all_pointwise, can_be_captured, tape.settings.is_touched)
+        )
+        objects = [*self.arguments.objects, *guards.snapshot.objects]
         positions = {id(value): k for k, value in reversed(list(enumerate(objects)))}
-        can_be_captured = not (self.tape.generators or self.tape.has_checks)
-        settings = self._settings.needed(self.tape.is_all_pointwise, can_be_captured)
-        self.interface.picks = [positions[key] for key in wanted]
-        state.guards.seal(arguments, settings, self.interface.picks)
-        return state
+        if not all(key in positions for key in self._wanted):
+            raise Refusal("it uses an object that is no longer where it found it")
+        self.interface.picks = [positions[key] for key in self._wanted]
+        guards.pick(self.interface.picks)
+        return guards

@@ -1,22 +1,32 @@
 """Where each tensor of a result comes from: a program, an input, or a view of either."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from kiln import _native
 from kiln._base.errors import Refusal
-from kiln._private import eager
+from kiln._private import autograd, core, eager
 from kiln._recording.template import Template
+
+Edge = tuple[Any, int]
 
 
 class _View(NamedTuple):
     sizes: Sequence[int]
     strides: Sequence[int]
     distance: int
-    detaches: bool
+    has_grad_fn: bool
+    # It shares only memory and versions, as after `detach`.
+    is_detached: bool
+
+    def of(self, base: torch.Tensor) -> torch.Tensor:
+        with torch.set_grad_enabled(self.has_grad_fn):
+            offset = base.storage_offset() + self.distance
+            view = base.as_strided(self.sizes, self.strides, offset)
+        return view.detach() if self.is_detached else view
 
 
 class _Source(NamedTuple):
@@ -25,20 +35,26 @@ class _Source(NamedTuple):
     view: _View | None = None
 
 
-def _is_plain_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """Whether as_strided on the base would give it the gradient that eager does."""
-    node: Any = view.grad_fn
-    while node is not base.grad_fn and getattr(node, "variable", None) is not base:
-        if node is None or eager.is_written_in_python(node) or len(node.next_functions) != 1:
-            return False
-        node = node.next_functions[0][0]
-    return all(stride or size == 1 for size, stride in zip(base.shape, base.stride(), strict=True))
+def _way_down(view: torch.Tensor, base: torch.Tensor) -> list[Edge] | None:
+    """The edges between the two, if as_strided on the base gives the gradient that eager does."""
+    edges: list[Edge] = [(view.grad_fn, view.output_nr)]
+    while (node := edges[-1][0]) is not base.grad_fn and getattr(
+        node, "variable", None
+    ) is not base:
+        if node is None or autograd.is_written_in_python(node) or len(node.next_functions) != 1:
+            return None
+        edges.append(node.next_functions[0])
+    is_plain = all(step or size == 1 for size, step in zip(base.shape, base.stride(), strict=True))
+    return edges[:-1] if is_plain else None
 
 
 def _view(tensor: torch.Tensor, base: torch.Tensor) -> _View:
     distance = int(tensor.storage_offset() - base.storage_offset())
-    detaches = base.requires_grad and not tensor.requires_grad
-    return _View(tensor.shape, tensor.stride(), distance, detaches)
+    is_detached = eager.base_of(tensor) is None or (base.requires_grad and not tensor.requires_grad)
+    has_grad_fn = tensor.grad_fn is not None
+    return _View(
+        tensor.shape, tensor.stride(), distance, has_grad_fn, is_detached and not has_grad_fn
+    )
 
 
 class Results:
@@ -59,10 +75,10 @@ class Results:
         self._build = template.build
         # What the program must return. The recording takes these away.
         self.outputs: list[torch.Tensor] = []
+        # For each view that is made again with a gradient, the way from it to its base.
+        self._ways: list[list[Edge]] = []
         fresh = [x for x in template.leaves if id(x) not in known]
-        bases = Counter(
-            id(x if eager.base_of(x) is None else eager.base_of(x)) for x in fresh if x.grad_fn
-        )
+        bases = Counter(id(x if eager.base_of(x) is None else eager.base_of(x)) for x in fresh)
         self._sources = [
             _Source(False, pick(leaf))
             if id(leaf) in known
@@ -74,6 +90,20 @@ class Results:
         self.is_one_output = isinstance(result, torch.Tensor) and self._sources == [
             _Source(True, 0)
         ]
+        storages = list(map(core.storage_address, self.outputs))
+        # Outputs that a program may give as one object.
+        self.twins = [k for k, address in enumerate(storages) if address in storages[:k]]
+        is_ambient = torch.is_inference_mode_enabled()
+        self.of_other_mode = [
+            k for k, x in enumerate(self.outputs) if x.is_inference() != is_ambient
+        ]
+
+    def check_views(self, used_edges: Container[Edge]) -> None:
+        """One that is made again hangs on its base, so no other result's gradient may cross it."""
+        ways, self._ways = self._ways, []
+        crossed = {edge for way in ways for edge in way[1:]}
+        if any(way and (way[0] in used_edges or way[0] in crossed) for way in ways):
+            raise Refusal("it returns a view that shares its base, and that another result uses")
 
     def locate(self, positions: Sequence[int]) -> None:
         """Where the guards will put each of the objects that are needed."""
@@ -87,6 +117,13 @@ class Results:
             self.outputs.append(tensor)
         return next(k for k, other in enumerate(self.outputs) if other is tensor)
 
+    def _can_be_made_from(self, view: torch.Tensor, base: torch.Tensor) -> bool:
+        if view.grad_fn is None:
+            return True
+        if (way := _way_down(view, base)) is not None:
+            self._ways.append(way)
+        return way is not None
+
     def _source(
         self,
         tensor: torch.Tensor,
@@ -94,28 +131,23 @@ class Results:
         recorder: _native.Recorder,
         bases: Counter[int],
     ) -> _Source:
-        under = recorder.input_under(tensor)
-        is_new_leaf = (
-            tensor.requires_grad
-            and tensor.grad_fn is None
-            and (under is None or torch.is_grad_enabled())
-        )
+        under, shared = recorder.input_under(tensor), eager.base_of(tensor)
+        # A view that is made under no_grad has its base's flag.
+        is_made_again = under is not None or bases[id(shared)] > 1
+        inherits = is_made_again and shared is not None and shared.requires_grad
+        is_new_leaf = tensor.requires_grad and tensor.grad_fn is None and not inherits
         if is_new_leaf or vars(tensor) or type(tensor) is not torch.Tensor:
             raise Refusal("it returns a new leaf that requires grad, or a tensor with attributes")
         if under is not None:
             base = recorder.inputs[under]
-            if tensor.grad_fn and not _is_plain_view_of(tensor, base):
+            if not self._can_be_made_from(tensor, base):
                 raise Refusal("it returns a view of an input with a gradient of its own")
             return _Source(False, pick(base), _view(tensor, base))
+        if not tensor.untyped_storage().resizable():
+            raise Refusal("it returns a tensor over memory that is not PyTorch's")
         # Writing to one of several views must show in the gradients of the others.
-        shared = eager.base_of(tensor)
-        is_shared = shared is not None and bases[id(shared)] > 1 and shared.dtype == tensor.dtype
-        if (
-            shared is not None
-            and is_shared
-            and tensor.grad_fn
-            and _is_plain_view_of(tensor, shared)
-        ):
+        is_shared = shared is not None and is_made_again and shared.dtype == tensor.dtype
+        if shared is not None and is_shared and self._can_be_made_from(tensor, shared):
             return _Source(True, self._output(shared), _view(tensor, shared))
         return _Source(True, self._output(tensor))
 
@@ -123,10 +155,5 @@ class Results:
         leaves = []
         for is_output, position, view in self._sources:
             leaf = (outputs if is_output else picked)[position]
-            if view:
-                base = leaf.detach() if view.detaches else leaf
-                leaf = base.as_strided(
-                    view.sizes, view.strides, leaf.storage_offset() + view.distance
-                )
-            leaves.append(leaf)
+            leaves.append(view.of(leaf) if view else leaf)
         return self._build(leaves, {})

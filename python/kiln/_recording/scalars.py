@@ -4,16 +4,14 @@ It bypasses dispatch modes to do so. While any call is being recorded, Tensor's 
 Python numbers are therefore wrapped, to read the value once more where a recorder can see it.
 """
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from kiln import _native
+from kiln._guards.rules import CONVERSIONS
 from kiln._private import eager
-
-PATCHED = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 
 
 def _visible(convert: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
@@ -26,32 +24,8 @@ def _visible(convert: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor],
     return read
 
 
-class _Patch:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._originals: dict[str, Any] = {}
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        self._count(1)
-        try:
-            yield
-        finally:
-            self._count(-1)
-
-    def _count(self, change: int) -> None:
-        with self._lock:
-            if not self._users:
-                self._originals = {name: vars(torch.Tensor).get(name) for name in PATCHED}
-                for name in PATCHED:
-                    setattr(torch.Tensor, name, _visible(getattr(torch.Tensor, name)))
-            self._users += change
-            for name, original in self._originals.items() if not self._users else ():
-                if original is None:
-                    delattr(torch.Tensor, name)
-                else:
-                    setattr(torch.Tensor, name, original)
-
-
-made_visible = _Patch()
+_patch = _native.Patch(
+    torch.Tensor, {name: _visible(getattr(torch.Tensor, name)) for name in CONVERSIONS}
+)
+# For _native.call_within.
+MADE_VISIBLE = _patch.apply, _patch.undo

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from kiln import _native
 from kiln._base import places
-from kiln._base.errors import Refusal
-from kiln._private import core, eager
+from kiln._base.errors import Complaint, Refusal
+from kiln._private import core, eager, settings
 from kiln._programs import host
-from kiln._recording import draws, ops
+from kiln._recording import draws, effects, ops
 from kiln._recording.blanks import Blanks
+from kiln._recording.carried import CarriedSettings, UnderSettings
 from kiln._recording.locator import Locator
 from kiln._recording.ops import Kind, Op
 from kiln._recording.tensors import Tensors
@@ -21,15 +22,6 @@ _aten = torch.ops.aten
 _GET_STATE = _native.OpTraits("python.generator_state", has_effect=True, is_optional=True)
 _SWAP_STATE = _native.OpTraits("python.swap_generator_state", has_effect=True)
 _MASKS = (torch.bool, torch.uint8)
-
-
-class Complaint(NamedTuple):
-    reason: str
-    line: str
-    may_pass: bool = False  # as a lazy set-up does, so another recording is worth a try
-
-    def __str__(self) -> str:
-        return f"{self.reason} ({self.line})"
 
 
 class Tape(eager.Mode):
@@ -49,19 +41,24 @@ class Tape(eager.Mode):
         self.has_checks = False
         # The first custom op, whose effects cannot be taken back.
         self.effect = ""
+        self.settings = CarriedSettings()
+        # Told of the operands and the result of each addition.
+        self.on_sum: Callable[[Any, Any, torch.Tensor], None] | None = None
+        self._callers_modes: settings.Values = ()
         self._is_paused = False
-        self._stranger_lines: list[str] = []
+        self._untraced_lines: list[str] = []
         self._states_before_draws: list[torch.Tensor] = []
 
     def refuse(self, refusal: Refusal, may_pass: bool = False) -> None:
         if self.refusal is None:
-            lines = self._stranger_lines
-            line = (
-                lines[refusal.stranger]
-                if 0 <= refusal.stranger < len(lines)
-                else places.current_line()
-            )
-            self.refusal = Complaint(str(refusal), line, may_pass)
+            lines = self._untraced_lines
+            is_known = 0 <= refusal.untraced < len(lines)
+            line = refusal.line or (lines[refusal.untraced] if is_known else places.current_line())
+            self.refusal = Complaint(str(refusal), line, may_pass=may_pass)
+
+    def begin_backward(self, on_sum: Callable[[Any, Any, torch.Tensor], None]) -> None:
+        self.has_checks, self.effect, self.on_sum = False, "", on_sum
+        self.settings.begin_backward()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -81,8 +78,8 @@ class Tape(eager.Mode):
             self.refuse(refusal)
             return None
         finally:
-            while len(self._stranger_lines) < self.recorder.strangers:
-                self._stranger_lines.append(places.current_line())
+            while len(self._untraced_lines) < self.recorder.untraced_count:
+                self._untraced_lines.append(places.current_line())
 
     def __torch_dispatch__(
         self,
@@ -97,14 +94,27 @@ class Tape(eager.Mode):
         elif unusual := [cls for cls in types if cls not in host.TENSOR_TYPES]:
             self.refuse(Refusal(f"it uses the tensor subclass {unusual[0].__name__}"))
         try:
-            if self.refusal or self._is_paused:
-                with eager.with_conjugation():
-                    return overload(*args, **kwargs)
-            self.recorder.set_place(self.locator.here())
-            return self._record(ops.describe(overload), args, kwargs)
-        except Exception:
+            op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
+            if op and op.is_opaque:
+                self._callers_modes = settings.callers_modes(overload.name())
+            if op and not (self.refusal or self._is_paused):
+                self.recorder.set_place(self.locator.here())
+                results = self._record(op, args, kwargs)
+                if self.on_sum and overload is _aten.add.Tensor:
+                    self.on_sum(args[0], args[1], results)
+                return results
+            if op and op.is_opaque:
+                return self._run(op, op.arguments(args, kwargs))
+            with eager.with_conjugation():
+                return overload(*args, **kwargs)
+        except BaseException:
             self.refuse(Refusal(f"it catches an error from {overload}"))
             raise
+
+    def _run(self, op: Op, arguments: tuple[Any, ...]) -> Any:
+        if op.is_opaque:
+            return op.run_as_in_eager(arguments, self._callers_modes)
+        return op.run(arguments)
 
     def _record(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = op.kind
@@ -116,11 +126,7 @@ class Tape(eager.Mode):
         if kind is Kind.LITERAL:
             return self._literal(args[0])
         if op.decomposition:
-            eager.push_mode(self)
-            try:
-                return op.decomposition(*args, **kwargs)
-            finally:
-                eager.pop_mode()
+            return _native.call_within([eager.entering(self)], op.decomposition, args, kwargs)
         self.is_all_pointwise &= op.signature.is_pointwise
         arguments = op.arguments(args, kwargs)
         self.tell(self.blanks.use, arguments)
@@ -140,7 +146,7 @@ class Tape(eager.Mode):
     def _compute(self, op: Op, arguments: tuple[Any, ...], is_draw: bool = False) -> Any:
         if op.written:
             return self._mutation(op, arguments, is_draw)
-        return self._add(op, arguments, op.run(arguments), is_draw)
+        return self._add(op, arguments, self._run(op, arguments), is_draw)
 
     def _add(
         self,
@@ -159,8 +165,13 @@ class Tape(eager.Mode):
             own.name == "pin_memory" and value
             for own, value in zip(op.parameters, arguments, strict=True)
         )
-        function = op.on_copies if op.written else op.overload
-        traits = op.traits(is_draw, sized_by_data, pins)
+        carried = self.settings.of(op, arguments) + (self._callers_modes if op.is_opaque else ())
+        function: Any = op.on_copies if op.written else op.spread if carried else op.overload
+        if carried:
+            function = UnderSettings(function, carried)
+        if op.is_opaque:
+            function = effects.Logged(function)
+        traits = op.traits(is_draw, sized_by_data, pins or bool(carried))
         checks = self.tell(self.recorder.add, traits, function, arguments, results, targets)
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
@@ -257,6 +268,15 @@ class Tape(eager.Mode):
         targets = op.targets(arguments)
         if any(target.is_meta for target in targets):
             return op.run(arguments)
+        sized = [(target, target.shape) for target in targets if target.numel()]
+        results = self._write(op, arguments, targets, is_draw)
+        if any(target.shape != shape for target, shape in sized):
+            self.refuse(Refusal(f"{op.signature.name} resizes a tensor"))
+        return results
+
+    def _write(
+        self, op: Op, arguments: tuple[Any, ...], targets: list[torch.Tensor], is_draw: bool
+    ) -> Any:
         self.tell(self.recorder.are_views, arguments, ())
         twin, operands = op.twin, ops.tensors_in(arguments)
         if twin and op.written == [0] and self._is_computed_in_its_own_type(op, targets, operands):
@@ -265,7 +285,7 @@ class Tape(eager.Mode):
             return results
         values = self._run_twin(op, arguments, targets)
         empties = [target for target in targets if not target.numel()]
-        results = op.run(arguments)
+        results = self._run(op, arguments)
         for target in empties:
             if target.numel():
                 self._add_empty(target)

@@ -34,7 +34,7 @@ _SHARED = (
     torch.layout,
     torch.memory_format,
 )
-_MAPPINGS = (dict, collections.OrderedDict)
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 _BASES = (object, types.SimpleNamespace, list, set, *_MAPPINGS)
 
 
@@ -93,6 +93,8 @@ class Template:
         add = base.add if base is set else list.append
         attributes = [(k, self._builder(v)) for k, v in getattr(value, "__dict__", {}).items()]
         slots = rules.slots_of(cls)
+        if base is collections.defaultdict:
+            slots.append(base.default_factory)
         slot_values = zip(slots, rules.slot_values(slots, value), strict=True)
         members = [(slot, self._builder(v)) for slot, v in slot_values if v is not ...]
 

@@ -7,7 +7,7 @@ import torch
 
 from kiln import _native
 from kiln._base.errors import Refusal
-from kiln._private import core, eager
+from kiln._private import autograd, core, eager
 
 
 class _Before(NamedTuple):
@@ -16,6 +16,15 @@ class _Before(NamedTuple):
     version: int
     grad_fn: Any
     grad: torch.Tensor | None
+
+
+def is_recordable(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and eager.has_storage(value)
+        and core.is_plain_tensor(value)
+        and (value.is_cpu or value.is_cuda)
+    )
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -30,6 +39,7 @@ class Tensors:
         self._recorder = recorder
         self.before: dict[int, _Before] = {}
         self.grad_owners: dict[int, torch.Tensor] = {}  # by the id of the `.grad`
+        self._stable: set[int] = set()
 
     def add(self, tensor: torch.Tensor, is_stable: bool = True) -> None:
         if id(tensor) in self.before:
@@ -39,13 +49,21 @@ class Tensors:
             tensor, _address(tensor), eager.version_of(tensor), tensor.grad_fn, grad
         )
         self._recorder.unmet[id(tensor)] = is_stable
+        if is_stable:
+            self._stable.add(id(tensor))
         if grad is not None and id(grad) not in self.before:
             self.grad_owners[id(grad)] = tensor
             self.add(grad, is_stable=False)
 
+    def is_stable(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._stable
+
     def have_moved(self) -> bool:
         """As by an assignment to `.data`."""
         return any(_address(old.tensor) != old.address for old in self.before.values())
+
+    def are_written(self) -> bool:
+        return any(eager.version_of(old.tensor) != old.version for old in self.before.values())
 
     def with_new_grads(self) -> list[torch.Tensor]:
         olds = self.before.values()
@@ -64,10 +82,7 @@ class Tensors:
     def _unused(self) -> Iterator[torch.Tensor]:
         for key in list(self._recorder.unmet):
             tensor, address = self.before[key][:2]
-            is_usable = (
-                address and core.is_plain_tensor(tensor) and (tensor.is_cpu or tensor.is_cuda)
-            )
-            if is_usable and key not in self.grad_owners:
+            if address and is_recordable(tensor) and key not in self.grad_owners:
                 yield tensor
 
     def declare_unused(self) -> None:
@@ -93,7 +108,7 @@ class Tensors:
 
 def describe_grads(types: _native.Types, owners: Sequence[torch.Tensor], grads: list[Any]) -> bytes:
     """What a call that reads or sets these tensors' `.grad` depends on."""
-    facts = [(x.is_leaf, bool(eager.hooks_of(x))) for x in owners]
+    facts = [(x.is_leaf, bool(autograd.hooks_of(x))) for x in owners]
     return _native.Arguments(types, (facts, grads), {}).key
 
 

@@ -1,8 +1,8 @@
-"""Sees, through Python's profiling hook, which code and which native callables a call runs."""
+"""Sees which code and which native functions a call runs, and holds each to the closed world."""
 
-import sys
+import warnings
 from collections.abc import Callable
-from types import CodeType, FrameType, GeneratorType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -10,15 +10,25 @@ import torch
 from kiln import _native
 from kiln._base import places
 from kiln._base.errors import Refusal
-from kiln._guards import natives
+from kiln._guards import natives, reflection
+from kiln._guards.natives import Effect
+from kiln._guards.reader import CodeReader
+from kiln._guards.settings import is_capturing
 from kiln._guards.state import State
 from kiln._private import eager
+from kiln._private.natives import is_op_lookup
+from kiln._recording import values
 from kiln._recording.tape import Tape
 
-_LONGEST_LIST = 64
-# Kiln's code that only passes a call on, and so is watched like the user's.
-_PASSES_THROUGH = places.KILN + "_compile/module.py"
-_SKIPPED = places.KILN + "_dispatch/function.py"
+_Observer = _native.Observer
+_WARNING_MODULES = ("warnings", "_py_warnings")
+# Kiln's code that only passes a call on, and the one piece that is read like the user's.
+_PASSES_ON = tuple(places.KILN + file for file in ("_dispatch/function.py", "_compile/methods.py"))
+_READS_STATE = places.KILN + "_compile/late_binding.py"
+
+
+def _probe() -> None:
+    pass
 
 
 class Watcher:
@@ -27,92 +37,133 @@ class Watcher:
     def __init__(
         self, tape: Tape, state: Callable[[], State], has_ended: Callable[[], bool]
     ) -> None:
-        self._tape, self._state, self._has_ended = tape, state, has_ended
-        self._calls_next = False
-        self._codes: set[CodeType] = set()
-        self.runs_backward = False
+        self.tape, self._make_state, self._has_ended = tape, state, has_ended
+        self.observer = _Observer(self._on_code, self._on_native)
+        self.reader: CodeReader | None = None
+        self.runs_backward = self.shows_warnings = False
+        self._interceptor: values.Interceptor | None = None
 
-    def start(self) -> None:
-        """On this thread, until `stop` or until the first event after it has ended."""
-        previous: Any = sys.getprofile()
-        if not isinstance(previous, _native.Profiler):
-            sys.setprofile(_native.Profiler(self._on_code, self._on_native, previous))
-        elif previous.on_code != self._on_code:
-            sys.setprofile(_native.Profiler(self._on_code, self._on_native, previous.previous))
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Once the observer has started."""
+        self._check_in_place()
+        result = function(*args, **kwargs)
+        self._check_in_place()
+        return result
 
-    @staticmethod
-    def stop() -> None:
-        profiler: Any = sys.getprofile()
-        if not isinstance(profiler, _native.Profiler):
-            return
-        previous = profiler.previous
-        sys.setprofile(previous if callable(previous) else None)
-        if hasattr(previous, "enable"):  # cProfile, which before Python 3.12 uses the same hook
-            previous.enable()
+    def _check_in_place(self) -> None:
+        if not self.observer.sees(_probe):
+            reason = "a debugger or a profiler keeps Kiln from seeing its code"
+            self.tape.refuse(Refusal(reason), may_pass=True)
 
-    def check_hidden_state(self, state: State) -> None:
-        for value, before in state.hidden:
-            if self._may_have_advanced(value, before):
-                self._tape.refuse(Refusal(f"it advances a {type(value).__name__}"))
-
-    def _may_have_advanced(self, value: Any, before: Any) -> bool:
-        if isinstance(value, GeneratorType):
-            return value.gi_code in self._codes
-        return (before is None and self._calls_next) or natives.hidden_state(value) != before
+    def finish(self) -> None:
+        """Judges what could be used without an event."""
+        self.observer = _Observer(_probe, _probe)  # It held this, which held it.
+        interceptor, self._interceptor = self._interceptor, None
+        try:
+            if interceptor and not interceptor.is_done:
+                raise Refusal("an op reads a tensor's values out of Kiln's sight")
+            if self.reader:
+                self.reader.outsiders.judge_all()
+                self.reader.state.answer_questions()
+        except Refusal as refusal:
+            self.tape.refuse(refusal)
 
     def _is_looking(self) -> bool:
         if self._has_ended():
-            self.stop()
+            self.observer.stop()
             return False
-        return eager.mode_count() > 0 and not self._tape.refusal
+        return eager.mode_count() > 0
+
+    def _reading(self) -> CodeReader:
+        if self.reader is None:
+            self.reader = CodeReader(self._make_state())
+        return self.reader
 
     def _on_code(self, frame: FrameType) -> int:
         code = frame.f_code
         file = code.co_filename
-        is_ours = file.startswith(places.KILN) and file != _PASSES_THROUGH
-        if (
-            is_ours
-            or file.startswith("<frozen importlib")
-            or frame.f_globals.get("__name__") == "warnings"
-        ):
-            return _native.Profiler.KNOWN if file == _SKIPPED else _native.Profiler.MUTED
-        if not self._is_looking():
-            return _native.Profiler.ASK_AGAIN
+        is_looking = self._is_looking()
+        if file in _PASSES_ON or code is Watcher.call.__code__:
+            return _Observer.KNOWN
+        if file.startswith((places.KILN, "<frozen importlib")) and file != _READS_STATE:
+            return _Observer.MUTED
+        if not is_looking:
+            return _Observer.ASK_AGAIN
         if eager.enters_dynamo(code):
-            self._tape.refuse(Refusal("it calls a function that torch.compile has compiled"))
-        if eager.is_dynamos(code):
-            return _native.Profiler.KNOWN
-        self._codes.add(code)
+            self.tape.refuse(Refusal("it calls a function that torch.compile has compiled"))
+        if is_op_lookup(file):
+            return _Observer.KNOWN
         self.runs_backward |= code is torch.autograd.backward.__code__
         try:
-            with self._tape.paused():
-                self._state().add_code(code, frame.f_globals)
+            with self.tape.paused():
+                if frame.f_globals.get("__name__") in _WARNING_MODULES:
+                    return self._on_warnings_code(frame)
+                if eager.is_dynamos(code):
+                    self._reading().state.read_names(["__wrapped__"])
+                    self._reading().meet_new_objects()
+                    return _Observer.KNOWN
+                is_repeated = self._reading().enter(frame)
         except Refusal as refusal:
-            self._tape.refuse(refusal)
-        return _native.Profiler.KNOWN
+            self.tape.refuse(refusal)
+            return _Observer.KNOWN
+        return _Observer.ASK_AGAIN if is_repeated else _Observer.KNOWN
 
-    def _on_native(self, function: Any) -> int:
+    def _on_warnings_code(self, frame: FrameType) -> int:
+        """A warning that the filters suppress stays suppressed while they are the same."""
+        self._reading().state.watch_entry(vars(warnings), "filters", True)
+        if frame.f_code.co_name == "_showwarnmsg":
+            self.shows_warnings = True
+            self.tape.refuse(Refusal("it gives a warning"), may_pass=True)
+        # The wrapper that marks something as deprecated goes on to call it.
+        is_wrapper = frame.f_code.co_qualname.startswith("deprecated.")
+        if is_wrapper:
+            self._reading().enter(frame)
+        return _Observer.KNOWN if is_wrapper else _Observer.MUTED
+
+    def _on_native(self, frame: FrameType, function: Any) -> int:
+        code = frame.f_code
         if not self._is_looking():
-            return _native.Profiler.ASK_AGAIN
-        name, owner = function.__name__, getattr(function, "__self__", None)
-        if name == "tolist" and isinstance(owner, torch.Tensor):
-            self._read_elements(owner)
-        elif not natives.is_harmless(function):
-            if not (name == "set_state" and places.is_in_checkpointing()):
-                reason = Refusal(f"it calls {natives.name_of(function)}")
-                self._tape.refuse(reason, may_pass=places.is_in_logging())
-        else:
-            self._calls_next |= function is next
-            self._tape.depends_on_offsets |= name == "storage_offset"
-            return _native.Profiler.KNOWN
-        return _native.Profiler.ASK_AGAIN
+            return _Observer.ASK_AGAIN
+        if code.co_filename.startswith(places.KILN) or eager.is_dynamos(code):
+            return _Observer.KNOWN_HERE
+        effect = natives.effect_of(function)
+        if is_op_lookup(code.co_filename) and effect is not Effect.READS_VALUES:
+            return _Observer.KNOWN_HERE
+        try:
+            return self._take_effect(effect, function, frame)
+        except Refusal as refusal:
+            self.tape.refuse(refusal)
+            return _Observer.ASK_AGAIN
 
-    def _read_elements(self, tensor: torch.Tensor) -> None:
-        if tensor.numel() > _LONGEST_LIST:
-            self._tape.refuse(Refusal(f"it reads {tensor.numel()} values with Tensor.tolist"))
-            return
-        for element in tensor.detach().reshape(-1):
-            element.item()
+    def _take_effect(self, effect: Effect, function: Any, frame: FrameType) -> int:
+        name = function.__name__
+        if effect is Effect.NONE:
+            self.tape.depends_on_offsets |= name == "storage_offset"
+            return _Observer.KNOWN_METHOD if natives.is_method(function) else _Observer.KNOWN
+        if effect is Effect.ANSWERS:
+            # Without a driver, that one raises.
+            is_about_capture = name == "_cuda_isCurrentStreamCapturing"
+            self._reading().state.ask_again(is_capturing if is_about_capture else function)
+            return _Observer.KNOWN
+        if effect is Effect.WARNS:
+            self._reading().state.watch_entry(vars(warnings), "filters", True)
+            return _Observer.KNOWN
+        if effect is Effect.REFLECTS:
+            with self.tape.paused():
+                is_same_each_time = reflection.note_call(self._reading().state, function, frame)
+                self._reading().meet_new_objects()
+            return _Observer.KNOWN_HERE if is_same_each_time else _Observer.ASK_AGAIN
+        if effect is Effect.TOUCHES_SETTINGS:
+            self.tape.settings.touch()
+        elif effect is Effect.READS_VALUES and name == "tolist":
+            if not self.tape.refusal:
+                values.read_visibly(function.__self__)
+        elif effect is Effect.READS_VALUES:
+            if self._interceptor is None or self._interceptor.is_done:
+                self._interceptor = values.Interceptor(self.observer, name)
+        elif not (name == "set_state" and places.is_in_checkpointing()):
+            raise Refusal(f"it calls {natives.name_of(function)}")
+        return _Observer.ASK_AGAIN
 
 
 for _method in (Watcher._on_code, Watcher._on_native):

@@ -1,6 +1,8 @@
 """Compiles a recorded forward call, and the backward passes seen after it, into programs."""
 
+import functools
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +10,13 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._private import eager
+from kiln._private import eager, settings
 from kiln._programs.compiler import Program, ProgramCompiler
-from kiln._recording.region import Pattern
+from kiln._recording.backward import Pattern
 from kiln._recording.tape import Tape
 
 
-class Take:
+class Transcript:
     """What is kept of a tape, as it stands after its forward phase or after both."""
 
     def __init__(
@@ -25,19 +27,39 @@ class Take:
         self.literals = list(tape.literals)
         self.places = list(tape.locator.places)
         self.pattern = pattern
-        # The inputs that the backward gives gradients to.
+        # The targets that the backward gives gradients to.
         self.gradients = gradients
 
-    def has_forward_of(self, other: "Take") -> bool:
+    @functools.cached_property
+    def _forward_digest(self) -> str:
+        return self.trace.digest(1)
+
+    def has_forward_of(self, other: "Transcript") -> bool:
         return (
-            self.trace.digest(1) == other.trace.digest(1)
-            and self.constants == other.constants
+            self._forward_digest == other._forward_digest
+            and all(map(_are_alike, self.constants, other.constants))
             and all(map(_have_same_bits, self.literals, other.literals))
         )
+
+    def is_like(self, other: "Transcript") -> bool:
+        return (
+            (self.pattern, self.gradients) == (other.pattern, other.gradients)
+            and len(self.constants) == len(other.constants)
+            and self.has_forward_of(other)
+            and (self.pattern is None or self.trace.digest(2) == other.trace.digest(2))
+        )
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    return a is b or bool(a == b)
 
 
 def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.reshape(-1).view(torch.uint8).equal(b.reshape(-1).view(torch.uint8))
+
+
+# Copying less than this before each call costs next to nothing.
+_FEW_BYTES = 1 << 14
 
 
 class Runnable:
@@ -72,31 +94,32 @@ class Plan:
     """The forward takes the objects that the guards pick."""
 
     def __init__(
-        self, compiler: ProgramCompiler, takes: Sequence[Take], tangent_count: int
+        self, compiler: ProgramCompiler, transcripts: Sequence[Transcript], tangent_count: int
     ) -> None:
         start = time.perf_counter()
         constants: list[Any] = []
         traces, importer = [], compiler.importer(is_inference=not tangent_count)
-        for take in takes:
-            traces.append((take.trace, len(constants), len(importer.site_table.places)))
-            constants += take.constants
-            importer.site_table.places += take.places
+        for transcript in transcripts:
+            traces.append((transcript.trace, len(constants), len(importer.site_table.places)))
+            constants += transcript.constants
+            importer.site_table.places += transcript.places
         with importer.locating_errors():
             feeds, is_read, parts = _native.split_traces(importer, traces)
         seconds = time.perf_counter() - start
         self.site_table = importer.site_table
-        self._feeds, self._takes, self._tangent_count = feeds, takes, tangent_count
+        self._feeds, self.transcripts, self._tangent_count = feeds, transcripts, tangent_count
 
         def runnable(part: tuple[_native.Graph, list[int]], seconds: float) -> Runnable:
             graph, sources = part
             program = compiler.compile(importer, constants, seconds, graph, not tangent_count)
             return self._runnable(program, sources)
 
+        storing = _native.how_inputs_are_stored(parts[0][0])
         self.forward = runnable(parts[0], seconds)
         self.backwards = [
-            Backward(take.pattern, runnable(part, 0), take.gradients)
-            for take, part in zip(takes, parts[1:], strict=False)
-            if take.pattern
+            Backward(transcript.pattern, runnable(part, 0), transcript.gradients)
+            for transcript, part in zip(transcripts, parts[1:], strict=False)
+            if transcript.pattern
         ]
         own = [feeds[source] for source in parts[0][1]]
         # By argument of the forward.
@@ -108,6 +131,29 @@ class Plan:
             f.number for f, read in zip(feeds, is_read, strict=True) if f.is_written and read
         ]
         self.reaches_outside = any(feed.reaches_outside for feed in own)
+        self._at_risk = self._find_writes_before_failures(storing)
+
+    def _find_writes_before_failures(
+        self, storing: list[_native.Storing]
+    ) -> list[tuple[int, bool]]:
+        """Each argument that a failing run may have written to, and whether eager would only write
+        the same values again."""
+        program = self.forward.program
+        failures = program.failures_after_uses() if isinstance(program, _native.Program) else None
+        found = []
+        for k in self.written_arguments:
+            from_first_use, from_last_use = failures[k] if failures else (True, True)
+            if from_last_use if storing[k] == _native.Storing.WHOLE else from_first_use:
+                found.append((k, storing[k] == _native.Storing.REPLACES_ELEMENTS))
+        return found
+
+    def back_up(self, arguments: list[torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """What would have to be put back after an error, each with its copy."""
+        return [
+            (arguments[k].data, arguments[k].data.clone())
+            for k, is_repeatable in self._at_risk
+            if not is_repeatable or arguments[k].nbytes < _FEW_BYTES
+        ]
 
     def _runnable(self, program: Program, sources: list[int]) -> Runnable:
         """Literals follow what the caller gives, and so are counted from the end."""
@@ -118,8 +164,26 @@ class Plan:
             if feed is None:
                 order.append(self._tangent_count + ~source)
             elif feed.origin == _native.Origin.LITERAL:
-                literals.insert(0, self._takes[feed.trace].literals[feed.number])
+                literals.insert(0, self.transcripts[feed.trace].literals[feed.number])
                 order.append(-len(literals))
             else:
                 order.append(feed.number)
         return Runnable(program, order, literals)
+
+
+class Planner:
+    """Recordings that did the same share a plan, as the equal layers of a model do."""
+
+    def __init__(self, compiler: ProgramCompiler) -> None:
+        self.compiler, self.journal = compiler, compiler.journal
+        # With the settings that each was compiled under.
+        self._plans: weakref.WeakKeyDictionary[Plan, Any] = weakref.WeakKeyDictionary()
+
+    def plan(self, transcripts: Sequence[Transcript], tangent_count: int) -> Plan:
+        conditions = len(transcripts), tangent_count, torch.get_num_threads(), settings.read_all()
+        for plan, own in list(self._plans.items()):
+            if own == conditions and all(map(Transcript.is_like, transcripts, plan.transcripts)):
+                return plan
+        plan = Plan(self.compiler, transcripts, tangent_count)
+        self._plans[plan] = conditions
+        return plan

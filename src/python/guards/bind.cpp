@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "python/collectable.h"
 #include "python/guards/guards.h"
+#include "python/guards/survey.h"
 #include "python/tensors.h"
 #include "runtime/recording.h"
 
@@ -12,25 +14,6 @@ namespace kiln::python {
 namespace {
 
 using namespace guards;
-using namespace nb::literals;
-
-int traverse(const Types& types, visitproc visit, void* arg) {
-  Py_VISIT(types.kept().ptr());
-  return 0;
-}
-
-int traverse(const auto& holder, visitproc visit, void* arg) { return holder.traverse(visit, arg); }
-
-// A compiled function is often part of the state that it guards, so cycles must be collectable.
-template <typename Holder>
-nb::type_slots collectable() {
-  const traverseproc function = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(Py_TYPE(self));
-    return nb::inst_ready(self) ? traverse(*nb::inst_ptr<Holder>(self), visit, arg) : 0;
-  };
-  static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(function)}, {}};
-  return nb::type_slots(slots);
-}
 
 // Whether one of the tensors at the positions `written` shares memory with any other.
 bool overlaps(const Types& types, const nb::list& tensors, const std::vector<int>& written) {
@@ -63,6 +46,7 @@ bool overlaps(const Types& types, const nb::list& tensors, const std::vector<int
 
 }  // namespace
 
+// A compiled function is often part of the state that it guards, so cycles must be collectable.
 void bind_guards(nb::module_& module) {
   nb::class_<Fields>(module, "Fields")
       .def("__init__", [](Fields* self, const nb::object& specimens, nb::handle dlpack_api) {
@@ -75,34 +59,62 @@ void bind_guards(nb::module_& module) {
   module.def("attributes_of", [](const nb::type_object& type) {
     return nb::steal(PyObject_GenericGetDict(type.ptr(), nullptr));
   });
-  // Whoever holds one of these keeps its Types alive.
-  nb::class_<Walk>(module, "Arguments", collectable<Walk>())
+  // Whoever holds one of the following keeps its Types alive.
+  nb::class_<Arguments>(module, "Arguments", collectable<Arguments>())
       .def("__init__",
-           [](Walk* self, Types& types, nb::handle given, nb::handle named) {
-             Walk walk(types);
+           [](Arguments* self, Types& types, nb::handle given, nb::handle named) {
+             Arguments walk(types);
              walk.visit(given.ptr());
-             if (PyDict_Size(named.ptr()) != 0) walk.visit_inside(named.ptr(), Form::kDict);
-             new (self) Walk(std::move(walk));
+             if (PyDict_Size(named.ptr()) != 0) walk.visit_inside(named.ptr(), {Form::kDict});
+             new (self) Arguments(std::move(walk));
            })
       .def_prop_ro("key",
-                   [](const Walk& self) {
+                   [](const Arguments& self) {
                      return nb::bytes(self.tokens().data(), self.tokens().size() * sizeof(int64_t));
                    })
       .def_prop_ro("family", &Walk::family)
       .def_ro("objects", &Walk::objects)
       .def_ro("roots", &Walk::roots)
+      .def_ro("state", &Arguments::state)
       .def_ro("has_unusual_tensor", &Walk::has_unusual_tensor);
+  nb::class_<Snapshot>(module, "Snapshot", collectable<Snapshot>())
+      .def("__init__",
+           [](Snapshot* self, Types& types, nb::handle arguments) {
+             Snapshot walk(types, {}, nullptr);
+             walk.visit(arguments.ptr());
+             new (self) Snapshot(std::move(walk));
+           })
+      .def_ro("objects", &Walk::objects)
+      .def_ro("difference", &Walk::difference)
+      .def("is_untouched", [](Snapshot& self) { return self.stamps().hold(); })
+      .def("changes", &Walk::changes);
+  nb::class_<Survey>(module, "Survey", collectable<Survey>())
+      .def(nb::init<Types&, const nb::set&, const nb::set&>())
+      .def(
+          "visit", [](Survey& self, nb::handle object) { self.visit(object.ptr()); },
+          nb::arg().none())
+      .def("visit_entry",
+           [](Survey& self, const nb::dict& where, nb::handle key, bool is_opened) {
+             self.visit_entry(where.ptr(), key.ptr(), is_opened);
+           })
+      .def(
+          "has_reached",
+          [](const Survey& self, nb::handle object) { return self.position_of(object.ptr()) >= 0; },
+          nb::arg().none())
+      .def("has_function_of", &Survey::has_function_of)
+      .def("read", &Survey::read)
+      .def("read_whole", &Survey::read_whole, nb::arg().none())
+      .def("keys_to", [](const Survey& self, int path) { return self.keys_to(path); })
+      .def("changes", &Walk::changes)
+      .def_ro("objects", &Walk::objects)
+      .def_ro("reports", &Survey::reports);
   nb::class_<Guards>(module, "Guards", collectable<Guards>())
-      .def(nb::init<Types&, nb::handle, const nb::list&, const nb::set&>(), "types"_a,
-           "function"_a.none(), "roots"_a, "ignored"_a)
-      .def("watch", &Guards::watch, "where"_a, "name"_a.none())
-      .def_prop_ro("objects", &Guards::objects)
-      .def_prop_ro("heavy_names", &Guards::heavy_names)
-      .def_prop_ro("difference", &Guards::difference)
-      .def("compare", &Guards::compare)
-      .def("seal", &Guards::seal)
-      .def("extend_from", &Guards::extend_from)
-      .def("settings_hold", &Guards::settings_hold)
+      .def(nb::init<Types&, const Arguments&, nb::list, const nb::set&, const nb::set&,
+                    const nb::list&>())
+      .def_prop_ro("snapshot", &Guards::snapshot)
+      .def("pick", &Guards::pick)
+      .def("changed_answer", &Guards::changed_answer)
+      .def("expects_as", &Guards::expects_as)
       .def("check", &Guards::check);
 }
 

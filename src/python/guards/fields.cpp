@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/error.h"
+#include "python/guards/dict_versions.h"
 #include "python/tensors.h"
 
 namespace kiln::python::guards {
@@ -20,32 +22,37 @@ int find_word(int end, const Predicate& is_it) {
   return 0;
 }
 
-int find_field(nb::handle object, intptr_t value) {
-  const int end = nb::cast<int>(object.type().attr("__basicsize__")) / int{sizeof(intptr_t)};
-  return find_word(end, [&](int k) { return words(object.ptr())[k] == value; });
+int word_count(nb::handle object) {
+  return nb::cast<int>(object.type().attr("__basicsize__")) / int{sizeof(intptr_t)};
 }
 
 int find_attribute(nb::handle object, const char* name) {
-  return find_field(object, reinterpret_cast<intptr_t>(nb::getattr(object, name).ptr()));
+  const auto value = reinterpret_cast<intptr_t>(nb::getattr(object, name).ptr());
+  const int found = find_word(word_count(object), [&](int k) { return words(object.ptr())[k] == value; });
+  if (found == 0) fail(Fault::kEnvironment, "Kiln does not support this build of Python: ", name);
+  return found;
 }
 
-// Up to CPython 3.13, the word after a dict's size changes with each write. `bump` is called until
-// the interpreter has specialised its store, which must still show.
-int find_dict_version(nb::handle instance, nb::handle bump) {
-  constexpr int kAfterSize = 3;
-  const nb::object dict = instance.attr("__dict__");
-  for (int k = 0; k < 100; ++k) {
-    const intptr_t before = words(dict.ptr())[kAfterSize];
-    bump(instance);
-    if (words(dict.ptr())[kAfterSize] == before) return 0;
+// Some releases of CPython miss a store to an attribute. Each edit is made until the interpreter
+// has specialised it, and must still show.
+bool dict_versions_show_edits(const nb::object& specimens) {
+  const nb::object dict = specimens.attr("__dict__");
+  const intptr_t* version = dict_version(dict.ptr());
+  for (int round = 0; version != nullptr && round < 100; ++round) {
+    for (const nb::handle edit : specimens.attr("edits")) {
+      const intptr_t before = *version;
+      edit(specimens);
+      if (*version == before) return false;
+    }
   }
-  return kAfterSize;
+  return version != nullptr;
 }
 
 void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& api,
                         Fields& fields) {
   const nb::object plain = specimens.attr("plain");
-  const int at = find_field(plain, nb::cast<intptr_t>(specimens.attr("address_of_plain")));
+  const auto address = nb::cast<intptr_t>(specimens.attr("address_of_plain"));
+  const int at = find_word(word_count(plain), [&](int k) { return words(plain.ptr())[k] == address; });
   const auto described = try_to_describe(api, plain.ptr());
   if (at == 0 || !described) return;
   const auto impl = [&](const char* name) { return follow(words(specimens.attr(name).ptr()), at); };
@@ -72,11 +79,12 @@ void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& 
 }  // namespace
 
 Fields find_fields(const nb::object& specimens, const dlpack::ExchangeApi& api) {
-  const nb::object function = specimens.attr("bump");
-  Fields fields{find_dict_version(specimens, function),
-                find_attribute(function.attr("__closure__")[0], "cell_contents"),
-                find_attribute(function, "__code__"), find_attribute(function, "__defaults__"),
-                find_attribute(function, "__kwdefaults__")};
+  const nb::object function = specimens.attr("function");
+  Fields fields{find_attribute(function.attr("__closure__")[0], "cell_contents"),
+                find_attribute(specimens.type(), "__mro__"),
+                {find_attribute(function, "__code__"), find_attribute(function, "__name__"),
+                 find_attribute(function, "__defaults__"), find_attribute(function, "__kwdefaults__")},
+                dict_versions_show_edits(specimens)};
   find_tensor_fields(specimens, api, fields);
   return fields;
 }

@@ -1,8 +1,10 @@
 // Where CPython and PyTorch keep some fields. Reading those directly is what keeps the guards of a
-// large model to microseconds. Each is found by experiment, and the guards can do without any.
+// large model to microseconds. Each is found by experiment.
 #pragma once
 
 #include <nanobind/nanobind.h>
+
+#include <array>
 
 #include "python/dlpack.h"
 
@@ -13,13 +15,14 @@ inline const intptr_t* follow(const intptr_t* object, int field) {
   return reinterpret_cast<const intptr_t*>(object[field]);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Positions in words, or 0 where one could not be found.
+// Positions in words.
 struct Fields {
-  int dict_version = 0;
   int cell_content = 0;
-  int function_code = 0;
-  int function_defaults = 0;
-  int function_keyword_defaults = 0;
+  int class_order = 0;
+  // Its code, its name and its two kinds of defaults.
+  std::array<int, 4> function{};
+  // Whether dict_version can be relied on.
+  bool has_dict_versions = false;
 
   // Either all of the rest are known, or `tensor_impl` is 0.
   int tensor_impl = 0;

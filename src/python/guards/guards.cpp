@@ -1,15 +1,9 @@
 #include "python/guards/guards.h"
 
-#include <algorithm>
-
 #include "base/hash.h"
 
 namespace kiln::python::guards {
 namespace {
-
-void visit_watched(Walk& walk, nb::handle where, nb::handle name) {
-  name.is_none() ? walk.visit_class(where.ptr()) : walk.visit_entry(where.ptr(), name.ptr());
-}
 
 bool are_same(const nb::list& a, const nb::list& b) {
   bool same = a.size() == b.size();
@@ -19,40 +13,38 @@ bool are_same(const nb::list& a, const nb::list& b) {
 
 }  // namespace
 
-Guards::Guards(Types& types, nb::handle function, const nb::list& roots, const nb::set& ignored)
-    : types_(types),
-      function_(nb::borrow(function)),
-      ignored_(nb::steal<nb::set>(PySet_New(ignored.ptr()))),
-      walk_(walk(roots, nullptr)) {
-  expected_ = walk_->tokens();
-  anchors_ = walk_->anchors;
+int Arguments::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(state.ptr());
+  return Walk::traverse(visit, arg);
 }
 
-std::shared_ptr<Walk> Guards::walk(const nb::list& roots, const Tokens* expected) const {
-  auto made = std::make_shared<Walk>(types_, ignored_, expected);
-  made->visit(function_.ptr());
-  made->roots.extend(roots);
-  for (const nb::handle root : roots) made->visit(root.ptr());
-  for (size_t k = 0; k < watched_.size(); k += 2)
-    visit_watched(*made, watched_[k], watched_[k + 1]);
-  made->stop_comparing();
-  return made;
+Guards::Guards(Types& types, const Arguments& arguments, nb::list watched, const nb::set& names,
+               const nb::set& whole_ids, const nb::list& questions)
+    : types_(types), watched_(std::move(watched)), names_(names) {
+  const nb::object held = walk(arguments.roots, {names, whole_ids}, nullptr);
+  const Snapshot& state = *nb::inst_ptr<Snapshot>(held);
+  whole_positions_ = state.whole_positions();
+  expected_ = state.tokens();
+  expected_overlap_ = overlap(arguments, state);
+  anchors_.extend(state.anchors);
+  anchors_.extend(arguments.anchors);
+  for (const nb::handle pair : questions) questions_.extend(pair);
 }
 
-void Guards::watch(nb::handle where, nb::handle name) {
-  watched_.append(where);
-  watched_.append(name);
-  visit_watched(*walk_, where, name);
-  const Tokens& tokens = walk_->tokens();
-  expected_.insert(expected_.end(), tokens.begin() + std::ssize(expected_), tokens.end());
-}
-
-nb::object Guards::compare(const nb::list& roots) {
-  // Another thread may extend the original while this one walks.
-  const Tokens expected = expected_;
-  const std::shared_ptr<Walk> made = walk(roots, &expected);
-  walk_ = made;
-  return made->difference;
+nb::object Guards::walk(const nb::list& roots, const Reads& reads, const Tokens* expected) {
+  Snapshot made(types_, reads, expected);
+  made.roots.extend(roots);
+  for (const nb::handle root : roots) made.visit(root.ptr());
+  for (const nb::handle item : watched_) {
+    const nb::object where = item[0];
+    const nb::object is_opened = item[2];
+    is_opened.is_none() ? made.visit(where.ptr())
+                        : made.visit_entry(where.ptr(), item[1].ptr(), is_opened.is(Py_True));
+  }
+  made.stop_comparing();
+  nb::object fresh = nb::cast(std::move(made));
+  snapshot_ = fresh;
+  return fresh;
 }
 
 // Which of the arguments are also part of the state.
@@ -63,57 +55,38 @@ uint64_t Guards::overlap(const Walk& arguments, const Walk& state) {
   return hash;
 }
 
-void Guards::seal(const Walk& arguments, const nb::list& settings, std::vector<int> picks) {
-  expected_overlap_ = overlap(arguments, *walk_);
-  for (const nb::handle pair : settings) settings_.extend(pair);
-  picks_ = std::move(picks);
-  nb::list anchors;
-  anchors.extend(anchors_);
-  anchors.extend(arguments.anchors);
-  anchors_ = std::move(anchors);
-}
-
-bool Guards::extend_from(const Guards& other) {
-  if (other.expected_.size() < expected_.size() ||
-      !std::equal(expected_.begin(), expected_.end(), other.expected_.begin()))
-    return false;
-  anchors_.extend(other.anchors_);
-  for (size_t k = watched_.size(); k < other.watched_.size(); ++k)
-    watched_.append(other.watched_[k]);
-  expected_ = other.expected_;
-  compare(walk_->roots);
-  return true;
-}
-
-bool Guards::settings_hold() const {
-  for (size_t k = 0; k < settings_.size(); k += 2) {
-    const nb::object now = settings_[k]();
-    if (!now.is(settings_[k + 1]) && !now.equal(settings_[k + 1])) return false;
+nb::object Guards::changed_answer() const {
+  for (size_t k = 0; k < questions_.size(); k += 2) {
+    const nb::object now = questions_[k]();
+    if (!now.is(questions_[k + 1]) && !now.equal(questions_[k + 1])) return questions_[k];
   }
-  return true;
+  return nb::none();
 }
 
-nb::object Guards::check(const Walk& arguments) {
-  if (!settings_hold()) return nb::none();
-  std::shared_ptr<Walk> state = walk_;
-  if (!are_same(state->roots, arguments.roots) || !state->stamps().hold()) {
-    compare(arguments.roots);
-    state = walk_;
+nb::object Guards::check(Arguments& arguments) {
+  if (!changed_answer().is_none()) return nb::none();
+  // Another thread may replace the snapshot while this one uses it.
+  nb::object held = snapshot_;
+  if (Snapshot& last = *nb::inst_ptr<Snapshot>(held);
+      !are_same(last.roots, arguments.roots) || !last.stamps().hold()) {
+    held = walk(arguments.roots, {.names = names_, .whole_positions = &whole_positions_}, &expected_);
   }
-  if (!state->difference.is_none() || overlap(arguments, *state) != expected_overlap_)
+  const Snapshot& state = *nb::inst_ptr<Snapshot>(held);
+  if (!state.difference.is_none() || overlap(arguments, state) != expected_overlap_)
     return nb::none();
   const auto given = static_cast<int>(arguments.objects.size());
   nb::list picked;
   for (const int k : picks_)
-    picked.append(k < given ? arguments.objects[k] : state->objects[k - given]);
+    picked.append(k < given ? arguments.objects[k] : state.objects[k - given]);
+  arguments.state = std::move(held);
   return picked;
 }
 
 int Guards::traverse(visitproc visit, void* arg) const {
   for (const nb::handle held :
-       {nb::handle(function_), nb::handle(watched_), nb::handle(anchors_), nb::handle(settings_)})
+       {nb::handle(watched_), nb::handle(anchors_), nb::handle(questions_), nb::handle(snapshot_)})
     Py_VISIT(held.ptr());
-  return walk_->traverse(visit, arg);
+  return 0;
 }
 
 }  // namespace kiln::python::guards

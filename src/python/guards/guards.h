@@ -1,54 +1,59 @@
 // Decides whether a call would do what a recorded one did.
 #pragma once
 
-#include <memory>
-
 #include "python/guards/walk.h"
 
 namespace kiln::python::guards {
 
-// The state is whatever can be reached from the function, from modules among its arguments, and
-// from the entries and classes that are watched. It is compared by structure, so a parameter may be
-// replaced by one like it. That takes a walk, which stamps spare while nothing has changed.
+// The state that a check has found. Python may keep it, to ask later what has changed.
+struct Snapshot final : Walk {
+  using Walk::Walk;
+};
+
+struct Arguments final : Walk {
+  using Walk::Walk;
+  // The Snapshot that last passed a check with these.
+  nb::object state = nb::none();
+
+  int traverse(visitproc visit, void* arg) const;
+};
+
+// The state is whatever the code of a call can read, starting from what is watched and from the
+// modules among its arguments. It is compared by structure, so a parameter may be replaced by one
+// like it. That takes a walk, which stamps spare while nothing has changed.
 class Guards {
  public:
-  Guards(Types& types, nb::handle function, const nb::list& roots, const nb::set& ignored);
+  // They expect the state as it is now. `watched` holds a dict, a key and whether its value is
+  // opened; or else an object and None twice. `questions` pairs functions with what they must give.
+  Guards(Types& types, const Arguments& arguments, nb::list watched, const nb::set& names,
+         const nb::set& whole_ids, const nb::list& questions);
 
-  // `name` is None for a class. Both add to what is expected, as it is now.
-  void watch(nb::handle where, nb::handle name);
-  // The objects of the latest walk.
-  const nb::list& objects() const { return walk_->objects; }
-  const nb::object& heavy_names() const { return walk_->heavy_names; }
-  // Walks again. Gives None, or the path to the first difference.
-  nb::object compare(const nb::list& roots);
-
-  // Ends the recording. `settings` pairs functions with what they must return. `picks` are
-  // positions among the arguments' objects followed by the state's.
-  void seal(const Walk& arguments, const nb::list& settings, std::vector<int> picks);
-  // Takes over what `other` watches, if it expects all that this does and maybe more.
-  bool extend_from(const Guards& other);
-  bool settings_hold() const;
+  const nb::object& snapshot() const { return snapshot_; }
+  // What `check` gives, by position among the arguments' objects followed by the state's.
+  void pick(std::vector<int> positions) { picks_ = std::move(positions); }
+  // The first function that gives another answer, or None.
+  nb::object changed_answer() const;
+  bool expects_as(const Guards& other) const { return expected_ == other.expected_; }
   // The picked objects, or None.
-  nb::object check(const Walk& arguments);
-  // Why the state did not match when last checked.
-  const nb::object& difference() const { return walk_->difference; }
+  nb::object check(Arguments& arguments);
 
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  std::shared_ptr<Walk> walk(const nb::list& roots, const Tokens* expected) const;
+  // Gives the new snapshot.
+  nb::object walk(const nb::list& roots, const Reads& reads, const Tokens* expected);
   static uint64_t overlap(const Walk& arguments, const Walk& state);
 
   Types& types_;
-  nb::object function_;
-  nb::set ignored_;
-  nb::list watched_;  // where and name, in turn
+  nb::list watched_;
+  nb::object names_;
+  std::vector<bool> whole_positions_;
   nb::list anchors_;
-  nb::list settings_;  // function and value, in turn
+  nb::list questions_;  // function and answer, in turn
   Tokens expected_;
   uint64_t expected_overlap_ = 0;
   std::vector<int> picks_;
-  std::shared_ptr<Walk> walk_;
+  nb::object snapshot_;
 };
 
 }  // namespace kiln::python::guards

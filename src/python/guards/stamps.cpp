@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "python/guards/dict_versions.h"
+
 namespace kiln::python::guards {
 namespace {
+
+constexpr int kNoPath = -1;
 
 // A getter makes its numbers and bytes anew on each call.
 bool is_same(PyObject* a, PyObject* b) {
@@ -23,64 +27,68 @@ bool is_same(PyObject* a, PyObject* b) {
 
 }  // namespace
 
-void Stamps::add_field(PyObject* object, int position) {
-  is_blind_ |= position == 0;
+void Stamps::add_field(PyObject* object, int position, int path) {
   words_.push_back({words(object) + position, words(object)[position]});
+  word_paths_.push_back(path);
 }
 
-void Stamps::add_type(PyObject* object) {
-  add_field(object, offsetof(PyObject, ob_type) / sizeof(intptr_t));
-}
-
-void Stamps::add_attributes(PyObject* object, PyObject* dict) {
+void Stamps::add_attributes(PyObject* object, PyObject* dict, int path) {
   // Where the interpreter manages an object's dict, the pointer comes before the object.
   constexpr unsigned long kHasManagedDict = 1 << 4;
   constexpr int kManagedDict = -3;
   const bool is_managed = (PyType_GetFlags(Py_TYPE(object)) & kHasManagedDict) != 0;
-  if (is_managed && types_.fields().dict_version != 0 &&
-      follow(words(object), kManagedDict) == words(dict))
-    return add_field(object, kManagedDict);
-  attributes_.emplace_back(object, dict);
+  if (is_managed && follow(words(object), kManagedDict) == words(dict))
+    return add_field(object, kManagedDict, path);
+  attributes_.push_back({object, dict, path});
 }
 
-intptr_t Stamps::version_of(PyObject* dict) const {
-  return words(dict)[types_.fields().dict_version];
+void Stamps::add_cell(PyObject* cell, PyObject* content, int path) {
+  add_field(cell, types_.fields().cell_content, kNoPath);
+  cells_.push_back({cell, content, path});
 }
 
-void Stamps::add_dict(PyObject* dict, const std::vector<std::pair<PyObject*, PyObject*>>& items) {
+Stamps::Word Stamps::version_of(PyObject* dict) const {
+  const intptr_t* at =
+      dict != nullptr && types_.fields().has_dict_versions ? dict_version(dict) : nullptr;
+  return {at, at != nullptr ? *at : 0};
+}
+
+void Stamps::add_dict(PyObject* dict, const Items& items, PyObject* owner, int path) {
   const auto begin = static_cast<uint32_t>(items_.size());
   for (const auto& [key, value] : items) items_.insert(items_.end(), {key, value});
-  dicts_.push_back({{dict, begin, static_cast<uint32_t>(items_.size())}, true, version_of(dict)});
+  dicts_.push_back(
+      {version_of(dict), {dict, begin, static_cast<uint32_t>(items_.size()), path}, owner, false});
 }
 
-void Stamps::add_entry(PyObject* dict, PyObject* key, PyObject* value) {
-  add_dict(dict, {{key, value}});
-  dicts_.back().is_whole = false;
+void Stamps::add_entry(PyObject* dict, PyObject* key, PyObject* value, int path) {
+  add_dict(dict, {{key, value}}, nullptr, path);
+  dicts_.back().is_one_entry = true;
 }
 
-void Stamps::add_list(PyObject* list) {
+void Stamps::add_list(PyObject* list, int path) {
   const auto begin = static_cast<uint32_t>(items_.size());
   for (Py_ssize_t k = 0; k < PyList_Size(list); ++k) items_.push_back(PyList_GetItem(list, k));
-  lists_.push_back({list, begin, static_cast<uint32_t>(items_.size())});
+  lists_.push_back({list, begin, static_cast<uint32_t>(items_.size()), path});
 }
 
-void Stamps::add_contents(PyObject* object, PyObject* getter, PyObject* contents) {
-  contents_.push_back({object, getter, contents});
+void Stamps::add_contents(PyObject* object, PyObject* getter, PyObject* contents,
+                          std::span<const int> fields, PyObject* source, int path) {
+  for (const int field : fields) add_field(object, field, kNoPath);
+  (fields.empty() ? contents_ : contents_of_fields_)
+      .push_back({{object, contents, path}, getter, version_of(source)});
 }
 
-void Stamps::add_tensor(PyObject* tensor, std::span<const int64_t> tokens) {
+void Stamps::add_tensor(PyObject* tensor, std::span<const int64_t> tokens, int path) {
   // A view requires grad if its base does.
   const bool is_readable = types_.fields().tensor_impl != 0 &&
                            tokens.size() <= 2 + 2 * Fields::kHighestInlineRank &&
                            nb::handle(tensor).attr("_base").is_none();
-  Tensors& group = is_readable ? readable_ : unreadable_;
-  group.objects.push_back(tensor);
-  group.tokens.insert(group.tokens.end(), tokens.begin(), tokens.end());
+  (is_readable ? readable_ : unreadable_).push_back({tensor, {tokens.begin(), tokens.end()}, path});
 }
 
 bool Stamps::has_items(const Dict& dict) const {
-  const auto& [object, begin, end] = dict.range;
-  if (!dict.is_whole) return PyDict_GetItem(object, items_[begin]) == items_[begin + 1];
+  const auto& [object, begin, end, path] = dict.range;
+  if (dict.is_one_entry) return PyDict_GetItem(object, items_[begin]) == items_[begin + 1];
   if (PyDict_Size(object) * 2 != end - begin) return false;
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
@@ -99,22 +107,22 @@ bool Stamps::has_items(const Range& list) const {
   return true;
 }
 
-bool Stamps::have_tokens(const Tensors& tensors) const {
+bool Stamps::have_tokens(std::span<const Tensor> tensors) const {
   Tokens now;
-  now.reserve(tensors.tokens.size());
-  return std::ranges::all_of(tensors.objects,
-                             [&](PyObject* t) { return types_.describe(t, now); }) &&
-         now == tensors.tokens;
+  return std::ranges::all_of(tensors, [&](const Tensor& tensor) {
+    now.clear();
+    return types_.describe(tensor.object, now) && now == tensor.tokens;
+  });
 }
 
 bool Stamps::read_tensors() {
   const Fields& fields = types_.fields();
   const size_t count = fields.impl_end - Fields::kImplBegin;
   bool is_current = !tensor_words_.empty();
-  tensor_words_.resize(readable_.objects.size() * (count + 2));
+  tensor_words_.resize(readable_.size() * (count + 2));
   intptr_t* next = tensor_words_.data();
-  for (PyObject* tensor : readable_.objects) {
-    const intptr_t* impl = follow(words(tensor), fields.tensor_impl);
+  for (const Tensor& tensor : readable_) {
+    const intptr_t* impl = follow(words(tensor.object), fields.tensor_impl);
     const intptr_t* autograd = follow(impl, fields.impl_autograd);
     const std::array<intptr_t, 2> tracking{
         autograd != nullptr ? autograd[fields.autograd_flags] : 0,
@@ -130,21 +138,26 @@ bool Stamps::read_tensors() {
 }
 
 bool Stamps::hold() {
-  const auto is_unchanged = [](const Word& word) { return *word.at == word.value; };
-  if (is_blind_ || !std::ranges::all_of(words_, is_unchanged)) return false;
-  const bool has_versions = types_.fields().dict_version != 0;
-  for (Dict& dict : dicts_) {
-    const intptr_t version = version_of(dict.range.object);
-    if (has_versions && version == dict.version) continue;
-    if (!has_items(dict)) return false;
-    dict.version = version;
-  }
-  const auto has_its_dict = [](const auto& pair) {
-    return nb::steal(PyObject_GenericGetDict(pair.first, nullptr)).ptr() == pair.second;
+  if (!std::ranges::all_of(words_, &Word::holds)) return false;
+  const auto holds_unless_written = [](Word& version, const auto& is_as_before) {
+    if (version.holds()) return true;
+    const intptr_t now = version.at != nullptr ? *version.at : 0;
+    if (!is_as_before()) return false;
+    version.value = now;
+    return true;
   };
-  const auto has_its_contents = [](const Contents& own) {
-    return is_same(nb::handle(own.getter)(nb::handle(own.object)).ptr(), own.expected);
+  const auto has_its_items = [&](Dict& dict) {
+    return holds_unless_written(dict.version, [&] { return has_items(dict); });
   };
+  const auto has_its_contents = [&](Contents& own) {
+    return holds_unless_written(own.version, [&] {
+      return is_same(nb::handle(own.getter)(nb::handle(own.held.object)).ptr(), own.held.held);
+    });
+  };
+  const auto has_its_dict = [](const Held& own) {
+    return nb::steal(PyObject_GenericGetDict(own.object, nullptr)).ptr() == own.held;
+  };
+  if (!std::ranges::all_of(dicts_, has_its_items)) return false;
   if (!read_tensors() && !have_tokens(readable_)) {
     tensor_words_.clear();
     return false;
@@ -152,6 +165,67 @@ bool Stamps::hold() {
   return std::ranges::all_of(attributes_, has_its_dict) &&
          std::ranges::all_of(lists_, [&](const Range& list) { return has_items(list); }) &&
          std::ranges::all_of(contents_, has_its_contents) && have_tokens(unreadable_);
+}
+
+void Stamps::find_changes(const Dict& dict, const Judge& judge, std::vector<Change>& found) const {
+  if (dict.version.holds() || has_items(dict)) return;
+  const auto& [object, begin, end, path] = dict.range;
+  const size_t earlier = found.size();
+  const nb::set old_keys;
+  nb::list old_order;
+  for (uint32_t k = begin; k < end; k += 2) {
+    PyObject* old = items_[k + 1];
+    PySet_Add(old_keys.ptr(), items_[k]);
+    old_order.append(nb::handle(items_[k]));
+    if (old == nullptr && !dict.is_one_entry) continue;
+    if (!judge.are_alike(old, PyDict_GetItem(object, items_[k])))
+      found.push_back({path, object, nb::borrow(items_[k]), nb::borrow(old)});
+  }
+  if (dict.is_one_entry) return;
+  const nb::object keys = nb::steal(PyDict_Keys(object));
+  for (const nb::handle key : keys) {
+    if (!old_keys.contains(key) && (dict.owner == nullptr || judge.is_read(dict.owner, key.ptr())))
+      found.push_back({path, object, nb::borrow(key), {}});
+  }
+  if (found.size() == earlier && dict.owner == nullptr && !keys.equal(old_order))
+    found.push_back({path});
+}
+
+void Stamps::find_changes(const Range& list, const Judge& judge, std::vector<Change>& found) const {
+  if (has_items(list)) return;
+  nb::list old;
+  for (uint32_t k = list.begin; k < list.end; ++k) old.append(nb::handle(items_[k]));
+  const nb::object before = nb::steal(PyList_AsTuple(old.ptr()));
+  const nb::object now = nb::steal(PyList_AsTuple(list.object));
+  if (!judge.are_alike(before.ptr(), now.ptr())) found.push_back({list.path, list.object, {}, old});
+}
+
+std::vector<Change> Stamps::changes(const Judge& judge) const {
+  std::vector<Change> found;
+  for (const Dict& dict : dicts_) find_changes(dict, judge, found);
+  for (const Range& list : lists_) find_changes(list, judge, found);
+  for (const auto& [cell, old, path] : cells_) {
+    if (!judge.are_alike(old, nb::getattr(cell, "cell_contents", nb::handle()).ptr()))
+      found.push_back({path, cell, {}, nb::borrow(old)});
+  }
+  for (size_t k = 0; k < words_.size(); ++k) {
+    if (word_paths_[k] != kNoPath && !words_[k].holds()) found.push_back({word_paths_[k]});
+  }
+  for (const auto& [object, dict, path] : attributes_) {
+    if (nb::steal(PyObject_GenericGetDict(object, nullptr)).ptr() != dict) found.push_back({path});
+  }
+  for (const auto* group : {&contents_, &contents_of_fields_}) {
+    for (const auto& [own, getter, version] : *group) {
+      if (!judge.are_alike(own.held, nb::handle(getter)(nb::handle(own.object)).ptr()))
+        found.push_back({own.path});
+    }
+  }
+  for (const auto* group : {&readable_, &unreadable_}) {
+    for (const Tensor& tensor : *group) {
+      if (!have_tokens({&tensor, 1})) found.push_back({tensor.path, tensor.object});
+    }
+  }
+  return found;
 }
 
 }  // namespace kiln::python::guards

@@ -7,27 +7,46 @@
 namespace kiln::python::guards {
 
 Types::Types(const nb::object& rules, const Fields& fields)
-    : api_(exchange_api(rules.attr("DLPACK_API"))),
+    : rule_for_(keep(rules.attr("rule_for"))),
+      is_written_in_python_(keep(rules.attr("is_written_in_python"))),
+      unusual_facts_(keep(rules.attr("unusual_facts"))),
+      api_(exchange_api(rules.attr("DLPACK_API"))),
       fields_(fields),
-      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))) {
-  kept_.append(rules.attr("rule_for"));
-  rule_for_ = kept_[0];
+      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))) {}
+
+nb::handle Types::keep(nb::handle object) {
+  kept_.append(object);
+  return object;
 }
 
 const Rule& Types::rule(PyTypeObject* type) {
   if (const auto found = rules_.find(type); found != rules_.end()) return found->second;
-  const nb::handle object(reinterpret_cast<PyObject*>(type));
-  const nb::object rule = rule_for_(object);
-  kept_.append(object);
-  kept_.append(rule);
-  const auto or_null = [&](int k) { return rule[k].is_none() ? nullptr : rule[k].ptr(); };
-  return rules_[type] = {static_cast<Form>(nb::cast<int>(rule[0])),
-                         nb::cast<bool>(rule[1]),
-                         nb::cast<bool>(rule[2]),
-                         nb::cast<bool>(rule[3]),
-                         or_null(4),
-                         or_null(5),
-                         nb::cast<std::vector<int>>(rule[6])};
+  const nb::handle object = keep(reinterpret_cast<PyObject*>(type));
+  const nb::handle rule = keep(rule_for_(object));
+  const auto flag = [&](const char* name) { return nb::cast<bool>(rule.attr(name)); };
+  const auto or_null = [&](const char* name) {
+    const nb::object value = rule.attr(name);
+    return value.is_none() ? nullptr : value.ptr();
+  };
+  Rule made{static_cast<Form>(nb::cast<int>(rule.attr("form"))),
+            flag("by_identity"),
+            flag("is_value"),
+            flag("has_attributes"),
+            flag("is_reported"),
+ flag("contents_are_order"),
+            is_written_in_python(object.ptr()),
+            or_null("skipped"),
+            or_null("contents"),
+            or_null("changes_with"),
+            nb::cast<std::vector<int>>(rule.attr("fields"))};
+  return rules_.try_emplace(type, std::move(made)).first->second;
+}
+
+bool Types::is_written_in_python(PyObject* type) {
+  if (const auto found = are_written_in_python_.find(type); found != are_written_in_python_.end())
+    return found->second;
+  const bool answer = is_written_in_python_(keep(type)).is(Py_True);
+  return are_written_in_python_[type] = answer;
 }
 
 bool Types::describe(PyObject* tensor, Tokens& tokens) const {

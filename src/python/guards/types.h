@@ -23,19 +23,23 @@ enum class Form : uint8_t {
   kTensor,
   kFunction,
   kCell,
-  kNamespace,  // a class or a module, whose entries are watched by name
-  kModule,     // of torch.nn, which counts as state even where it is an argument
+  kClass,
+  kModule,  // of torch.nn, which counts as state even where it is an argument
 };
 
-// Its objects belong to Types.
+// See kiln._guards.rules.Rule. Its objects belong to Types.
 struct Rule {
   Form form;
-  bool by_identity;  // only the very same object is alike
-  bool is_value;     // nothing depends on which of two equal ones it is
+  bool by_identity;
+  bool is_value;
   bool has_attributes;
-  PyObject* skipped;        // a set of attributes that no call reads; or null
-  PyObject* contents;       // gives a tuple of whatever else an object holds; or null
-  std::vector<int> fields;  // if given, the contents change only with these words of the object
+  bool is_reported;
+  bool contents_are_order;
+  bool has_python_class;
+  PyObject* skipped;
+  PyObject* contents;
+  PyObject* changes_with;
+  std::vector<int> fields;
 };
 
 class Types {
@@ -44,21 +48,28 @@ class Types {
   Types(const nb::object& rules, const Fields& fields);
 
   const Rule& rule(PyTypeObject* type);
+  bool is_written_in_python(PyObject* type);
+  // A function that gives a tuple of facts about a tensor that `describe` cannot.
+  PyObject* unusual_facts() const { return unusual_facts_.ptr(); }
   const Fields& fields() const { return fields_; }
   // Adds all of a tensor that a call can depend on but its data: one token for its kind, and then
   // its geometry. Returns false if it is not plain memory.
   bool describe(PyObject* tensor, Tokens& tokens) const;
   const dlpack::ExchangeApi& api() const { return api_; }
-  // Holds every reference, so that the garbage collector can see them.
-  const nb::list& kept() const { return kept_; }
+  int traverse(visitproc visit, void* arg) const { return visit(kept_.ptr(), arg); }
 
  private:
-  nb::list kept_;
+  nb::handle keep(nb::handle object);
+
+  nb::list kept_;  // holds every reference, so that the garbage collector can see them
   nb::handle rule_for_;
+  nb::handle is_written_in_python_;
+  nb::handle unusual_facts_;
   const dlpack::ExchangeApi& api_;
   Fields fields_;
   nb::object requires_grad_;
   std::unordered_map<PyTypeObject*, Rule> rules_;
+  std::unordered_map<PyObject*, bool> are_written_in_python_;
 };
 
 }  // namespace kiln::python::guards

@@ -13,26 +13,18 @@ enum Tag : uint8_t { kAbsent, kSeenBefore, kEnd, kRoot, kUnusual };
 
 constexpr size_t kDeepest = 400;
 constexpr size_t kFewObjects = 16;
-// In tokens, or in cache lines of an array.
-constexpr size_t kHeavy = 20'000;
 
 int64_t address(const void* object) { return reinterpret_cast<intptr_t>(object); }
 
-nb::object dict_of(PyObject* object) {
-  nb::object dict = nb::steal(PyObject_GenericGetDict(object, nullptr));
-  if (!dict) throw nb::python_error();
-  return dict;
-}
+bool is_in(PyObject* set, PyObject* key) { return set != nullptr && PySet_Contains(set, key) == 1; }
 
 }  // namespace
 
-Walk::Walk(Types& types, nb::handle ignored, const Tokens* expected)
-    : heavy_names(nb::set()),
-      types_(types),
-      ignored_(ignored),
-      expected_(expected),
-      stamps_(types),
-      kept_(nb::list()) {}
+Walk::Walk(Types& types, const Reads& reads, const Tokens* expected)
+    : types_(types), reads_(reads), kept_(nb::list()), expected_(expected), stamps_(types) {
+  if (reads.names) keep(reads.names);
+  if (reads.whole_ids) keep(reads.whole_ids);
+}
 
 int Walk::traverse(visitproc visit, void* arg) const {
   for (const nb::handle held : {nb::handle(objects), nb::handle(anchors), nb::handle(roots),
@@ -41,18 +33,30 @@ int Walk::traverse(visitproc visit, void* arg) const {
   return 0;
 }
 
+nb::object Walk::dict_of(PyObject* object) {
+  nb::object dict = nb::steal(PyObject_GenericGetDict(object, nullptr));
+  if (!dict) throw nb::python_error();
+  return dict;
+}
+
+nb::list Walk::keys_to(int path) const {
+  nb::list keys;
+  for (; path != kStart; path = keys_[path].parent) {
+    const Key& key = keys_[path];
+    keys.append(nb::make_tuple(key.name != nullptr ? nb::borrow(key.name) : nb::int_(key.index),
+                               key.is_attribute));
+  }
+  keys.reverse();
+  return keys;
+}
+
 void Walk::emit(int64_t token, bool shapes_family) {
   if (expected_ != nullptr &&
       (tokens_.size() >= expected_->size() || (*expected_)[tokens_.size()] != token)) {
     expected_ = nullptr;
-    nb::list keys;
-    for (const auto& [name, index, is_attribute] : path_)
-      keys.append(
-          nb::make_tuple(name != nullptr ? nb::borrow(name) : nb::int_(index), is_attribute));
-    difference = std::move(keys);
+    difference = keys_to(path_);
   }
   tokens_.push_back(token);
-  ++weight_;
   if (shapes_family) family_ = mix(family_, token);
 }
 
@@ -84,6 +88,11 @@ bool Walk::is_first_visit(PyObject* object) {
     emit(position);
     return false;
   }
+  if (const auto* known = reads_.whole_positions) {
+    is_whole_.push_back(objects.size() < known->size() && (*known)[objects.size()]);
+  } else if (reads_.whole_ids) {
+    is_whole_.push_back(PySet_Contains(reads_.whole_ids.ptr(), nb::int_(address(object)).ptr()) == 1);
+  }
   objects.append(nb::handle(object));
   const size_t count = objects.size();
   for (size_t k = positions_.size(); count > kFewObjects && k < count; ++k)
@@ -109,7 +118,6 @@ bool Walk::visit_value(PyObject* object) {
     }
   } else if (is_text || PyBytes_CheckExact(object)) {
     value = PyObject_Hash(object);
-    if (!is_text) weight_ += PyBytes_Size(object) / 64;
   } else {
     return false;
   }
@@ -122,53 +130,78 @@ void Walk::visit(PyObject* object) {
   if (visit_value(object)) return;
   PyTypeObject* type = Py_TYPE(object);
   const Rule& rule = types_.rule(type);
-  if (rule.form == Form::kModule && !stamps_) {
+  if (rule.form == Form::kModule && !reads_.names) {
     roots.append(nb::handle(object));
     return emit(kRoot);
   }
+  if (rule.is_reported && stamps_)
+    on_reported(object, path_ != kStart && keys_[path_].is_attribute ? keys_[path_].name : nullptr);
   if (!rule.is_value && !is_first_visit(object)) return;
   rule.by_identity ? emit_identity(object) : emit(address(type));
-  visit_inside(object, rule.form);
-  if (rule.has_attributes) {
-    const nb::object dict = dict_of(object);
-    if (stamps_ && rule.form != Form::kFunction && rule.form != Form::kTensor) {
-      stamps_->add_type(object);
-      stamps_->add_attributes(object, dict.ptr());
-    }
-    visit_dict(keep(dict), &rule);
+  // What such an object holds is state, even where it is an argument.
+  if (rule.by_identity && !reads_.names) return;
+  if (rule.has_python_class && reads_.names) {
+    stamps_->add_field(object, offsetof(PyObject, ob_type) / sizeof(intptr_t), path_);
+    if (auto* own = reinterpret_cast<PyObject*>(type); position_of(own) < 0) visit(own);
   }
-  // What else a dict holds is the order of its keys.
-  if (rule.contents == nullptr || (rule.form == Form::kDict && PyDict_Size(object) < 2)) return;
-  const nb::object contents = nb::handle(rule.contents)(nb::handle(object));
+  if (rule.form == Form::kClass) {
+    if (!types_.is_written_in_python(object)) return;
+    visit_bases(object);
+  }
+  visit_inside(object, rule);
+  if (rule.has_attributes) visit_attributes(object, rule);
+  if (rule.contents != nullptr && (!rule.contents_are_order || PyDict_Size(object) > 1))
+    visit_contents(object, rule.contents, rule);
+}
+
+void Walk::visit_attributes(PyObject* object, const Rule& rule) {
+  const nb::object dict = dict_of(object);
+  // A class's dict is never replaced, and a tensor's or a function's only by unpickling.
+  if (stamps_ && rule.form != Form::kFunction && rule.form != Form::kTensor &&
+      rule.form != Form::kClass)
+    stamps_->add_attributes(object, dict.ptr(), path_);
+  visit_dict(keep(dict), object);
+}
+
+void Walk::visit_contents(PyObject* object, PyObject* getter, const Rule& rule) {
+  const nb::object contents = nb::handle(getter)(nb::handle(object));
   if (stamps_ && !rule.is_value) {
-    if (rule.fields.empty()) stamps_->add_contents(object, rule.contents, contents.ptr());
-    for (const int field : rule.fields) stamps_->add_field(object, field);
+    PyObject* source = rule.changes_with != nullptr
+                           ? keep(nb::handle(rule.changes_with)(nb::handle(object)))
+                           : nullptr;
+    stamps_->add_contents(object, getter, contents.ptr(), rule.fields, source, path_);
   }
   visit_sequence(keep(contents), false);
 }
 
 void Walk::visit_child(PyObject* child, Key key) {
-  if (path_.size() == kDeepest) throw capture::Refusal("its Python state is nested too deeply");
+  if (depth_ == kDeepest) throw capture::Refusal("its Python state is nested too deeply");
   const nb::object alive = nb::borrow(child);
-  path_.push_back(key);
-  visit(child);
-  path_.pop_back();
+  key.parent = path_;
+  if (stamps_) {
+    path_ = static_cast<int>(keys_.size());
+    keys_.push_back(key);
+  }
+  ++depth_;
+  child != nullptr ? visit(child) : emit(kAbsent);
+  --depth_;
+  path_ = key.parent;
 }
 
-void Walk::visit_inside(PyObject* object, Form form) {
-  switch (form) {
+void Walk::visit_inside(PyObject* object, const Rule& rule) {
+  switch (rule.form) {
     case Form::kTuple:
     case Form::kList:
-      return visit_sequence(object, form == Form::kList);
+      return visit_sequence(object, rule.form == Form::kList);
     case Form::kDict:
       return visit_dict(object, nullptr);
     case Form::kTensor:
-      return visit_tensor(object);
+      return visit_tensor(object, rule);
     case Form::kFunction:
       return visit_function(object);
     case Form::kCell: {
-      if (stamps_) stamps_->add_field(object, types_.fields().cell_content);
       const nb::object content = nb::getattr(object, "cell_contents", nb::handle());
+      if (stamps_) stamps_->add_cell(object, content.ptr(), path_);
       return content ? visit(keep(content)) : emit(kAbsent);
     }
     default:
@@ -177,94 +210,129 @@ void Walk::visit_inside(PyObject* object, Form form) {
 }
 
 void Walk::visit_sequence(PyObject* sequence, bool is_list) {
-  if (is_list && stamps_) stamps_->add_list(sequence);
+  if (is_list && stamps_) stamps_->add_list(sequence, path_);
   for (Py_ssize_t k = 0; k < (is_list ? PyList_Size : PyTuple_Size)(sequence); ++k)
     visit_child(is_list ? keep(PyList_GetItem(sequence, k)) : PyTuple_GetItem(sequence, k),
                 {nullptr, k});
   emit(kEnd);
 }
 
-bool Walk::is_ignored(PyObject* name, const Rule* owner) const {
-  const auto is_in = [&](PyObject* set) {
-    return set != nullptr && PySet_Contains(set, name) == 1;
-  };
-  return is_in(ignored_.ptr()) || (owner != nullptr && is_in(owner->skipped));
+bool Walk::is_read(PyObject* owner, PyObject* name) {
+  if (is_in(types_.rule(Py_TYPE(owner)).skipped, name)) return false;
+  return !reads_.names || is_in(reads_.names.ptr(), name) || is_whole_[position_of(owner)];
 }
 
-// `owner` is set if these are an object's attributes.
-void Walk::visit_dict(PyObject* dict, const Rule* owner) {
+// `owner` is set if these are its attributes.
+void Walk::visit_dict(PyObject* dict, PyObject* owner) {
   if (!stamps_ && PyDict_Size(dict) == 0) return emit(kEnd);
-  std::vector<std::pair<PyObject*, PyObject*>> items;
+  PyObject* skipped = owner != nullptr ? types_.rule(Py_TYPE(owner)).skipped : nullptr;
+  const bool reads_all = owner == nullptr || !reads_.names || is_whole_[position_of(owner)];
+  Items items;
   std::vector<nb::object> alive;
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   while (PyDict_Next(dict, &position, &key, &value) != 0) {
-    const bool is_skipped = owner != nullptr && is_ignored(key, owner);
-    items.emplace_back(keep(key), is_skipped ? nullptr : keep(value));
+    const bool is_skipped = is_in(skipped, key);
+    const bool counts = !is_skipped && (reads_all || is_in(reads_.names.ptr(), key));
+    items.emplace_back(keep(key), counts ? keep(value) : nullptr);
+    if (!counts && !is_skipped) on_unread(key, dict);
     if (!stamps_) alive.insert(alive.end(), {nb::borrow(key), nb::borrow(value)});
   }
-  if (stamps_) stamps_->add_dict(dict, items);
+  if (stamps_) stamps_->add_dict(dict, items, owner, path_);
   for (const auto& [name, item] : items) {
     if (item == nullptr) continue;
-    const size_t before = weight_;
     visit_child(name, {name, 0, owner != nullptr});
     visit_child(item, {name, 0, owner != nullptr});
-    if (owner != nullptr && stamps_ && weight_ - before > kHeavy)
-      PySet_Add(heavy_names.ptr(), name);
   }
   emit(kEnd);
 }
 
-void Walk::visit_tensor(PyObject* tensor) {
+void Walk::visit_tensor(PyObject* tensor, const Rule& rule) {
   Tokens own;
   own.reserve(16);
   // Only an argument is asked for its sign, since state keeps its identity from call to call.
   if (!types_.describe(tensor, own) ||
       (!stamps_ && nb::handle(tensor).attr("is_neg")().is(Py_True))) {
     has_unusual_tensor = true;
-    return emit(kUnusual);
+    emit(kUnusual);
+    return visit_contents(tensor, types_.unusual_facts(), rule);
   }
   for (size_t k = 0; k < own.size(); ++k) emit(own[k], k == 0);
-  if (stamps_) stamps_->add_tensor(tensor, own);
+  if (stamps_) stamps_->add_tensor(tensor, own, path_);
 }
 
 void Walk::visit_function(PyObject* function) {
-  for (const char* name : {"__code__", "__globals__"})
-    emit_identity(nb::getattr(function, name).ptr());
-  for (const char* name : {"__defaults__", "__kwdefaults__", "__closure__"}) {
-    const nb::str key(name);
-    visit_child(keep(nb::getattr(function, key)), {key.ptr(), 0, false});
+  const nb::object code = nb::getattr(function, "__code__");
+  emit_identity(code.ptr());
+  emit_identity(nb::getattr(function, "__globals__").ptr());
+  visit_value(keep(nb::getattr(function, "__name__")));
+  if (stamps_) {
+    for (const int field : types_.fields().function) stamps_->add_field(function, field, path_);
   }
-  if (!stamps_) return;
-  const Fields& fields = types_.fields();
-  for (const int field :
-       {fields.function_code, fields.function_defaults, fields.function_keyword_defaults})
-    stamps_->add_field(function, field);
+  is_read(function, code.ptr()) ? visit_closure_and_defaults(function)
+                                : on_unread(code.ptr(), function);
 }
 
-void Walk::visit_entry(PyObject* dict, PyObject* name) {
+void Walk::visit_closure_and_defaults(PyObject* function) {
+  for (const char* name : {"__defaults__", "__kwdefaults__"})
+    visit(keep(nb::getattr(function, name)));
+  const nb::object cells = nb::getattr(function, "__closure__");
+  if (cells.is_none()) return;
+  const nb::object names = nb::getattr(nb::getattr(function, "__code__"), "co_freevars");
+  keep(names);
+  for (Py_ssize_t k = 0; k < PyTuple_Size(cells.ptr()); ++k)
+    visit_child(PyTuple_GetItem(cells.ptr(), k), {PyTuple_GetItem(names.ptr(), k), 0, true});
+}
+
+void Walk::visit_bases(PyObject* type) {
+  const int field = types_.fields().class_order;
+  stamps_->add_field(type, field, path_);
+  // The attribute could be a metaclass's own.
+  auto* order = reinterpret_cast<PyObject*>(words(type)[field]);  // NOLINT(*-int-to-ptr)
+  for (const nb::handle base : nb::borrow<nb::tuple>(keep(order))) {
+    position_of(base.ptr()) < 0 && types_.is_written_in_python(base.ptr()) ? visit(base.ptr())
+                                                                           : emit(address(base.ptr()));
+  }
+}
+
+void Walk::visit_entry(PyObject* dict, PyObject* name, bool is_opened) {
   PyObject* value = PyDict_GetItem(dict, name);
-  stamps_->add_entry(dict, name, value != nullptr ? keep(value) : nullptr);
-  path_.push_back({name, 0, false});
-  value != nullptr ? visit(value) : emit(kAbsent);
-  path_.pop_back();
+  stamps_->add_entry(keep(dict), keep(name), value != nullptr ? keep(value) : nullptr, path_);
+  if (is_opened || value == nullptr) return visit_child(value, {name, 0, true});
+  emit_identity(value);
 }
 
-void Walk::visit_class(PyObject* type) {
-  const nb::object dict = dict_of(type);
-  std::vector<std::pair<PyObject*, PyObject*>> items;
-  for (const auto& [name, value] : nb::borrow<nb::dict>(dict)) {
-    const bool is_skipped = is_ignored(name.ptr(), nullptr);
-    items.emplace_back(keep(name), is_skipped ? nullptr : keep(value));
-    if (is_skipped) continue;
-    path_.push_back({name.ptr(), 0, true});
-    visit_value(name.ptr());
-    if (!visit_value(value.ptr())) emit_identity(value.ptr());
-    path_.pop_back();
+// Equal values are, if what they hold is the very same.
+bool Walk::are_alike(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (a == nullptr || b == nullptr || Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyTuple_Check(a) && types_.rule(Py_TYPE(a)).is_value) {
+    bool alike = PyTuple_Size(a) == PyTuple_Size(b);
+    for (Py_ssize_t k = 0; alike && k < PyTuple_Size(a); ++k)
+      alike = are_alike(PyTuple_GetItem(a, k), PyTuple_GetItem(b, k));
+    return alike;
   }
-  stamps_->add_dict(keep(dict), items);
-  emit(kEnd);
+  Walk first(types_);
+  Walk second(types_);
+  if (first.visit_value(a) && second.visit_value(b)) return first.tokens_ == second.tokens_;
+  const Rule& rule = types_.rule(Py_TYPE(a));
+  const nb::handle contents(rule.contents);
+  return rule.is_value && contents &&
+         are_alike(contents(nb::handle(a)).ptr(), contents(nb::handle(b)).ptr());
+}
+
+nb::list Walk::changes(nb::handle absent) {
+  nb::list all;
+  for (const auto& [path, container, key, old] :
+       stamps_->changes({[&](PyObject* a, PyObject* b) { return are_alike(a, b); },
+                         [&](PyObject* owner, PyObject* name) { return is_read(owner, name); }})) {
+    nb::list keys = keys_to(path);
+    if (key) keys.append(nb::make_tuple(key, false));
+    all.append(nb::make_tuple(keys, container ? container : nb::handle(Py_None),
+                              key ? nb::handle(key) : absent, old ? nb::handle(old) : absent));
+  }
+  return all;
 }
 
 }  // namespace kiln::python::guards

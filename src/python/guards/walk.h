@@ -1,4 +1,4 @@
-// Turns all that can be reached from some objects into tokens.
+// Turns what can be reached from some objects into tokens.
 #pragma once
 
 #include <optional>
@@ -7,20 +7,30 @@
 
 namespace kiln::python::guards {
 
+// What the code of a call can read. A container's items are always among that.
+struct Reads {
+  // The names of attributes, and the code of the functions whose closures and defaults count. If
+  // this is null, everything is read, up to the modules of torch.nn.
+  nb::handle names;
+  // The objects whose every attribute is read: by id, or else by position among the walk's objects.
+  nb::handle whole_ids;
+  const std::vector<bool>* whole_positions = nullptr;
+};
+
 class Walk {
  public:
-  // Of arguments: it stops at modules of torch.nn, and makes no stamps.
+  // Of arguments: it reads everything, and makes no stamps.
   explicit Walk(Types& types) : types_(types) {}
-  // Of state. It leaves out attributes whose names are in the set `ignored`, and notes where its
-  // tokens first differ from `expected`, until stop_comparing.
-  Walk(Types& types, nb::handle ignored, const Tokens* expected);
+  // Of state. It notes where its tokens first differ from `expected`, until stop_comparing.
+  Walk(Types& types, const Reads& reads, const Tokens* expected);
+  Walk(Walk&&) = default;
+  virtual ~Walk() = default;
 
   void visit(PyObject* object);
   // Its items, as far as its form gives it any.
-  void visit_inside(PyObject* object, Form form);
-  void visit_entry(PyObject* dict, PyObject* name);
-  // The identities of all of a class's attributes.
-  void visit_class(PyObject* type);
+  void visit_inside(PyObject* object, const Rule& rule);
+  // Of a value that is not `is_opened`, only the identity counts.
+  void visit_entry(PyObject* dict, PyObject* name, bool is_opened = true);
 
   void stop_comparing() { expected_ = nullptr; }
 
@@ -29,7 +39,10 @@ class Walk {
   uint64_t family() const { return family_; }
   // The position of an object among `objects`, or -1.
   int position_of(PyObject* object) const;
+  const std::vector<bool>& whole_positions() const { return is_whole_; }
   Stamps& stamps() { return *stamps_; }
+  // What is no longer as this walk found it: the keys that lead there, and the rest of a Change.
+  nb::list changes(nb::handle absent);
   int traverse(visitproc visit, void* arg) const;
 
   // Those that have an identity, in the order that they were first reached.
@@ -40,16 +53,34 @@ class Walk {
   nb::list roots;
   // The keys that lead to the first difference, each with whether it names an attribute.
   nb::object difference = nb::none();
-  // The names of attributes that hold a great deal.
-  nb::object heavy_names;
   // Whether it met a tensor that is not plain memory.
   bool has_unusual_tensor = false;
+
+ protected:
+  static constexpr int kStart = -1;
+
+  // Told of each attribute of `holder`, a dict, and of the code of each function, that is not read.
+  virtual void on_unread(PyObject* /*key*/, PyObject* /*holder*/) {}
+  // Told of each arrival at an object whose rule says so. The name is null for an item.
+  virtual void on_reported(PyObject* /*object*/, PyObject* /*name*/) {}
+
+  void visit_closure_and_defaults(PyObject* function);
+  bool is_read(PyObject* owner, PyObject* name);
+  nb::list keys_to(int path) const;
+  static nb::object dict_of(PyObject* object);
+
+  Types& types_;
+  Reads reads_;
+  int path_ = kStart;  // to the object that is being visited
+  std::vector<bool> is_whole_;
+  nb::object kept_;
 
  private:
   struct Key {
     PyObject* name;  // null for an item of a sequence
-    Py_ssize_t index;
-    bool is_attribute;
+    Py_ssize_t index = 0;
+    bool is_attribute = false;
+    int parent = kStart;
   };
 
   void emit(int64_t token, bool shapes_family = true);
@@ -59,21 +90,21 @@ class Walk {
   bool is_first_visit(PyObject* object);
   void visit_child(PyObject* child, Key key);
 
+  void visit_attributes(PyObject* object, const Rule& rule);
+  void visit_contents(PyObject* object, PyObject* getter, const Rule& rule);
   void visit_sequence(PyObject* sequence, bool is_list);
-  void visit_dict(PyObject* dict, const Rule* owner);
-  void visit_tensor(PyObject* tensor);
+  void visit_dict(PyObject* dict, PyObject* owner);
+  void visit_tensor(PyObject* tensor, const Rule& rule);
   void visit_function(PyObject* function);
-  bool is_ignored(PyObject* name, const Rule* owner) const;
+  void visit_bases(PyObject* type);
+  bool are_alike(PyObject* a, PyObject* b);
 
-  Types& types_;
-  nb::handle ignored_;
   const Tokens* expected_ = nullptr;
   std::optional<Stamps> stamps_;
   Tokens tokens_;
   uint64_t family_ = 0;
-  size_t weight_ = 0;
-  std::vector<Key> path_;
-  nb::object kept_;
+  size_t depth_ = 0;
+  std::vector<Key> keys_;
   std::unordered_map<PyObject*, int> positions_;  // once there are many objects
 };
 

@@ -4,7 +4,7 @@
 
 namespace kiln::python {
 
-// Defines Profiler.
-void bind_profiler(nanobind::module_& module);
+// Defines call_within and Patch.
+void bind_scopes(nanobind::module_& module);
 
 }  // namespace kiln::python

@@ -1,0 +1,132 @@
+"""Serves the calls that are not replayed, and says why once."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from kiln._base import places, stats
+from kiln._base.environment import log
+from kiln._base.errors import CannotBuild, Complaint, KilnError, Remedy
+from kiln._base.journal import Journal
+from kiln._dispatch.parts import Parts
+from kiln._recording.recording import Recording
+
+
+class Remedies(Protocol):
+    cannot_build: bool
+
+    def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
+        """What serves such calls from now on."""
+
+    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+        """After that has been chosen."""
+
+    def learn_from(self, recording: Recording) -> None:
+        """Of one that is dropped."""
+
+    def note_eager(self, reason: str) -> None: ...
+
+    def takes(self, error: CannotBuild) -> bool:
+        """Whether the calls go on without kernels."""
+
+
+def warn(message: str, line: str, is_logged: bool = False) -> None:
+    """At the user's line. It never fails the call, as a filter could make it."""
+    file, _, number = line.rpartition(":")
+    try:
+        if is_logged:
+            log.warning("%s", message)
+        elif number.isdecimal():
+            warnings.warn_explicit(message, UserWarning, file, int(number))
+        else:
+            warnings.warn(message, stacklevel=2)
+    except UserWarning:
+        log.warning("%s", message)
+
+
+class BaseRemedies:
+    def __init__(self, journal: Journal) -> None:
+        self.cannot_build = False
+        self._journal = journal
+
+    def learn_from(self, recording: Recording) -> None:
+        pass
+
+    def note_eager(self, reason: str) -> None:
+        self._journal.note_once("a call runs eagerly", reason, places.current_line())
+
+    def takes(self, error: CannotBuild) -> bool:
+        self.cannot_build = True
+        if self._journal.note_once("calls run eagerly", f"no kernel can be built: {error}", ""):
+            warn(f"Kiln cannot build kernels, so this runs eagerly: {error}", places.current_line())
+        return True
+
+
+class Strict(BaseRemedies):
+    """For fullgraph=True."""
+
+    def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
+        instead = "go to torch.compile" if complaint.remedy is Remedy.DYNAMO else "run in Python"
+        raise KilnError(
+            f"kiln.compile cannot replay this call, since {complaint}. Without fullgraph=True it "
+            f"would {instead}."
+        )
+
+    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+        raise AssertionError("none has been chosen")
+
+    def takes(self, error: CannotBuild) -> bool:
+        return False
+
+
+class Lenient(BaseRemedies):
+    """`through_dynamo` makes the function that Dynamo serves. A part of a model does not warn."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parts: Parts,
+        through_dynamo: Callable[[], Callable[..., Any]],
+        is_part: bool = False,
+    ) -> None:
+        super().__init__(parts.journal)
+        self._function, self._parts, self._through_dynamo = function, parts, through_dynamo
+        self._traced: Callable[..., Any] | None = None
+        self._has_warned = is_part
+        self._is_part, self._call_warns = is_part, False
+
+    def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
+        if complaint.remedy is Remedy.DYNAMO:
+            if self._journal.note_once("a call goes to torch.compile", *complaint[:2]):
+                stats.count_hand_over(str(complaint))
+            self._traced = self._traced or self._through_dynamo()
+            return self._traced
+        what = "a module inside it" if self._is_part else "a call"
+        if self._journal.note_once(f"{what} runs in Python", *complaint[:2]) and not self._is_part:
+            stats.count_not_replayed(str(complaint))
+        if not self._has_warned:
+            self._has_warned = True
+            # Whoever collects the call's own warnings should find just those.
+            warn(
+                f"kiln.compile cannot replay this call, since {complaint}. It runs in Python, and "
+                "only the modules that it calls are compiled. Move that step out of the function, "
+                'or use torch.compile(backend="kiln"), which cuts a function at such steps.',
+                complaint.line,
+                is_logged=self._call_warns,
+            )
+        return self._run_in_python
+
+    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+        return self._traced if remedy is Remedy.DYNAMO and self._traced else self._run_in_python
+
+    def learn_from(self, recording: Recording) -> None:
+        self._call_warns |= recording.watcher.shows_warnings
+        objects = recording.state.survey.objects
+        self._parts.expect(x for x in objects if issubclass(type(x), torch.nn.Module))
+
+    def _run_in_python(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_part:
+            stats.count("eager_runs")
+        return self._parts.run(self._function, args, kwargs, self._is_part)

@@ -1,0 +1,200 @@
+"""Records a backward pass through a region.
+
+The user's own is recorded, as an extra one would fire hooks twice. A hook on each node turns the
+tape on. Autograd restores the thread's modes after each node, so nothing else is recorded.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from kiln import _native
+from kiln._base.errors import Refusal
+from kiln._private import autograd, core, eager, settings
+from kiln._recording.region import Region, bits_of
+from kiln._recording.tape import Tape
+
+
+class Pattern(NamedTuple):
+    """What a backward pass is given and asked for."""
+
+    given: frozenset[int]  # results
+    wanted: frozenset[int] | None  # targets; None for all the inputs
+    # The results at which gradients from other results stop, since the caller handles those.
+    cut: frozenset[int]
+    settings: tuple[Any, ...]
+
+    def serves(self, other: "Pattern") -> bool:
+        if self.wanted is None:
+            has_enough = other.wanted is None or min(other.wanted, default=0) >= 0
+        else:
+            has_enough = other.wanted is not None and other.wanted <= self.wanted
+        return has_enough and self.given == other.given and self[2:] == other[2:]
+
+
+def settings_now() -> tuple[Any, ...]:
+    return settings.is_any_autocast_enabled(), settings.read_all()
+
+
+def wanted_of(nodes: Callable[[], Sequence[Node | None]]) -> frozenset[int] | None:
+    if autograd.wants_every_gradient():
+        return None
+    wanted = [autograd.will_execute(node) for node in nodes()]
+    return None if all(wanted) else frozenset(k for k, is_wanted in enumerate(wanted) if is_wanted)
+
+
+def is_ordinary(gradient: torch.Tensor) -> bool:
+    return (
+        type(gradient) is torch.Tensor
+        and eager.has_storage(gradient)
+        and core.is_plain_tensor(gradient)
+    )
+
+
+class BackwardRecording:
+    """Of the first pass through a region. Only the region's graph keeps it alive."""
+
+    def __init__(self, tape: Tape, region: Region) -> None:
+        self.tape, self._topology = tape, region.topology
+        self.has_begun = False
+        # Told of the pass and of the targets that got gradients, or of None if it is differentiated.
+        self.on_finish: Callable[[Pattern | None, list[int]], None] = lambda pattern, targets: None
+        self.on_node: Callable[[], None] = lambda: None
+        self._task: int | None = None  # while recording
+        self._given: set[int] = set()
+        self._input_nodes = region.input_nodes
+        # Set while a pass is run on a replay's behalf, with the gradients that it is run for.
+        self._pattern: Pattern | None = None
+        self._diverted: dict[int, torch.Tensor] = {}
+        # By result: the gradients that reach it from other results, and by id, those and their sums.
+        self._parts: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        self._sums: defaultdict[int, dict[int, torch.Tensor]] = defaultdict(dict)
+        results: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
+        for (node, slot), k in region.results.items():
+            results[node].append((slot, k))
+        for node, crossings in region.nodes.items():
+            own = results.get(node)
+            node.register_prehook(functools.partial(self._receive, own) if own else self._enter)
+            if crossings:
+                node.register_hook(functools.partial(self._leave, crossings))
+
+    def divert(self, pattern: Pattern, run: Callable[[], object]) -> dict[int, torch.Tensor]:
+        """Runs a pass in which the targets get no gradients, and gives those instead."""
+        self._pattern = pattern
+        try:
+            run()
+            return self._diverted
+        finally:
+            self._pattern, self._diverted = None, {}
+
+    def has_ended(self) -> bool:
+        return self._task != autograd.graph_task()
+
+    def _begin(self) -> None:
+        self.has_begun = True
+        nodes, self._input_nodes = self._input_nodes, []
+        if torch.is_grad_enabled():
+            self.on_finish(None, [])
+        elif not any(is_on() for is_on in settings.INTERPOSERS):
+            self._task = autograd.graph_task()
+            self.tape.begin_backward(self._note_sum)
+            wanted = wanted_of(lambda: nodes)
+            pattern = self._pattern or Pattern(frozenset(), wanted, frozenset(), settings_now())
+            autograd.after_backward(functools.partial(self._finish, pattern))
+
+    def _note_sum(self, a: Any, b: Any, total: torch.Tensor) -> None:
+        for known in self._sums.values():
+            if id(a) in known and id(b) in known:
+                known[id(total)] = total
+
+    def _receive(self, results: list[tuple[int, int]], gradients: Sequence[Any]) -> Any:
+        arrived = [(slot, k) for slot, k in results if gradients[slot] is not None]
+        if arrived and not self.has_begun:
+            self._begin()
+        if not all(is_ordinary(gradients[slot]) for slot, _ in arrived):
+            self._task = None
+        if self.has_ended():
+            return None
+        self._enter()
+        passed = list(gradients)
+        for slot, k in arrived:
+            parts, sums = self._parts.pop(k, []), self._sums.pop(k, {})
+            if id(gradients[slot]) not in sums:
+                passed[slot] = self._with_tangent(k, gradients[slot], parts)
+        return tuple(passed)
+
+    def _with_tangent(self, k: int, total: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
+        """In the trace, the caller's share plus the parts. Its values are those that came."""
+        self._given.add(k)
+        with self.tape.paused():
+            # Any later gradient can be copied into a dense one with memory of its own.
+            tangent = total.clone()
+        self.tape.tell(self.tape.recorder.add_outsider, tangent, _native.Origin.TANGENT, k)
+        if not parts:
+            return tangent
+        whole: torch.Tensor = functools.reduce(torch.add, parts, tangent)
+        with self.tape.paused():
+            return whole.copy_(total)
+
+    def _enter(self, _gradients: Any = None) -> None:
+        if not self.has_ended():
+            eager.push_mode(self.tape)
+            self.on_node()
+
+    def _leave(
+        self, crossings: list[tuple[int, int]], gradients: Sequence[Any], _given: Any
+    ) -> Any:
+        passed, pattern, is_recording = list(gradients), self._pattern, not self.has_ended()
+        for slot, target in crossings:
+            if (part := gradients[slot]) is None:
+                continue
+            if target < 0 and not (pattern and ~target in pattern.cut):
+                if is_recording:
+                    self._parts[~target].append(part)
+                    self._sums[~target][id(part)] = part
+                continue
+            if pattern:
+                passed[slot] = None
+                if target < 0 if pattern.wanted is None else target not in pattern.wanted:
+                    continue
+                with self.tape.paused():
+                    total = self._diverted.get(target)
+                    self._diverted[target] = part if total is None else total + part
+            if is_recording:
+                self.tape.tell(self.tape.recorder.add_gradient, target, part)
+        return tuple(passed) if pattern else None
+
+    def _finish(self, pattern: Pattern) -> None:
+        self._parts.clear()
+        self._sums.clear()
+        self.tape.on_sum = None
+        if self._task is None:
+            return
+        self._task = None
+        if self.tape.has_checks:
+            self.tape.refuse(Refusal("its backward pass depends on a tensor's data"))
+        self.tape.tell(self.tape.blanks.finish)
+        targets = self.tape.tell(self.tape.recorder.finish_backward)
+        if self._pattern is None:
+            pattern = pattern._replace(given=frozenset(self._given))
+        if pattern.wanted is not None and min(pattern.wanted, default=0) >= 0:
+            # Autograd does not say whether it wanted those that it could not reach.
+            given, count = bits_of(pattern.given), self._topology.input_count
+            wanted = pattern.wanted.union(
+                k for k in range(count) if not self._topology.reached_by[k] & given
+            )
+            pattern = pattern._replace(wanted=wanted if len(wanted) < count else None)
+        self.on_finish(pattern, targets or [])
+
+
+for _method in (
+    BackwardRecording._receive,
+    BackwardRecording._enter,
+    BackwardRecording._leave,
+    BackwardRecording._finish,
+):
+    eager.hide_from_dynamo(_method.__code__)

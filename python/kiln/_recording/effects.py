@@ -1,0 +1,80 @@
+"""Keeps a custom op from running twice, where a replayed call has to run again in eager."""
+
+import collections
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kiln._private import core, eager, settings
+from kiln._recording import ops
+
+_thread = threading.local()
+
+
+class Log:
+    """What the custom ops of one replay gave or raised, for as long as that fits the room."""
+
+    def __init__(self, room: float) -> None:
+        self.outcomes: list[Any] = []
+        self._room = room
+
+    @property
+    def is_whole(self) -> bool:
+        return self._room >= 0
+
+    def in_use(self) -> settings.Change:
+        """For _native.call_within."""
+        use = functools.partial(functools.partial, setattr, _thread, "log")
+        return use(self), use(getattr(_thread, "log", None))
+
+    def add(self, outcome: Any) -> None:
+        self._room -= sum(tensor.nbytes for tensor in ops.tensors_in(outcome))
+        if self.is_whole:
+            self.outcomes.append(_copy(outcome))
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_copy, value))
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A custom op, as a program calls it."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        log: Log = getattr(_thread, "log", None) or Log(-1)
+        try:
+            outcome = self.function(*arguments)
+        except Exception as error:
+            log.add(error)
+            raise
+        log.add(outcome)
+        return outcome
+
+
+class Repeater(eager.Mode):
+    """Answers each custom op from the log, and runs those that come after its end."""
+
+    def __init__(self, log: Log | None) -> None:
+        self._outcomes = collections.deque(log.outcomes if log else ())
+
+    def __torch_dispatch__(self, overload: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
+        if op is None or not op.is_opaque:
+            with eager.with_conjugation():
+                return overload(*args, **kwargs or {})
+        arguments = op.arguments(args, kwargs or {})
+        if not self._outcomes:
+            return op.run_as_in_eager(arguments, settings.callers_modes(overload.name()))
+        outcome = self._outcomes.popleft()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return op.finish_from_copies(arguments, outcome) if op.written else _copy(outcome)

@@ -1,0 +1,47 @@
+"""How a replay meets its caller."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kiln._guards.settings import Settings
+from kiln._recording.region import Topology
+from kiln._recording.results import Results
+
+
+@dataclass
+class Interface:
+    """Positions are among the objects that the guards pick, which start with the trace's inputs."""
+
+    results: Results
+    settings: Settings
+    generators: list[torch.Generator]
+    # The first custom op, if it has any.
+    effect: str
+    # The tensors whose `.grad` matters, what those were like, and whose the call sets.
+    grad_owners: list[int]
+    grads: bytes
+    assigned: list[int]
+    # Inputs that share storage, and how.
+    groups: list[list[int]]
+    sharing: list[Any]
+    offsets: list[int]
+    depends_on_offsets: bool
+    new_versions: list[int]
+    # Each function must give that for the object at that position.
+    facts: list[tuple[Callable[[Any], Any], int, Any]]
+    # What autograd connects: positions among the outputs, and among the picked.
+    topology: Topology
+    differentiable_outputs: list[int]
+    differentiable_inputs: list[int]
+    # Arguments that eager lets the caller change before a backward pass, though what it saved for
+    # that pass comes from them.
+    unsaved_arguments: list[int]
+    # Whether any argument but a tensor or a module can be changed.
+    has_mutable_arguments: bool
+    # Where the guards pick a tensor and the input is its `.grad`.
+    grad_inputs: list[int] = field(default_factory=list)
+    # Where each of the picked is among the arguments' objects, followed by the state's.
+    picks: list[int] = field(default_factory=list)

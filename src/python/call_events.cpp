@@ -1,0 +1,169 @@
+#include "python/call_events.h"
+
+#include <array>
+#include <utility>
+
+#include "capture/trace.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+
+// The interpreter's hooks take no context of ours.
+thread_local CallListener* current = nullptr;
+thread_local PyObject* current_owner = nullptr;
+
+// Returns false, with Python's error set, if the listener throws.
+template <typename Event>
+bool tell(const Event& event) {
+  if (current == nullptr) return true;
+  // The listener may stop itself, and so lose its last reference.
+  const nb::object alive = nb::borrow(current_owner);
+  try {
+    event(*current);
+    return true;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return false;
+}
+
+#if PY_VERSION_HEX < 0x030C0000
+
+// There is one profiling hook, so this one passes each event on to the one that it displaced.
+thread_local Py_tracefunc displaced = nullptr;
+
+int on_profile_event(PyObject* profiler, PyFrameObject* frame, int what, PyObject* argument) {
+  if (displaced != nullptr && displaced(profiler, frame, what, argument) != 0) return -1;
+  const nb::handle own(reinterpret_cast<PyObject*>(frame));
+  const auto event = [&](CallListener& listener) {
+    if (what == PyTrace_CALL) listener.on_entry(own);
+    if (what == PyTrace_RETURN) listener.on_exit();
+    if (what == PyTrace_C_CALL && listener.wants_natives() && PyCFunction_Check(argument))
+      listener.on_native(own, argument);
+  };
+  return tell(event) ? 0 : -1;
+}
+
+void set_hook(Py_tracefunc hook) {
+  const nb::object profiler = nb::borrow(PyThreadState_Get()->c_profileobj);
+  PyEval_SetProfile(hook, profiler.ptr());
+}
+
+void connect() {
+  if (const Py_tracefunc hook = PyThreadState_Get()->c_profilefunc; hook != on_profile_event)
+    displaced = hook;
+  set_hook(on_profile_event);
+}
+
+void disconnect() {
+  if (PyThreadState_Get()->c_profilefunc == on_profile_event) set_hook(displaced);
+}
+
+#else
+
+nb::handle running_frame() { return reinterpret_cast<PyObject*>(PyEval_GetFrame()); }
+
+PyObject* answer(bool is_fine) { return is_fine ? Py_NewRef(Py_None) : nullptr; }
+
+PyObject* on_entry(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_t /*count*/) {
+  return answer(tell([](CallListener& listener) { listener.on_entry(running_frame()); }));
+}
+
+PyObject* on_exit(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_t /*count*/) {
+  return answer(tell([](CallListener& listener) { listener.on_exit(); }));
+}
+
+// The builtin that a call leads straight to, as the profiling hook of older releases gives it.
+nb::object builtin_behind(nb::handle callee, nb::handle first_argument) {
+  if (PyCFunction_Check(callee.ptr())) return nb::borrow(callee);
+  if (Py_TYPE(callee.ptr()) == &PyMethodDescr_Type) {
+    const auto bind = reinterpret_cast<descrgetfunc>(PyType_GetSlot(&PyMethodDescr_Type, Py_tp_descr_get));
+    nb::object bound = nb::steal(bind(callee.ptr(), first_argument.ptr(), first_argument.type().ptr()));
+    if (!bound) PyErr_Clear();
+    return bound;
+  }
+  // pybind11's methods are builtins inside bound methods.
+  static const nb::handle method_type = nb::object(nb::module_::import_("types").attr("MethodType"));
+  return callee.type().is(method_type) ? builtin_behind(callee.attr("__func__"), callee.attr("__self__"))
+                                       : nb::object();
+}
+
+// Its arguments are the code, the offset, the callee and that one's first argument.
+PyObject* on_call(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t /*count*/) {
+  return answer(tell([&](CallListener& listener) {
+    if (!listener.wants_natives()) return;
+    if (const nb::object function = builtin_behind(arguments[2], arguments[3]))
+      listener.on_native(running_frame(), function);
+  }));
+}
+
+// Kiln's place in sys.monitoring. It gets events while any thread listens, under the GIL.
+class Tool {
+ public:
+  Tool() : monitoring_(nb::module_::import_("sys").attr("monitoring")) {
+    // The others are by convention those of debuggers, coverage, profilers and optimizers.
+    for (const int id : {4, 3}) {
+      if (id_ < 0 && monitoring_.attr("get_tool")(id).is_none()) id_ = id;
+    }
+    if (id_ < 0) throw capture::Refusal("other tools have taken every place in sys.monitoring");
+    monitoring_.attr("use_tool_id")(id_, "kiln");
+    for (PyMethodDef& callback : callbacks_) {
+      const nb::object event = monitoring_.attr("events").attr(callback.ml_name);
+      monitoring_.attr("register_callback")(id_, event, nb::steal(PyCFunction_New(&callback, nullptr)));
+      events_ |= nb::cast<int>(event);
+    }
+  }
+
+  void add_listeners(int change) {
+    listeners_ += change;
+    monitoring_.attr("set_events")(id_, listeners_ > 0 ? events_ : 0);
+  }
+
+ private:
+  static PyMethodDef callback(const char* event, decltype(&on_call) function) {
+    return {event, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
+  }
+
+  nb::object monitoring_;
+  std::array<PyMethodDef, 7> callbacks_{
+      callback("PY_START", on_entry), callback("PY_RESUME", on_entry),
+      callback("PY_THROW", on_entry), callback("PY_RETURN", on_exit),
+      callback("PY_YIELD", on_exit),  callback("PY_UNWIND", on_exit),
+      callback("CALL", on_call)};
+  int id_ = -1;
+  int events_ = 0;
+  int listeners_ = 0;
+};
+
+Tool& tool() {
+  static Tool& own = *new Tool;
+  return own;
+}
+
+void connect() { tool().add_listeners(1); }
+void disconnect() { tool().add_listeners(-1); }
+
+#endif
+
+}  // namespace
+
+bool listen(nb::handle owner, CallListener& listener) {
+  if (current == &listener) return false;
+  if (current == nullptr) connect();
+  current = &listener;
+  Py_XDECREF(std::exchange(current_owner, owner.inc_ref().ptr()));
+  return true;
+}
+
+void stop_listening(const CallListener& listener) {
+  if (current != &listener) return;
+  current = nullptr;
+  const nb::object owner = nb::steal(std::exchange(current_owner, nullptr));
+  disconnect();
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,161 @@
+// Tells Python of each piece of code, and each native function, that one thread runs, but only
+// until it has had an answer. A model's call makes a hundred thousand events.
+#include "python/observer.h"
+
+#include <unordered_map>
+#include <utility>
+
+#include "base/hash.h"
+#include "python/call_events.h"
+#include "python/collectable.h"
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+
+enum Answer : uint8_t {
+  kAskAgain,
+  kKnown,
+  kKnownMethod,  // whatever object of that class it is bound to
+  kKnownHere,    // at this instruction
+  kMuted,        // and so is all that this code calls
+};
+
+uint64_t key_of(std::initializer_list<const void*> parts) {
+  uint64_t key = 0;
+  for (const void* part : parts) key = mix(key, reinterpret_cast<uintptr_t>(part));
+  return key;
+}
+
+nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
+
+class Observer final : public CallListener {
+ public:
+  Observer(nb::object on_code, nb::object on_native)
+      : on_code_(std::move(on_code)), on_native_(std::move(on_native)) {}
+
+  void start(nb::handle self) {
+    if (listen(self, *this)) muted_depth_ = 0;
+  }
+
+  void stop() {
+    stop_listening(*this);
+    is_undo_due_ = true;
+    undo_if_due();
+  }
+
+  // Makes a change that lasts until the first event after `end_change`, or until `stop`.
+  void begin_change(nb::handle make, nb::object undo) {
+    if (undo_) return;
+    make();
+    undo_ = std::move(undo);
+    is_undo_due_ = false;
+  }
+  void end_change() { is_undo_due_ = true; }
+
+  // A debugger's prompt, or another profiler, can keep events away.
+  bool sees(nb::handle probe) {
+    const int64_t before = entries_;
+    probe();
+    return entries_ != before;
+  }
+
+  void on_entry(nb::handle frame) override {
+    ++entries_;
+    if (muted_depth_ > 0) {
+      ++muted_depth_;
+      return;
+    }
+    const nb::object code = nb::getattr(frame, f_code_);
+    const nb::object globals = nb::getattr(frame, f_globals_);
+    const uint64_t key = key_of({code.ptr(), globals.ptr()});
+    const auto found = answers_.find(key);
+    const int answer = found != answers_.end() ? found->second : nb::cast<int>(on_code_(frame));
+    if (found == answers_.end() && answer != kAskAgain)
+      remember(key, answer, nb::make_tuple(code, globals));
+    if (answer == kMuted) {
+      muted_depth_ = 1;
+    } else {
+      undo_if_due();
+    }
+  }
+
+  void on_exit() override {
+    if (muted_depth_ == 0) return undo_if_due();
+    --muted_depth_;
+  }
+
+  bool wants_natives() const override { return muted_depth_ == 0; }
+
+  void on_native(nb::handle frame, nb::handle function) override {
+    undo_if_due();
+    const uint64_t own = key_of({function.ptr()});
+    if (answers_.contains(own)) return;
+    // A method is bound anew for each call.
+    PyObject* owner = PyCFunction_GetSelf(function.ptr());
+    const uint64_t method =
+        mix(key_of({reinterpret_cast<void*>(PyCFunction_GetFunction(function.ptr())),
+                    owner != nullptr ? Py_TYPE(owner) : nullptr}),
+            PyObject_Hash(nb::getattr(function, name_).ptr()));
+    if (answers_.contains(method)) return;
+    const nb::object code = nb::getattr(frame, f_code_);
+    const nb::object globals = nb::getattr(frame, f_globals_);
+    const uint64_t here = mix(key_of({function.ptr(), code.ptr(), globals.ptr()}),
+                              nb::cast<int64_t>(nb::getattr(frame, f_lasti_)));
+    if (answers_.contains(here)) return;
+    const int answer = nb::cast<int>(on_native_(frame, function));
+    if (answer == kKnown) remember(own, answer, function);
+    if (answer == kKnownMethod) remember(method, answer, nb::handle(owner).type());
+    if (answer == kKnownHere) remember(here, answer, nb::make_tuple(function, code, globals));
+  }
+
+  int traverse(visitproc visit, void* arg) const {
+    for (const nb::handle held : {nb::handle(on_code_), nb::handle(on_native_), nb::handle(kept_)})
+      Py_VISIT(held.ptr());
+    return 0;
+  }
+
+ private:
+  void undo_if_due() {
+    if (undo_ && is_undo_due_) std::exchange(undo_, {})();
+  }
+
+  // Keys are made of addresses, which must not be given to other objects meanwhile.
+  void remember(uint64_t key, int answer, nb::handle subject) {
+    answers_[key] = answer;
+    kept_.append(subject);
+  }
+
+  nb::object on_code_;
+  nb::object on_native_;
+  nb::object f_code_ = interned("f_code");
+  nb::object f_globals_ = interned("f_globals");
+  nb::object f_lasti_ = interned("f_lasti");
+  nb::object name_ = interned("__name__");
+  std::unordered_map<uint64_t, int> answers_;
+  nb::list kept_;
+  nb::object undo_;
+  bool is_undo_due_ = false;
+  int muted_depth_ = 0;
+  int64_t entries_ = 0;
+};
+
+}  // namespace
+
+void bind_observer(nb::module_& module) {
+  nb::class_<Observer> observer(module, "Observer", collectable<Observer>());
+  observer.def(nb::init<nb::object, nb::object>())
+      .def("start", [](nb::pointer_and_handle<Observer> self) { self.p->start(self.h); })
+      .def("stop", &Observer::stop)
+      .def("begin_change", &Observer::begin_change)
+      .def("end_change", &Observer::end_change)
+      .def("sees", &Observer::sees);
+  observer.attr("ASK_AGAIN") = int{kAskAgain};
+  observer.attr("KNOWN") = int{kKnown};
+  observer.attr("KNOWN_METHOD") = int{kKnownMethod};
+  observer.attr("KNOWN_HERE") = int{kKnownHere};
+  observer.attr("MUTED") = int{kMuted};
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,71 @@
+// Changes that last for one call. Python code can be interrupted between any two instructions, even
+// inside `finally`, so making and undoing them is left to native code.
+#include "python/scopes.h"
+
+#include <vector>
+
+namespace kiln::python {
+namespace {
+
+namespace nb = nanobind;
+
+// `changes` are pairs of native callables, which make one and undo it.
+nb::object call_within(const nb::iterable& changes, nb::handle function, const nb::tuple& given,
+                       const nb::dict& named) {
+  std::vector<nb::object> undoers;
+  const auto undo = [&] {
+    for (; !undoers.empty(); undoers.pop_back()) {
+      if (!nb::steal(PyObject_CallNoArgs(undoers.back().ptr()))) PyErr_WriteUnraisable(function.ptr());
+    }
+  };
+  try {
+    for (const nb::handle change : changes) {
+      change[0]();
+      undoers.push_back(change[1]);
+    }
+    nb::object result = nb::steal(PyObject_Call(function.ptr(), given.ptr(), named.ptr()));
+    if (!result) throw nb::python_error();
+    undo();
+    return result;
+  } catch (...) {
+    undo();
+    throw;
+  }
+}
+
+// Attributes that a class has for as long as any thread needs them.
+class Patch {
+ public:
+  Patch(nb::type_object type, nb::dict attributes)
+      : type_(std::move(type)), attributes_(std::move(attributes)) {}
+
+  void apply() {
+    if (users_++ != 0) return;
+    originals_ = nb::cast<nb::dict>(type_.attr("__dict__").attr("copy")());
+    for (const auto& [name, value] : attributes_) nb::setattr(type_, name, value);
+  }
+
+  void undo() {
+    if (--users_ != 0) return;
+    for (const auto& [name, value] : attributes_)
+      originals_.contains(name) ? nb::setattr(type_, name, originals_[name]) : nb::delattr(type_, name);
+  }
+
+ private:
+  nb::type_object type_;
+  nb::dict attributes_;
+  nb::dict originals_;
+  int users_ = 0;
+};
+
+}  // namespace
+
+void bind_scopes(nb::module_& module) {
+  module.def("call_within", call_within);
+  nb::class_<Patch>(module, "Patch")
+      .def(nb::init<nb::type_object, nb::dict>())
+      .def("apply", &Patch::apply)
+      .def("undo", &Patch::undo);
+}
+
+}  // namespace kiln::python
