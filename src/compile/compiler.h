@@ -51,7 +51,7 @@ class Compiler {
   // A digest of Kiln's build and of what compiles for the target.
   std::string identify_toolchain(const Target& target);
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<std::string, std::string> c_compilers_;  // identities, by command
   KernelStore kernels_;
   Target emulated_;

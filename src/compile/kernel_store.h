@@ -43,7 +43,7 @@ class KernelStore {
  private:
   std::shared_ptr<Binary> find_kernel(const std::string& key, const DiskCache& disk);
   Toolchain toolchain_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<Binary>> binaries_;  // by id
   std::unordered_map<std::string, std::string> homes_;  // for a kernel's key, its binary's id
 };

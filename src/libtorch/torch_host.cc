@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
+#include <pthread.h>
 
 #include <map>
 #include <mutex>
@@ -38,6 +39,10 @@ std::optional<c10::Stream> torch_stream(DLDevice device, [[maybe_unused]] void* 
 
 const void* find(const char* op, int writes_out) {
   static std::mutex mutex;
+  // A child could never unlock it, if another thread held it at the fork.
+  constexpr auto kUnlock = [] { mutex.unlock(); };
+  [[maybe_unused]] static const int at_fork =
+      pthread_atfork([] { mutex.lock(); }, kUnlock, kUnlock);
   static std::map<std::pair<std::string, std::string>, c10::OperatorHandle> known;
   const std::string whole = op;
   const size_t first = whole.find('.');

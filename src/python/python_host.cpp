@@ -10,6 +10,7 @@
 #include "python/numbers.h"
 #include "python/tensors.h"
 #include "runtime/openmp.h"
+#include "runtime/thread_pool.h"
 
 namespace kiln::python {
 namespace {
@@ -41,6 +42,12 @@ OpenMp openmp_of(const std::string& loaded_library) {
   const OpenMp openmp(library);
   if (library != nullptr) dlclose(library);
   return openmp;
+}
+
+// Never destroyed: other threads may run programs while the process exits.
+ThreadPool& own_threads() {
+  static auto* const pool = new PerProcess<ThreadPool>;
+  return pool->get();
 }
 
 class PythonHost final : public Host {
@@ -170,9 +177,10 @@ class PythonHost final : public Host {
   }
 
   void on_all_threads(const std::function<void(int, int)>& body) override {
-    const auto count = nb::cast<unsigned>(thread_count_());
+    const auto count = nb::cast<int>(thread_count_());
     const nb::gil_scoped_release unlocked;
-    openmp_.run(count, body);
+    if (openmp_.is_usable()) return openmp_.run(count, body);
+    own_threads().run(count, body);
   }
 
  private:

@@ -33,8 +33,8 @@ CpuKernel Binary::cpu_kernel(const std::string& name) {
 }
 
 void* Binary::cuda_kernel(Device device, const std::string& name) {
-  const std::scoped_lock lock(mutex_);
   const CudaDevice& gpu = CudaDevice::get(device);
+  const std::scoped_lock lock(mutex_);
   void*& module = modules_[device];
   if (module == nullptr) module = gpu.load_module(bytes_);
   return gpu.find_kernel(module, name);

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
 #include "base/digest.h"
 #include "base/dtype.h"
+#include "base/fork.h"
 #include "base/shared_library.h"
 
 namespace kiln {
@@ -34,7 +34,7 @@ class Binary {
  private:
   std::string bytes_;
   std::string id_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unique_ptr<SharedLibrary> library_;
   std::map<Device, void*> modules_;
 };

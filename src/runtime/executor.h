@@ -35,7 +35,7 @@ class Executor {
 
   LoadedProgram loaded_;
   std::vector<std::unique_ptr<SegmentGraphs>> graphs_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<std::unique_ptr<StepRunner>> idle_;
 };
 

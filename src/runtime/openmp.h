@@ -5,6 +5,8 @@
 
 #include <functional>
 
+#include "base/fork.h"
+
 namespace kiln {
 
 class OpenMp {
@@ -15,10 +17,11 @@ class OpenMp {
         thread_(reinterpret_cast<decltype(thread_)>(dlsym(library, "omp_get_thread_num"))),
         threads_(reinterpret_cast<decltype(threads_)>(dlsym(library, "omp_get_num_threads"))) {}
 
-  bool is_there() const { return parallel_ != nullptr; }
+  // In a forked child, GNU's would wait forever for the threads that it had in the parent.
+  bool is_usable() const { return parallel_ != nullptr && fork_depth() == 0; }
 
   void run(unsigned count, const std::function<void(int, int)>& body) const {
-    if (count == 1 || !is_there()) return body(0, 1);
+    if (count == 1) return body(0, 1);
     auto each = [&] { body(thread_(), threads_()); };
     parallel_([](void* task) { (*static_cast<decltype(each)*>(task))(); }, &each, count, 0);
   }

@@ -3,8 +3,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
+
+#include "base/fork.h"
 
 namespace kiln {
 
@@ -25,7 +26,7 @@ class ScratchPool {
   void give_back(Block block);
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Block> idle_;
 };
 

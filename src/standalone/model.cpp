@@ -113,7 +113,7 @@ Instance::Instance(std::shared_ptr<Model> model)
 }
 
 void Instance::reset(void* stream) {
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turn_.get());
   for (size_t k = 0; k < tensors_.size(); ++k) {
     const package::Source& source = model_->package.sources[k];
     if (source.kind == Kind::kState) upload(tensors_[k], source.data, stream);
@@ -137,7 +137,7 @@ std::vector<Tensor> Instance::run(std::span<const DLTensor> inputs, void* stream
   }
   const std::vector<int64_t> sizes = check_inputs(package, described);
 
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock lock(turn_.get());
   host_.stream = stream;
   std::vector<HostValue> arguments;
   arguments.reserve(tensors_.size());

@@ -4,11 +4,12 @@
 #include <map>
 #include <mutex>
 
+#include "base/fork.h"
 #include "kiln/kiln.h"
 #include "runtime/executor.h"
+#include "runtime/thread_pool.h"
 #include "standalone/graph_memory.h"
 #include "standalone/tensor.h"
-#include "standalone/thread_pool.h"
 
 namespace kiln::standalone {
 
@@ -24,7 +25,8 @@ struct Model {
   std::vector<Tensor> weights;                              // by argument; state has no memory here
   Device gpu;                                               // that it uses, if any
   std::shared_ptr<ScratchPool> scratch = std::make_shared<ScratchPool>();
-  ThreadPool threads;
+  PerProcess<ThreadPool> threads;
+  int thread_count = ThreadPool::default_count();  // without a host
   std::mutex capturing;
   std::map<std::pair<Device, void*>, GraphMemory> graph_memory;  // by stream
 };
@@ -41,7 +43,7 @@ class Instance {
 
  private:
   std::shared_ptr<Model> model_;
-  std::mutex mutex_;
+  PerProcess<std::mutex> turn_;
   std::vector<Tensor> tensors_;  // by argument: the weights, and its own state
   Executor executor_;
   NativeHost& host_;

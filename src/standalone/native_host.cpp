@@ -189,8 +189,9 @@ HostValue NativeHost::capture(Device device, void* users_stream, const CaptureNe
 }
 
 void NativeHost::on_all_threads(const std::function<void(int, int)>& body) {
-  if (model_.host == nullptr || !openmp_.is_there()) return model_.threads.run(body);
-  openmp_.run(model_.host->thread_count(), body);
+  const int count = model_.host != nullptr ? model_.host->thread_count() : model_.thread_count;
+  if (model_.host != nullptr && openmp_.is_usable()) return openmp_.run(count, body);
+  model_.threads.get().run(count, body);
 }
 
 }  // namespace kiln::standalone

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from kiln._base import locks
 from kiln._base.errors import KilnError
 from kiln._base.options import Options
 from kiln._export import elements, structure
@@ -43,7 +43,7 @@ class LoadedModel:
         self._state: list[tuple[torch.Tensor, torch.Tensor]] = []  # and its first value
         self._place_weights()
         # Calls that write to the same buffers take turns.
-        self._turn = threading.Lock() if self._state else contextlib.nullcontext()
+        self._turn = locks.new_lock() if self._state else contextlib.nullcontext()
         constants = [elements.read(*constant) for constant in package.constants]
         self._program = ProgramCompiler(Options()).load(package.program(), constants)
 

@@ -7,28 +7,30 @@
 #include <thread>
 #include <vector>
 
-namespace kiln::standalone {
+namespace kiln {
 
 class ThreadPool {
  public:
+  // OMP_NUM_THREADS, or else one for each core.
+  static int default_count();
+
   ThreadPool() = default;
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
-  // Runs `body(thread, threads)`. While the pool is busy, a caller works alone.
-  void run(const std::function<void(int, int)>& body);
+  // Runs `body(thread, count)`. While the pool is busy, a caller works alone.
+  void run(int count, const std::function<void(int, int)>& body);
 
  private:
-  void start();
-  void serve(int thread);
+  void serve(int thread, unsigned seen);
 
   std::mutex mutex_;
-  bool has_started_ = false;
   std::vector<std::thread> workers_;
   const std::function<void(int, int)>* body_ = nullptr;  // null in the round that ends the workers
+  int count_ = 0;
   std::atomic<unsigned> round_ = 0;
   std::atomic<unsigned> finished_ = 0;
 };
 
-}  // namespace kiln::standalone
+}  // namespace kiln
