@@ -48,6 +48,8 @@ struct Constant {
 };
 
 struct Package {
+  std::shared_ptr<char> file;  // its bytes, if it was opened from one
+  size_t file_bytes = 0;
   std::string cpu_level;
   int gpu_architecture = 0;  // 0 without GPU kernels
   std::vector<Port> inputs;
@@ -61,11 +63,16 @@ struct Package {
   std::vector<std::string> pytorch_ops() const;
 };
 
-// Replaces the file in one step, or not at all. Sources with the same `data` are stored once.
+// Replaces the file in one step, or not at all, even across a power cut. Sources with the same
+// `data` are stored once.
 void write(const Package& package, const std::string& path);
 
 // The result points into `bytes`, which must start on a 64-byte boundary.
 Package read(std::string_view bytes);
+// The result has a copy of the file, so that nothing that happens to the file can reach it.
+Package open(const std::string& path);
+// Of an opened package, frees the `data` of the weights that have now been copied to a GPU.
+void forget_gpu_weights(const Package& package);
 // Throws unless this machine can run its kernels.
 void check_machine(const Package& package);
 

@@ -3,6 +3,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <random>
 
@@ -21,13 +22,13 @@ class Draft {
   explicit Draft(const std::string& path)
       : path_(path),
         own_path_(cat(path, '.', std::random_device()(), ".partial")),
-        file_(open(own_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+        file_(::open(own_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
     check(file_ >= 0);
   }
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft() {
-    close(file_);
+    if (file_ >= 0) close(file_);
     unlink(own_path_.c_str());
   }
 
@@ -47,12 +48,25 @@ class Draft {
     header.file_bytes = end_;
     header.checksum = checksum_.value(header);
     put({reinterpret_cast<const char*>(&header), sizeof header}, 0);
+    // Some file systems report a full disk only now.
+    check(fsync(file_) == 0);
+    check(close(std::exchange(file_, -1)) == 0);
     check(rename(own_path_.c_str(), path_.c_str()) == 0);
+    sync_folder();
   }
 
  private:
   void check(bool succeeded) const {
     if (!succeeded) fail(Fault::kEnvironment, "cannot write ", path_, ": ", std::strerror(errno));
+  }
+
+  // Not every folder allows this. Without it, a power cut may bring the earlier file back, whole.
+  void sync_folder() const {
+    const std::filesystem::path name = std::filesystem::absolute(path_).parent_path();
+    const int folder = ::open(name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) return;
+    fsync(folder);
+    close(folder);
   }
 
   void put(std::string_view bytes, size_t at) const {

@@ -1,5 +1,6 @@
 #include "python/bind_package.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -116,9 +117,13 @@ void bind_package(nb::module_& module) {
       .value("SIZE", Source::Kind::kSize);
   nb::class_<Package>(module, "Package")
       .def("__init__",
-           [](Package* self, uintptr_t address, size_t bytes) {
-             new (self) Package(package::read(memory_at(address, bytes)));
-           })
+           [](Package* self, const std::string& path) { new (self) Package(package::open(path)); },
+           nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("file",
+                   [](const Package& self) {
+                     return nb::ndarray<nb::pytorch, uint8_t>(self.file.get(), {self.file_bytes});
+                   })
+      .def_ro("file_bytes", &Package::file_bytes)
       .def_ro("cpu_level", &Package::cpu_level)
       .def_ro("gpu_architecture", &Package::gpu_architecture)
       .def_ro("structure", &Package::structure)
@@ -134,6 +139,7 @@ void bind_package(nb::module_& module) {
                    })
       .def_prop_ro("pytorch_ops", &Package::pytorch_ops)
       .def("check_machine", package::check_machine)
+      .def("forget_gpu_weights", package::forget_gpu_weights)
       .def("check_inputs", check_given)
       .def("program",
            [](const Package& self) { return Compiled{.facts = {.program = self.program}}; });

@@ -31,7 +31,7 @@ ScratchPool::Block ScratchPool::take(size_t bytes) {
 ScratchPool::Block ScratchPool::map(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
-    fail(Fault::kEnvironment, "out of memory: cannot allocate ", bytes, " bytes of scratch");
+    fail(Fault::kEnvironment, "out of memory: cannot allocate ", bytes, " bytes");
   }
   madvise(memory, bytes, MADV_HUGEPAGE);
   return {static_cast<char*>(memory), Unmap{bytes}};

@@ -1,13 +1,5 @@
 #include "standalone/model.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
-
 #include "base/error.h"
 #include "runtime/cuda_driver.h"
 #include "standalone/native_host.h"
@@ -16,18 +8,6 @@ namespace kiln::standalone {
 namespace {
 
 using Kind = package::Source::Kind;
-
-std::pair<std::shared_ptr<const void>, size_t> map_file(const std::string& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (file < 0) fail(Fault::kInput, "cannot open it: ", std::strerror(errno));
-  struct stat status{};
-  const size_t bytes = fstat(file, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
-  void* memory = bytes != 0 ? mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file, 0) : nullptr;
-  const int error = errno;
-  close(file);
-  if (memory == MAP_FAILED) fail(Fault::kEnvironment, "cannot map it: ", std::strerror(error));
-  return {{memory, [bytes](void* own) { munmap(own, bytes); }}, bytes};
-}
 
 void find_ops(Model& model) {
   const std::vector<std::string> needed = model.package.pytorch_ops();
@@ -70,9 +50,7 @@ Model::Model(const std::string& path, const KilnHost* given_host) : host(given_h
   if (host != nullptr && (host->bytes < sizeof *host || host->find == nullptr ||
                           host->call == nullptr || host->thread_count == nullptr))
     fail(Fault::kInput, "the host is incomplete");
-  size_t bytes = 0;
-  std::tie(mapping, bytes) = map_file(path);
-  package = package::read({static_cast<const char*>(mapping.get()), bytes});
+  package = package::open(path);
   check_machine(package);
   find_ops(*this);
   for (const Buffer& buffer : package.program.buffers) gpu = std::max(gpu, buffer.device);
@@ -83,11 +61,12 @@ Model::Model(const std::string& path, const KilnHost* given_host) : host(given_h
     if (source.kind != Kind::kWeight && source.kind != Kind::kState) continue;
     const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
     Tensor& weight =
-        weights[k] = {mapping, const_cast<char*>(source.data.data()), source.type, buffer.device};
+        weights[k] = {package.file, const_cast<char*>(source.data.data()), source.type, buffer.device};
     for (const Expr size : buffer.sizes) weight.sizes.push_back(size->value);
     for (const Expr stride : buffer.strides) weight.strides.push_back(stride->value);
     if (source.kind == Kind::kWeight && buffer.device.is_cuda()) placer.place(weight, source.data);
   }
+  forget_gpu_weights(package);
 }
 
 Model::~Model() {

@@ -18,7 +18,6 @@ struct Model {
   Model(const std::string& path, const KilnHost* given_host);
   ~Model();
 
-  std::shared_ptr<const void> mapping;
   package::Package package;
   const KilnHost* host;
   std::map<std::pair<std::string, bool>, const void*> ops;  // by name, and whether it writes out

@@ -29,7 +29,7 @@ class LoadedModel:
     """A package as a callable, with the arguments and the result of what was exported."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        package, self._mapped = open_package(path)
+        package = open_package(path)
         package.check_machine()
         for name in package.pytorch_ops:
             if not _is_defined(name):
@@ -50,19 +50,21 @@ class LoadedModel:
     @torch.inference_mode(False)
     def _place_weights(self) -> None:
         placed: dict[Any, torch.Tensor] = {}
+        file = self._package.file
         for k, row in enumerate(self._package.sources):
             kind, number, _, element, address, size, cuda_index, sizes, strides = row
             if kind in (SourceKind.INPUT, SourceKind.SIZE):
                 (self._inputs if kind == SourceKind.INPUT else self._sizes).append((k, number))
                 self._arguments.append(None)
                 continue
-            start, device = address - self._mapped.data_ptr(), elements.device_at(cuda_index)
-            stored = self._mapped[start : start + size]
+            start, device = address - file.data_ptr(), elements.device_at(cuda_index)
+            stored = file[start : start + size]
             if kind == SourceKind.STATE:
                 self._state.append((memory := stored.to(device, copy=True), stored))
             elif (memory := placed.get((start, size, device))) is None:  # type: ignore[assignment]
                 memory = placed[start, size, device] = stored.to(device)
             self._arguments.append(memory.view(elements.DTYPES[element]).as_strided(sizes, strides))
+        self._package.forget_gpu_weights()
 
     def reset(self) -> None:
         """Gives the mutable buffers the values that they were exported with."""

@@ -3,23 +3,16 @@
 import os
 import textwrap
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from kiln import _native
 from kiln._base.errors import KilnError
 
 
-def open_package(path: str | os.PathLike[str]) -> tuple[_native.Package, torch.Tensor]:
-    """And the mapped bytes, which it points into."""
-    name, size = os.fspath(path), os.path.getsize(path)
-    if not os.path.isfile(name) or not size:
-        raise KilnError(f"{name}: this is not a Kiln package")
-    storage: Any = torch.UntypedStorage.from_file(name, False, size)
-    mapped = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+def open_package(path: str | os.PathLike[str]) -> _native.Package:
+    name = os.fspath(path)
+    os.stat(name)  # A missing file raises what it does everywhere in Python.
     try:
-        return _native.Package(mapped.data_ptr(), size), mapped
+        return _native.Package(name)
     except KilnError as error:
         raise KilnError(f"{name}: {error}") from None
 
@@ -57,11 +50,11 @@ class Summary:
 
 
 def summarize(path: str | os.PathLike[str]) -> Summary:
-    package, mapped = open_package(path)
+    package = open_package(path)
     gpus = [f"sm_{package.gpu_architecture}"] if package.gpu_architecture else []
     return Summary(
         os.fspath(path),
-        mapped.numel(),
+        package.file_bytes,
         (package.cpu_level, *gpus),
         {port[0]: port[1] for port in package.inputs},
         {port[0]: port[1] for port in package.outputs},

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -54,9 +54,12 @@ def _tensor(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tens
     return torch.frombuffer(bytearray(data), dtype=dtype).view(tuple(shape))
 
 
-def _bytes(tensor: torch.Tensor) -> bytes:
-    dense = tensor.cpu().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.numel() else b""
+def _write(path: Path, header: bytes, tensors: Iterable[torch.Tensor]) -> None:
+    with path.open("wb") as file:
+        file.write(header)
+        for tensor in tensors:
+            dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+            file.write((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def _read_npy(data: bytes) -> torch.Tensor:
@@ -105,9 +108,7 @@ def write_npy(path: Path, tensor: torch.Tensor) -> None:
     }
     header = repr(fields).encode()
     header += b" " * (-(len(header) + 11) % 64) + b"\n"
-    path.write_bytes(
-        _NPY_MAGIC + b"\x01\x00" + struct.pack("<H", len(header)) + header + _bytes(tensor)
-    )
+    _write(path, _NPY_MAGIC + b"\x01\x00" + struct.pack("<H", len(header)) + header, [tensor])
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -123,6 +124,4 @@ def write_safetensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    path.write_bytes(
-        b"".join([struct.pack("<Q", len(header)), header, *(_bytes(x) for _, x in ordered)])
-    )
+    _write(path, struct.pack("<Q", len(header)) + header, [tensor for _, tensor in ordered])

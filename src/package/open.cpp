@@ -1,0 +1,61 @@
+// A mapping of the file would change with it, and end the process where it has been cut short.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "base/error.h"
+#include "package/header.h"
+#include "package/package.h"
+#include "runtime/scratch_pool.h"
+
+namespace kiln::package {
+
+Package open(const std::string& path) {
+  std::error_code error;
+  const bool is_regular = std::filesystem::is_regular_file(path, error);
+  if (error) fail(Fault::kInput, "cannot open it: ", error.message());
+  if (!is_regular) return read({});
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  if (!file) fail(Fault::kInput, "cannot open it: ", std::strerror(errno));
+  const std::streamsize most = file.tellg();
+  // Another kind of file is refused without being read whole.
+  std::string start(kMagic.size(), '\0');
+  start.resize(file.seekg(0).read(start.data(), std::ssize(start)).gcount());
+  if (!std::ranges::equal(start, kMagic)) return read(start);
+
+  const std::shared_ptr<char> memory = ScratchPool::map(most);
+  const size_t bytes = file.seekg(0).read(memory.get(), most).gcount();
+  if (file.bad()) fail(Fault::kEnvironment, "cannot read it: ", std::strerror(errno));
+  Package package = read({memory.get(), bytes});
+  package.file = memory;
+  package.file_bytes = bytes;
+  return package;
+}
+
+void forget_gpu_weights(const Package& package) {
+  std::vector<std::string_view> copied;
+  std::vector<const char*> needed;
+  for (size_t k = 0; k < package.sources.size(); ++k) {
+    const Source& source = package.sources[k];
+    const Device device = package.program.buffers[package.program.arguments[k]].device;
+    if (source.kind == Source::Kind::kWeight && device.is_cuda()) {
+      copied.push_back(source.data);
+    } else {
+      needed.push_back(source.data.data());
+    }
+  }
+  const size_t page = getpagesize();
+  for (const std::string_view data : copied) {
+    const size_t before = -reinterpret_cast<uintptr_t>(data.data()) % page;
+    if (data.size() < before + page || std::ranges::count(needed, data.data()) != 0) continue;
+    madvise(const_cast<char*>(data.data()) + before, (data.size() - before) / page * page,
+            MADV_DONTNEED);
+  }
+}
+
+}  // namespace kiln::package
