@@ -3,6 +3,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType, ModuleType
 from typing import Any, overload
 
+import torch
+
 class Argument:
     @staticmethod
     def constant(number: int, /) -> Argument: ...

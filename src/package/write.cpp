@@ -3,7 +3,6 @@
 
 #include <cerrno>
 #include <cstring>
-#include <filesystem>
 #include <map>
 #include <random>
 
@@ -62,7 +61,7 @@ class Draft {
 
   // Not every folder allows this. Without it, a power cut may bring the earlier file back, whole.
   void sync_folder() const {
-    const std::filesystem::path name = std::filesystem::absolute(path_).parent_path();
+    const std::string name = path_.substr(0, path_.rfind('/') + 1) + '.';
     const int folder = ::open(name.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder < 0) return;
     fsync(folder);

@@ -116,9 +116,10 @@ void bind_package(nb::module_& module) {
       .value("STATE", Source::Kind::kState)
       .value("SIZE", Source::Kind::kSize);
   nb::class_<Package>(module, "Package")
-      .def("__init__",
-           [](Package* self, const std::string& path) { new (self) Package(package::open(path)); },
-           nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "__init__",
+          [](Package* self, const std::string& path) { new (self) Package(package::open(path)); },
+          nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("file",
                    [](const Package& self) {
                      return nb::ndarray<nb::pytorch, uint8_t>(self.file.get(), {self.file_bytes});

@@ -8,7 +8,8 @@
 
 namespace kiln::python {
 
-// `services` is the module kiln._programs.host, and `constants` are what the program's calls name by number.
+// `services` is the module kiln._programs.host, and `constants` are what the program's calls name
+// by number.
 std::unique_ptr<Host> make_host(const Program& program, const nanobind::object& services,
                                 const nanobind::list& constants);
 

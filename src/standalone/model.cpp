@@ -60,8 +60,8 @@ Model::Model(const std::string& path, const KilnHost* given_host) : host(given_h
     const package::Source& source = package.sources[k];
     if (source.kind != Kind::kWeight && source.kind != Kind::kState) continue;
     const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
-    Tensor& weight =
-        weights[k] = {package.file, const_cast<char*>(source.data.data()), source.type, buffer.device};
+    Tensor& weight = weights[k] = {package.file, const_cast<char*>(source.data.data()), source.type,
+                                   buffer.device};
     for (const Expr size : buffer.sizes) weight.sizes.push_back(size->value);
     for (const Expr stride : buffer.strides) weight.strides.push_back(stride->value);
     if (source.kind == Kind::kWeight && buffer.device.is_cuda()) placer.place(weight, source.data);

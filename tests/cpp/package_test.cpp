@@ -95,6 +95,23 @@ TEST(CApi, ACopyHasTheSameElementsInMemoryOfItsOwn) {
             "a tensor to copy: is neither on the CPU nor on a CUDA device");
 }
 
+#ifdef __x86_64__
+TEST(CApi, AModelOutlivesItsFile) {
+  const TemporaryFolder folder;
+  const std::string whole = read_file(kFixture);
+  folder.write("model.kiln", whole);
+  const Model model(folder.file("model.kiln"));
+  const auto first_result = [&] {
+    return *static_cast<const float*>(Instance(model).run({Rows(3).tensor()})[0]->dl_tensor.data);
+  };
+  const float expected = first_result();
+  for (const size_t bytes : {whole.size(), size_t{0}}) {
+    folder.write("model.kiln", std::string(bytes, '\0'));
+    EXPECT_EQ(first_result(), expected);
+  }
+}
+#endif
+
 TEST(CApi, NullsAndMissingFilesAreErrors) {
   EXPECT_EQ(error_of([] { throw_if(kiln_instance_run(nullptr, nullptr, 0, nullptr, 0, nullptr)); }),
             "instance is null");

@@ -1,7 +1,9 @@
 """kiln.export, kiln.load and the commands."""
 
+import mmap
 import os
 import struct
+import subprocess
 from pathlib import Path
 
 import founding
@@ -14,6 +16,7 @@ import transformers as hf
 from architectures import TEXT
 from harness import Counts, randn, run_python
 from kiln.__main__ import main
+from kiln._export import tensor_files
 from packages import Tally, export_spectral
 from torch import nn
 from torch.export import Dim
@@ -180,6 +183,52 @@ def test_a_package_for_another_machine_is_refused(real_machine, path):
     )
     with pytest.raises(kiln.KilnError, match=f"compiled for {target}"):
         kiln.load(path)
+
+
+@torch.no_grad()
+def test_a_loaded_package_outlives_its_file(real_machine, path):
+    model, x = nn.Linear(512, 512).to(real_machine.device), randn(1, 512).to(real_machine.device)
+    size = kiln.export(model, x, path=path).file_bytes
+    before, loaded = kiln.stats(), kiln.load(path)
+    for content in (bytes(size), b""):
+        path.write_bytes(content)
+        torch.testing.assert_close(loaded(x), model(x), rtol=1e-4, atol=1e-4)
+    assert Counts.since(before).compiled_runs == 2
+
+
+@pytest.mark.parametrize("call", ["fsync", "close"])
+def test_a_write_that_fails_late_leaves_the_file_alone(path, call):
+    source, library = path.with_name("failing.c"), path.with_name("failing.so")
+    source.write_text(f"""
+        #define _GNU_SOURCE
+        #include <errno.h>
+        #include <stdio.h>
+        #include <string.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int {call}(int file) {{
+          char link[64], name[4096] = "";
+          sprintf(link, "/proc/self/fd/%d", file);
+          readlink(link, name, sizeof name - 1);
+          const int status = syscall(SYS_{call}, file);
+          return strstr(name, ".partial") ? (errno = EDQUOT, -1) : status;
+        }}
+    """)
+    subprocess.run(["cc", "-shared", "-fPIC", "-w", source, "-o", library], check=True)
+    path.write_text("old")
+    export = f"import kiln, torch; kiln.export(torch.nn.ReLU(), torch.ones(3), path='{path}')"
+    assert "Disk quota exceeded" in run_python(export, LD_PRELOAD=str(library)).stderr
+    assert path.read_text() == "old" and not list(path.parent.glob("*.partial"))
+
+
+@pytest.mark.parametrize("form", ["npy", "safetensors"])
+def test_an_output_of_more_than_2_gib_is_written_whole(path, form):
+    # Its pages are never written, and so take no memory.
+    tensor = torch.frombuffer(mmap.mmap(-1, 2**31 + 64, mmap.MAP_PRIVATE), dtype=torch.int64)
+    os.mkfifo(path)
+    with subprocess.Popen(["wc", "-c", path], stdout=subprocess.PIPE) as counter:
+        getattr(tensor_files, f"write_{form}")(path, tensor if form == "npy" else {"x": tensor})
+        assert 0 < int(counter.communicate()[0].split()[0]) - tensor.nbytes <= 128
 
 
 def test_a_failed_export_leaves_the_file_alone(path):
