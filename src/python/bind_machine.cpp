@@ -1,6 +1,10 @@
 #include "python/bind_machine.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+
+#include <bit>
+#include <mutex>
 
 #include "compile/disk_cache.h"
 #include "compile/toolchain.h"
@@ -27,12 +31,21 @@ nb::tuple survey_cache(std::string folder, bool removes) {
   return nb::make_tuple(entries, bytes, cache.warning());
 }
 
+// Calls a generator's member function under its mutex, as PyTorch's kernels do.
+std::pair<uint64_t, uint64_t> reserve_draws(uintptr_t function, uintptr_t generator,
+                                            uintptr_t mutex, uint64_t count) {
+  using Reserve = std::pair<uint64_t, uint64_t> (*)(uintptr_t, uint64_t);
+  const std::scoped_lock lock(*std::bit_cast<std::mutex*>(mutex));
+  return std::bit_cast<Reserve>(function)(generator, count);
+}
+
 }  // namespace
 
 void bind_machine(nb::module_& module) {
   module.def("new_stream", [](int index) {
     return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream());
   });
+  module.def("reserve_draws", reserve_draws);
   module.def("compile_cuda", build_cubin);
   module.def("identify_nvrtc", identify_nvrtc);
   module.def("survey_cache", survey_cache);

@@ -1,12 +1,13 @@
 """On a GPU, dropout is fused and still draws eager's numbers."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Counts, Machine, randn
+from harness import THREADS, Counts, Machine, randn
 from kiln._programs import compiler, host
 
 
@@ -105,3 +106,34 @@ def test_draws_inside_the_users_capture(gpu, route):
         graph.replay()
         torch.manual_seed(seed)
         torch.testing.assert_close(result, dropped(x))
+
+
+def test_threads_never_draw_the_same_mask(gpu):
+    def mask(x):
+        return F.dropout(x, 0.5)
+
+    def draw_many(function):
+        return torch.stack([function(x) for _ in range(calls)])
+
+    calls, x, generator = 3000, torch.ones(128, device="cuda"), torch.cuda.default_generators[0]
+    compiled = gpu.capture(mask)
+    compiled(x)
+    before, start = kiln.stats(), generator.get_offset()
+    functions = [compiled, compiled, mask, mask]
+    with ThreadPoolExecutor(THREADS) as pool:
+        masks = torch.cat(list(pool.map(draw_many, functions)))
+    assert len(masks.unique(dim=0)) == len(masks)
+    assert generator.get_offset() - start == 4 * len(masks)
+    assert Counts.since(before).compiled_runs == 2 * calls
+
+
+def test_no_reservation_is_lost_beside_eagers(gpu):
+    """Eager draws without the interpreter's lock, and this meets it far more often than a model."""
+    x, generator = torch.ones(1, device="cuda"), torch.cuda.default_generators[0]
+    start, offsets = generator.get_offset(), []
+    with ThreadPoolExecutor(1) as pool:
+        eagers = pool.submit(lambda: [x.uniform_() for _ in range(300)])
+        while not eagers.done():
+            offsets.append(host.draw(0, 4)[1])
+    assert len(set(offsets)) == len(offsets)
+    assert generator.get_offset() - start == 4 * (len(offsets) + len(eagers.result()))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kiln._private import core
+from kiln._private import core, generators
 from kiln._programs import graph_memory
 
 # In the order of src/base/dtype.h; the opaque type follows them.
@@ -61,10 +61,7 @@ def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
 
 
 def draw(cuda_index: int, count: int) -> tuple[int, int]:
-    generator = torch.cuda.default_generators[cuda_index]
-    offset = generator.get_offset()
-    generator.set_offset(offset + count)
-    return generator.initial_seed(), offset
+    return generators.reserve(torch.cuda.default_generators[cuda_index], count)
 
 
 def view(
