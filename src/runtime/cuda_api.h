@@ -146,7 +146,6 @@ KILN_CUBLAS_CONSTANTS(KILN_DEFINE_CONSTANT)
 }  // namespace cublas
 
 inline constexpr unsigned kCudaStreamNonBlocking = 1;
-inline constexpr int kCudaCaptureThreadLocal = 1;
 inline constexpr int kCudaCaptureRelaxed = 2;
 inline constexpr uintptr_t kCudaStreamPerThread = 2;
 inline constexpr unsigned kCudaReplacesDependencies = 1;

@@ -55,6 +55,12 @@ CudaDevice::Current::~Current() {
   if (previous_ != nullptr) driver_.cuCtxSetCurrent(previous_);
 }
 
+BesideCaptures::BesideCaptures() : driver_(driver()) {
+  driver_.cuThreadExchangeStreamCaptureMode(&other_mode_);
+}
+
+BesideCaptures::~BesideCaptures() { driver_.cuThreadExchangeStreamCaptureMode(&other_mode_); }
+
 std::vector<void*> GpuLaunch::parameter_addresses() const {
   std::vector<void*> addresses;
   addresses.reserve(parameters.size());
@@ -91,6 +97,7 @@ int CudaDevice::compute_capability() const {
 
 void* CudaDevice::load_module(const std::string& cubin) const {
   const Current current(*this);
+  const BesideCaptures beside;
   void* module = nullptr;
   driver().check(driver().cuModuleLoadData(&module, cubin.data()), "loading kernels");
   return module;
@@ -98,6 +105,7 @@ void* CudaDevice::load_module(const std::string& cubin) const {
 
 void* CudaDevice::find_kernel(void* module, const std::string& name) const {
   const Current current(*this);
+  const BesideCaptures beside;
   void* kernel = nullptr;
   driver().check(driver().cuModuleGetFunction(&kernel, module, name.c_str()), "finding a kernel");
   return kernel;
@@ -153,11 +161,8 @@ std::shared_ptr<void> CudaDevice::allocate(size_t bytes, void* stream) const {
 std::shared_ptr<void> CudaDevice::allocate_lasting(size_t bytes) const {
   const Current current(*this);
   unsigned long long address = 0;
-  int mode = kCudaCaptureRelaxed;
-  driver().cuThreadExchangeStreamCaptureMode(&mode);
-  const int status = driver().cuMemAlloc_v2(&address, bytes);
-  driver().cuThreadExchangeStreamCaptureMode(&mode);
-  driver().check(status, cat("allocating ", bytes, " bytes"));
+  const BesideCaptures beside;
+  driver().check(driver().cuMemAlloc_v2(&address, bytes), cat("allocating ", bytes, " bytes"));
   return own(address, [=] { driver().cuMemFree_v2(address); });
 }
 
@@ -166,6 +171,7 @@ std::shared_ptr<void> CudaDevice::own(unsigned long long address,
   return {std::bit_cast<void*>(address), [this, release = std::move(release)](void*) {
             try {
               const Current current(*this);
+              const BesideCaptures beside;
               release();
             } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down
             }
@@ -173,6 +179,7 @@ std::shared_ptr<void> CudaDevice::own(unsigned long long address,
 }
 
 void CudaDevice::release_idle_memory() const {
+  const BesideCaptures beside;
   if (pool_ != nullptr) driver().cuMemPoolTrimTo(pool_, 0);
 }
 

@@ -80,6 +80,20 @@ class CudaDevice {
   mutable std::atomic<void*> pool_ = nullptr;
 };
 
+// For a while, lets this thread make the calls that a capture on another stream, such as the
+// user's, would refuse and be spoilt by.
+class BesideCaptures {
+ public:
+  BesideCaptures();
+  BesideCaptures(const BesideCaptures&) = delete;
+  BesideCaptures& operator=(const BesideCaptures&) = delete;
+  ~BesideCaptures();
+
+ private:
+  const CudaDriver& driver_;
+  int other_mode_ = kCudaCaptureRelaxed;
+};
+
 struct CudaDriver {
   static const CudaDriver& get();
   void check(int status, std::string_view doing) const;

@@ -17,8 +17,9 @@ CudaGraph::CudaGraph(const CudaDevice& device, void* stream,
     : device_(device), capture_stream_(stream) {
   const CudaDriver& driver = CudaDriver::get();
   const CudaDevice::Current current(device_);
-  driver.check(driver.cuStreamBeginCapture_v2(stream, kCudaCaptureThreadLocal),
-               "starting a capture");
+  // PyTorch's allocator does not know of this capture, and may ask after other streams' events.
+  const BesideCaptures beside;
+  driver.check(driver.cuStreamBeginCapture_v2(stream, kCudaCaptureRelaxed), "starting a capture");
   bool is_open = true;
   try {
     enqueue(*this);
@@ -34,6 +35,7 @@ CudaGraph::CudaGraph(const CudaDevice& device, void* stream,
 
 // The driver puts this off while the graph is running.
 CudaGraph::~CudaGraph() {
+  const BesideCaptures beside;
   CudaDriver::get().cuGraphExecDestroy(executable_);
   CudaDriver::get().cuGraphDestroy(graph_);
 }

@@ -163,6 +163,7 @@ GpuProducts::GpuProducts(Device device) : device_(device) {
   }
   Cublas& api = *Cublas::get();
   const CudaDevice::Current current(CudaDevice::get(device));
+  const BesideCaptures beside;
   const std::scoped_lock lock(api.mutex);
   void*& handle = api.handles[device];
   if (handle == nullptr) check(api.cublasLtCreate(&handle), "starting");

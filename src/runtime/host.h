@@ -96,7 +96,7 @@ class Host {
   virtual int64_t library_settings() = 0;
   // Runs `body(side_stream)` with that stream current, and with this thread allocating from memory
   // that only graphs launched on `stream` use. Returns what keeps that memory alive. That is null
-  // if `body` threw, which sets `failure`, or if another thread is capturing.
+  // if `body` threw, which sets `failure`, or if another thread is in the way.
   virtual HostValue capture(Device device, void* stream, const CaptureNeeds& needs,
                             const std::function<void(void*)>& body, std::string& failure) = 0;
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import kiln
@@ -9,7 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import THREADS, Counts
-from kiln._programs import graph_memory, host
+from kiln._compile.api import parts_of
+from kiln._programs import device_waits, graph_memory, host
 
 
 class Network(torch.nn.Module):
@@ -262,3 +264,104 @@ def test_products_side_by_side_between_kernels_that_start_early(gpu):
     for _ in range(100):
         assert_close(compiled(x.normal_(), weights), layers(x, weights))
     assert Counts.since(before).graph_replays >= 90
+
+
+@pytest.fixture
+def during_captures(monkeypatch):
+    """Takes what to call in the middle of each of Kiln's captures."""
+    actions = []
+
+    def convolution(*operands):
+        if torch.cuda.is_current_stream_capturing():
+            for action in actions:
+                action()
+        return torch.convolution(*operands)
+
+    monkeypatch.setitem(host._BINDINGS, "aten.convolution.default", convolution)
+    return actions.append
+
+
+@pytest.mark.parametrize(
+    "wait", [torch.cuda.synchronize, torch.accelerator.synchronize, torch.cuda.empty_cache]
+)
+@torch.no_grad()
+def test_another_thread_waits_for_the_gpu_during_a_capture(models, during_captures, caplog, wait):
+    eager, compiled, counts = models
+    x, waits = batch(), []
+    with ThreadPoolExecutor(1) as pool, caplog.at_level("INFO", "kiln"):
+        during_captures(lambda: (waits.append(pool.submit(wait)), futures.wait(waits, 0.2)))
+        for _ in range(5):
+            assert_close(compiled(x), eager(x))
+    assert {one.exception() for one in waits} == {None}
+    assert counts().graph_replays > 0 and "capture failed" not in caplog.text
+
+
+@pytest.mark.parametrize("route", ["capture", "compile"])
+def test_a_function_that_waits_for_the_gpu_is_compiled(gpu, route):
+    def function(x):
+        torch.cuda.synchronize()
+        return x * 2
+
+    device_waits.intercept()
+    compiled, x = getattr(gpu, route)(function, fullgraph=route == "capture"), batch()
+    for _ in range(3):
+        before = kiln.stats()
+        assert_close(compiled(x), x * 2)
+    assert (Counts.since(before).compiled_runs, Counts.since(before).eager_runs) == (1, 0)
+
+
+@torch.no_grad()
+def test_memory_that_another_stream_uses_is_freed_during_a_capture(models, during_captures):
+    eager, compiled, counts = models
+    x, stream = batch(), torch.cuda.Stream()
+    lent = [batch() for _ in range(5)]
+    for k in range(5):
+        lent[k].record_stream(stream)
+    during_captures(lent.pop)
+    for _ in range(5):
+        assert_close(compiled(x), eager(x))
+    assert len(lent) < 5 and counts().graph_replays > 0
+
+
+@torch.no_grad()
+def test_an_allocator_may_ask_after_an_event_during_a_capture(models, during_captures):
+    eager, compiled, counts = models
+    x, event, answers = batch(), torch.cuda.Stream().record_event(), []
+    during_captures(lambda: answers.append(event.query()))
+    for _ in range(5):
+        assert_close(compiled(x), eager(x))
+    assert answers and counts().graph_replays > 0
+
+
+@torch.no_grad()
+def test_a_model_is_dropped_inside_the_users_capture(gpu):
+    before, x, graph = kiln.stats(), batch(), torch.cuda.CUDAGraph()
+    compiled = gpu.capture(Network().cuda())
+    for _ in range(5):
+        compiled(x)
+    assert Counts.since(before).graph_replays > 0
+    [program] = parts_of(compiled).journal.programs.keyrefs()
+    with torch.cuda.graph(graph):
+        del compiled
+        gc.collect()
+        assert program() is None
+        result = x * 2
+    graph.replay()
+    assert_close(result, x * 2)
+
+
+def test_captures_and_waits_take_turns():
+    """This needs no GPU."""
+    wait = device_waits._between_captures()
+    with ThreadPoolExecutor(1) as pool:
+        with device_waits.held_off() as is_clear:
+            later = pool.submit(wait(lambda: "done"))
+            assert is_clear and futures.wait([later], 0.05).not_done
+        assert later.result(60) == "done"
+
+        def may_capture():
+            with device_waits.held_off() as is_clear:
+                return is_clear
+
+        assert not wait(lambda: pool.submit(may_capture).result(60))()
+        assert may_capture()

@@ -135,3 +135,9 @@ def end_pool(device: int, pool: Any) -> None:
 
 def release_pool(device: int, pool: Any) -> None:
     torch._C._cuda_releasePool(device, pool)
+
+
+def decorate_device_waits(decorator: Callable[[Any], Any]) -> None:
+    """Wraps what torch.cuda and torch.accelerator call to synchronize."""
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        setattr(torch._C, name, decorator(getattr(torch._C, name)))

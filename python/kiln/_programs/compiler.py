@@ -17,7 +17,7 @@ from kiln._base.journal import Journal
 from kiln._base.options import Options
 from kiln._base.sites import SiteTable
 from kiln._private import core
-from kiln._programs import host
+from kiln._programs import device_waits, host
 from kiln._programs.freezing import FrozenProgram
 
 Program = _native.Program | FrozenProgram
@@ -135,7 +135,10 @@ class ProgramCompiler:
     def load(
         self, program: _native.Program, constants: list[Any], may_recur: bool = True
     ) -> _native.Program:
-        self.native.load(program, host, constants, may_recur and self.options.cuda_graphs)
+        captures = may_recur and self.options.cuda_graphs
+        self.native.load(program, host, constants, captures)
+        if captures and torch.cuda.is_initialized():
+            device_waits.intercept()
         return program
 
 

@@ -10,6 +10,7 @@ import torch
 from kiln import _native
 from kiln._base.environment import log
 from kiln._private import core
+from kiln._programs import device_waits
 
 
 class Pool:
@@ -67,10 +68,12 @@ _lanes: dict[tuple[int, int], _Lane] = {}
 def capture(
     device: int, stream: int, size: int, multiplies: bool, record: Callable[[int], None]
 ) -> Pool | str | None:
-    """The graph's memory; or why it failed; or None if another capture is under way."""
+    """The graph's memory; or why it failed; or None if a capture or a wait is under way."""
     if _lock.locked():
         return None
-    with _lock:
+    with _lock, device_waits.held_off() as is_clear:
+        if not is_clear:
+            return None
         try:
             if (device, stream) not in _lanes:
                 _lanes[device, stream] = _Lane(device)
