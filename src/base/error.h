@@ -10,7 +10,8 @@ namespace kiln {
 enum class Fault : unsigned char {
   kInput,        // an argument or its data
   kIndex,        // an index out of range
-  kEnvironment,  // a missing or failing compiler, library or driver
+  kEnvironment,  // a missing or failing library, driver or file
+  kCannotBuild,  // the same, where it keeps kernels from being built or loaded
   kInternal,     // a bug in Kiln
 };
 
@@ -26,6 +27,17 @@ class Error : public std::runtime_error {
 template <typename... Parts>
 [[noreturn]] [[gnu::cold]] void fail(Fault fault, const Parts&... parts) {
   throw Error(fault, cat(fault == Fault::kInternal ? "internal error in Kiln: " : "", parts...));
+}
+
+// Runs a part of building kernels, which whatever the machine lacks then counts against.
+template <typename Body>
+auto while_building(const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    if (error.fault() != Fault::kEnvironment) throw;
+    throw Error(Fault::kCannotBuild, error.what());
+  }
 }
 
 }  // namespace kiln

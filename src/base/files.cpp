@@ -10,6 +10,18 @@
 #include "base/error.h"
 
 namespace kiln {
+namespace {
+
+constexpr std::string_view kAdvice = ". Set TMPDIR to a writable folder with free space.";
+
+bool try_to_write(const std::string& path, std::string_view content) {
+  std::ofstream file(path, std::ios::binary);
+  file << content;
+  file.close();
+  return !file.fail();
+}
+
+}  // namespace
 
 std::string read_file(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
@@ -18,10 +30,8 @@ std::string read_file(const std::string& path) {
 }
 
 void write_file(const std::string& path, std::string_view content) {
-  std::ofstream file(path, std::ios::binary);
-  file << content;
-  file.close();
-  if (!file) fail(Fault::kEnvironment, "cannot write ", path, ": ", std::strerror(errno));
+  if (!try_to_write(path, content))
+    fail(Fault::kEnvironment, "cannot write ", path, ": ", std::strerror(errno));
 }
 
 TemporaryFolder::TemporaryFolder() {
@@ -30,7 +40,7 @@ TemporaryFolder::TemporaryFolder() {
   path_ = cat(parent, "/kiln-XXXXXX");
   if (mkdtemp(path_.data()) == nullptr) {
     fail(Fault::kEnvironment, "cannot make a folder in ", parent, ": ", std::strerror(errno),
-         ". Set TMPDIR to a writable folder.");
+         kAdvice);
   }
 }
 
@@ -40,5 +50,13 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 std::string TemporaryFolder::file(std::string_view name) const { return cat(path_, '/', name); }
+
+void TemporaryFolder::write(std::string_view name, std::string_view content) const {
+  if (!try_to_write(file(name), content)) {
+    const char* cause = std::strerror(errno);
+    fail(Fault::kEnvironment, "cannot write in ", path_.substr(0, path_.rfind('/')), ": ", cause,
+         kAdvice);
+  }
+}
 
 }  // namespace kiln

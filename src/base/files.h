@@ -18,6 +18,7 @@ class TemporaryFolder {
   ~TemporaryFolder();
 
   std::string file(std::string_view name) const;
+  void write(std::string_view name, std::string_view content) const;
   std::string_view name() const { return std::string_view(path_).substr(path_.rfind('/') + 1); }
   // Leaves the folder in place.
   void keep() { is_kept_ = true; }

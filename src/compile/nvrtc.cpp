@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <csignal>
 #include <vector>
 
@@ -14,7 +15,7 @@ std::unique_ptr<SharedLibrary> open_nvrtc() {
           {"libnvrtc.so.14", "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}))
     return library;
   fail(
-      Fault::kEnvironment,
+      Fault::kCannotBuild,
       "Kiln needs NVRTC for GPU kernels, and cannot find libnvrtc. PyTorch's CUDA wheels bring it; "
       "otherwise add the CUDA toolkit's library folder to LD_LIBRARY_PATH.");
 }
@@ -36,7 +37,7 @@ std::string fetch(void* program, int (*measure)(void*, size_t*), int (*get)(void
 }
 
 const Nvrtc& loaded_nvrtc() {
-  static const Nvrtc& nvrtc = *new Nvrtc;
+  static const Nvrtc& nvrtc = *while_building([] { return new Nvrtc; });
   return nvrtc;
 }
 
@@ -46,13 +47,25 @@ std::pair<int, int> version() {
   return own;
 }
 
+// The newest that NVRTC knows and that is no newer than this one, if there is any.
+int nearest_known(int architecture) {
+  int count = 0;
+  loaded_nvrtc().nvrtcGetNumSupportedArchs(&count);
+  std::vector<int> known(count);
+  loaded_nvrtc().nvrtcGetSupportedArchs(known.data());
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  return known.empty() ? architecture : std::ranges::max(known);
+}
+
 std::string compile(const std::string& source, int architecture) {
   const Nvrtc& nvrtc = loaded_nvrtc();
   void* program = nullptr;
   if (nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) != 0) {
-    fail(Fault::kEnvironment, "NVRTC cannot create a program");
+    fail(Fault::kCannotBuild, "NVRTC cannot create a program");
   }
-  const std::string target = cat("--gpu-architecture=sm_", architecture);
+  const int known = nearest_known(architecture);
+  const bool is_ptx = known != architecture;
+  const std::string target = cat("--gpu-architecture=", is_ptx ? "compute_" : "sm_", known);
   // No contraction, since eager rounds after each operation.
   std::vector options{target.c_str(), "--std=c++17", "--fmad=false", "-w"};
   // The same code, sooner.
@@ -61,12 +74,17 @@ std::string compile(const std::string& source, int architecture) {
   if (version() >= std::pair(12, 9)) options.push_back("--no-cache");
   const int status =
       nvrtc.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
-  std::string output = status == 0
-                           ? fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-                           : fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+  std::string output;
+  if (status != 0) {
+    output = fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+  } else if (is_ptx) {
+    output = fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX);
+  } else {
+    output = fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN);
+  }
   nvrtc.nvrtcDestroyProgram(&program);
   if (status != 0)
-    fail(Fault::kEnvironment, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
+    fail(Fault::kCannotBuild, "NVRTC failed for sm_", architecture, ":\n", output.substr(0, 4000));
   return output;
 }
 

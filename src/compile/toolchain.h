@@ -9,7 +9,7 @@ namespace kiln {
 
 // A shared object.
 std::string compile_c(const std::string& source, int level);
-// A cubin.
+// A cubin; or PTX for the driver to finish, if NVRTC is older than the architecture.
 std::string compile_cuda(const std::string& source, int architecture);
 
 // The command that CC names, as it is written.

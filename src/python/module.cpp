@@ -57,6 +57,11 @@ void load(Session& session, Compiled& compiled, const nb::object& services,
       cuda_graphs ? session.graph_counts : nullptr);
 }
 
+const char* class_name(Fault fault) {
+  if (fault == Fault::kIndex) return "KilnIndexError";
+  return fault == Fault::kCannotBuild ? "CannotBuild" : "KilnError";
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -64,9 +69,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     // Ctrl-C reaches the C compiler too, and should not be reported as its failure.
     if (PyErr_CheckSignals() != 0) return;
     const nb::object errors = nb::module_::import_("kiln._base.errors");
-    const nb::object type =
-        errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
-    PyErr_SetString(type.ptr(), error.what());
+    // A compiler may have said anything, in any encoding.
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(errors.attr(class_name(error.fault())).ptr(), message.ptr());
   }
 }
 

@@ -8,25 +8,30 @@
 #include "runtime/cuda_driver.h"
 
 namespace kiln {
+namespace {
+
+std::unique_ptr<SharedLibrary> load_library(const std::string& bytes) {
+  const TemporaryFolder folder;
+  std::string path = folder.file("kernels.so");
+  // perf looks for names in the file once the process has ended.
+  if (const char* kept = std::getenv("KILN_DUMP_DIR"); kept != nullptr && *kept != '\0') {
+    std::error_code ignored;
+    std::filesystem::create_directories(kept, ignored);
+    path = cat(kept, '/', folder.name(), ".so");
+    write_file(path, bytes);
+  } else {
+    folder.write("kernels.so", bytes);
+  }
+  if (auto library = SharedLibrary::open(path)) return library;
+  fail(Fault::kEnvironment, "cannot load compiled kernels: ", SharedLibrary::last_error(),
+       ". If that folder forbids running code, set TMPDIR to one that allows it.");
+}
+
+}  // namespace
 
 CpuKernel Binary::cpu_kernel(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  if (!library_) {
-    const TemporaryFolder folder;
-    std::string path = folder.file("kernels.so");
-    // perf looks for names in the file once the process has ended.
-    if (const char* kept = std::getenv("KILN_DUMP_DIR"); kept != nullptr && *kept != '\0') {
-      std::error_code ignored;
-      std::filesystem::create_directories(kept, ignored);
-      path = cat(kept, '/', folder.name(), ".so");
-    }
-    write_file(path, bytes_);
-    library_ = SharedLibrary::open(path);
-    if (!library_) {
-      fail(Fault::kEnvironment, "cannot load compiled kernels: ", SharedLibrary::last_error(),
-           ". If that folder forbids running code, set TMPDIR to one that allows it.");
-    }
-  }
+  if (!library_) library_ = while_building([&] { return load_library(bytes_); });
   CpuKernel kernel = nullptr;
   library_->bind(kernel, name.c_str());
   return kernel;

@@ -21,7 +21,7 @@ using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t b
 
 class Binary {
  public:
-  // A shared object, or a cubin.
+  // A shared object, a cubin or PTX.
   explicit Binary(std::string bytes) : bytes_(std::move(bytes)), id_(digest(bytes_)) {}
 
   const std::string& bytes() const { return bytes_; }

@@ -48,6 +48,8 @@
 
 #define KILN_NVRTC(X)                                                              \
   X(nvrtcVersion, int*, int*)                                                      \
+  X(nvrtcGetNumSupportedArchs, int*)                                               \
+  X(nvrtcGetSupportedArchs, int*)                                                  \
   X(nvrtcCreateProgram, void**, const char*, const char*, int, const char* const*, \
     const char* const*)                                                            \
   X(nvrtcCompileProgram, void*, int, const char* const*)                           \
@@ -55,6 +57,8 @@
   X(nvrtcGetProgramLog, void*, char*)                                              \
   X(nvrtcGetCUBINSize, void*, size_t*)                                             \
   X(nvrtcGetCUBIN, void*, char*)                                                   \
+  X(nvrtcGetPTXSize, void*, size_t*)                                               \
+  X(nvrtcGetPTX, void*, char*)                                                     \
   X(nvrtcDestroyProgram, void**)
 
 #define KILN_CUBLAS(X)                                                                    \

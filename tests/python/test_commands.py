@@ -35,7 +35,16 @@ def test_doctor_says_how_to_fix_each_fault(run, monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "/no/cc")
     status, said = run("doctor")
     assert status == 1 and "to fix: C compiler, Cache" in said
-    assert "Install gcc or clang" in said and "Set KILN_CACHE_DIR" in said
+    assert "Install gcc 11 or clang 12" in said and "Set KILN_CACHE_DIR" in said
+
+
+@pytest.mark.parametrize(
+    ("version", "is_new_enough"),
+    [("2.11.0a0+git1234", True), ("2.11.0.dev20260101", True), ("3.0.0", True), ("2.9.1", False)],
+)
+def test_doctor_goes_by_the_release_of_pytorch(run, monkeypatch, version, is_new_enough):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert ("ok    PyTorch" in run("doctor")[1]) == is_new_enough
 
 
 def test_cache_shows_and_clears_only_its_entries(run, monkeypatch, tmp_path):

@@ -83,19 +83,6 @@ def test_integer_division_by_zero():
         compiled(torch.arange(20), torch.arange(20))
 
 
-@pytest.mark.parametrize(("compiler", "message"), [("/no/cc", "cannot run"), ("false", "failed")])
-def test_broken_c_compiler_says_what_to_do(monkeypatch, compiler, message):
-    def function(x):
-        return x * 1.2345 + len(compiler)
-
-    monkeypatch.setenv("CC", compiler)
-    with pytest.raises(RuntimeError, match=f"{message}.* Install gcc or clang .* set CC"):
-        Machine("cpu").trace(function)(randn(8))
-    monkeypatch.delenv("CC")
-    torch.compiler.reset()
-    Machine("cpu").check(function, randn(8), kernels=1)
-
-
 def test_unknown_option_suggests_the_nearest():
     with pytest.raises(RuntimeError, match="Did you mean 'cpp_wrapper'"):
         Machine("cpu").trace(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))

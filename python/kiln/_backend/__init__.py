@@ -71,7 +71,12 @@ class Backend:
             journal.note("Dynamo traces a function again", reason, place)
         if cause := tracing.graph_break(module):
             journal.note("Dynamo breaks a graph", *cause)
-        compiler = ProgramCompiler(parse_options(mode, options or {}), self._native, journal)
+        compiler = ProgramCompiler(
+            parse_options(mode, options or {}),
+            self._native,
+            journal,
+            may_run_eagerly=not tracing.wants_full_graph(),
+        )
         trace = functools.partial(aot.compile_traced, compiler, module)
         if not (self._records and _can_be_recorded(module, inputs)):
             return trace(inputs)

@@ -69,7 +69,7 @@ def compile_traced(
         compiled = compile_graph(compiler, graph, boundary)
         for k in saved:
             if results[k].op != "placeholder":
-                orders[results[k].name] = compiled.program.result_order(k)
+                orders[results[k].name] = compiled.result_order(k)
             if _is_view_of(results[k], stable):
                 stable.add(results[k].name)
         return tracing.boxed(compiled)

@@ -9,10 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from kiln._base import environment
+from kiln._base.errors import CannotBuild
 from kiln._fx import strides
 from kiln._fx.importer import Boundary, GraphImporter
+from kiln._fx.uncompiled import UncompiledGraph
 from kiln._private import core
-from kiln._programs.compiler import Program, ProgramCompiler
+from kiln._programs.compiler import Program, ProgramCompiler, warn_of_eager_runs
 
 
 class CompiledGraph:
@@ -20,7 +22,7 @@ class CompiledGraph:
         self.program = program
         self._attributes = attributes
         # Makes the version of a program that draws which may run inside the user's CUDA graph.
-        self.for_capture: Callable[[], CompiledGraph] | None = None
+        self.for_capture: Callable[[], CompiledGraph | UncompiledGraph] | None = None
 
     def __call__(self, arguments: list[Any]) -> Any:
         """Empties `arguments`, so that each tensor can be freed after its last use."""
@@ -30,13 +32,16 @@ class CompiledGraph:
         with core.below_autograd():
             return self.program.run(arguments)
 
+    def result_order(self, position: int) -> list[int]:
+        return self.program.result_order(position)
+
 
 def compile_graph(
     compiler: ProgramCompiler,
     module: GraphModule,
     boundary: Boundary | None = None,
     makes_draws: bool = True,
-) -> CompiledGraph:
+) -> CompiledGraph | UncompiledGraph:
     """The graph must be functional, and have example values."""
     start = time.perf_counter()
     strides.correct_strides(module)
@@ -44,10 +49,16 @@ def compile_graph(
     graph = GraphImporter(module, boundary, compiler.importer(makes_draws, boundary.is_inference))
     seconds = time.perf_counter() - start
     graph.compile_subgraphs(functools.partial(compile_graph, compiler, makes_draws=makes_draws))
-    compiled = CompiledGraph(
-        compiler.compile(graph.native, graph.constants, seconds, None, boundary.is_inference),
-        graph.attributes,
-    )
+    try:
+        program = compiler.compile(
+            graph.native, graph.constants, seconds, None, boundary.is_inference
+        )
+    except CannotBuild as error:
+        if not compiler.may_run_eagerly:
+            raise
+        warn_of_eager_runs(error)
+        return UncompiledGraph(module, [name for name, order in boundary.orders.items() if order])
+    compiled = CompiledGraph(program, graph.attributes)
     for device in graph.foreign_devices:
         environment.warn_once(
             f"Kiln has no code generator for {device} devices, so their ops run in PyTorch."

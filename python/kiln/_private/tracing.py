@@ -167,6 +167,14 @@ def graph_break(module: GraphModule) -> tuple[str, str] | None:
     return str(cause.reason).partition("\n")[0], f"{frame.filename}:{frame.lineno}"
 
 
+def wants_full_graph() -> bool:
+    """Whether the function that Dynamo is tracing was compiled with fullgraph=True."""
+    from torch._dynamo import symbolic_convert
+
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    return tracer is not None and bool(tracer.one_graph)
+
+
 def failed_guard() -> tuple[str, str, CodeType] | None:
     """Why Dynamo is tracing a function once more, the line if it gives one, and the function."""
     from torch._dynamo import symbolic_convert, utils

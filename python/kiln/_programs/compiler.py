@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from kiln import _native
 from kiln._base import environment, progress, stats
 from kiln._base.environment import log
-from kiln._base.errors import KilnError
+from kiln._base.errors import CannotBuild, KilnError
 from kiln._base.journal import Journal
 from kiln._base.options import Options
 from kiln._base.sites import SiteTable
@@ -66,6 +67,7 @@ class ProgramCompiler:
     journal: Journal = dataclasses.field(default_factory=Journal)
     is_for_package: bool = False
     gpu_architecture: int = 0  # that a package is for
+    may_run_eagerly: bool = False  # a graph whose kernels cannot be built
 
     def importer(self, makes_draws: bool = True, is_inference: bool = False) -> Importer:
         number, lowered_sites = self.journal.next_importer()
@@ -140,6 +142,12 @@ class ProgramCompiler:
         if captures and torch.cuda.is_initialized():
             device_waits.intercept()
         return program
+
+
+def warn_of_eager_runs(cause: CannotBuild) -> None:
+    """Once for each cause, although the names of temporary folders in it differ."""
+    text = re.sub(r"/kiln-\w{6}/", "/kiln-*/", str(cause))
+    environment.warn_once(f"Kiln cannot build kernels, so PyTorch runs the calls: {text}")
 
 
 def is_fallback(name: str, is_kernel: bool) -> bool:
