@@ -1,6 +1,15 @@
 cmake_minimum_required(VERSION 3.26)
 project(kiln VERSION 0.1.0 LANGUAGES C CXX)
 
+set(oldest_GNU 11)
+set(oldest_Clang 16)
+if(DEFINED oldest_${CMAKE_CXX_COMPILER_ID}
+   AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS oldest_${CMAKE_CXX_COMPILER_ID})
+  message(FATAL_ERROR
+          "Building Kiln needs g++ ${oldest_GNU} or clang++ ${oldest_Clang} or newer, and "
+          "${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. Set CXX to choose another.")
+endif()
+
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_SANITIZE "Build with ASan and UBSan" OFF)
 option(KILN_PYTHON "Build the Python extension" ON)

@@ -1,6 +1,7 @@
 """Checks all that Kiln needs of a machine, and says how to fix what is wrong."""
 
 import os
+import re
 from collections.abc import Callable
 
 import torch
@@ -10,7 +11,7 @@ from kiln._base import environment
 from kiln._base.errors import KilnError
 from kiln._compile.api import Recipe
 
-_OLDEST_PYTORCH = "2.11"
+_OLDEST_PYTORCH = (2, 11)
 
 
 def _run_a_kernel(device: str) -> None:
@@ -23,7 +24,8 @@ def _run_a_kernel(device: str) -> None:
 
 
 def _pytorch() -> str:
-    if torch.__version__ < _OLDEST_PYTORCH:
+    # A build from source, such as 2.11.0a0, counts as its release.
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_PYTORCH:
         raise KilnError(f"{torch.__version__} is too old. Run: pip install --upgrade torch")
     return f"{torch.__version__}, with {torch.get_num_threads()} threads"
 
