@@ -114,3 +114,48 @@ def test_a_fault_of_capture_blames_no_kernel():
 
     verdict = kiln.verify(function, dynamic=True)(randn(3))
     assert not verdict and "No kernel is the cause" in str(verdict)
+
+
+def test_a_write_to_an_expanded_view():
+    def function(x):
+        return x.expand(2, 2, 3)[..., 1:].select(1, -1).fill_(3).sigmoid()
+
+    compiled = kiln.compile(function)
+    recorded, *_, settled = (compiled(torch.zeros(2, 3)) for _ in range(6))
+    verdict = kiln.verify(function)(torch.zeros(2, 3))
+    assert [one.eager_error < 1e-7 for one in verdict.comparisons] == [True, True]
+    assert bool(verdict) == torch.allclose(settled, recorded), verdict
+
+
+class Quantizing(nn.Linear):
+    def __init__(self, width, through):
+        super().__init__(width, width)
+        self.through = through
+
+    def forward(self, x):
+        step = x.abs().amax() / 127
+        return super().forward((x / step).round().to(self.through).float() * step)
+
+
+def quantized_network(kind):
+    def layer():
+        return nn.Linear(256, 256) if kind == "library" else Quantizing(256, kind)
+
+    blocks = [nn.Sequential(nn.LayerNorm(256), layer(), nn.Tanh()) for _ in range(4)]
+    model = nn.Sequential(*blocks).eval()
+    return torch.ao.quantization.quantize_dynamic(model) if kind == "library" else model
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("kind", ["library", torch.float32, torch.int8], ids=str)
+@torch.no_grad()
+def test_a_rounding_may_tip_a_quantizer_over(kind):
+    verdict = kiln.verify(quantized_network(kind))(randn(2048, 256))
+    assert verdict and verdict.comparisons[0].kiln_error > 1e-5, verdict
+
+
+@torch.no_grad()
+def test_a_quantizer_excuses_no_wrong_lowering(mislower):
+    mislower(aten.tanh.default, aten.erf.default)
+    verdict = kiln.verify(quantized_network(torch.int8))(randn(64, 256))
+    assert not verdict and verdict.culprit.op == "aten.erf.default"

@@ -1,6 +1,7 @@
 """Holds a compiled call to eager, and finds the first op that goes wrong."""
 
 import bisect
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -10,13 +11,16 @@ import torch
 
 from kiln._base.journal import Journal
 from kiln._base.sites import SiteTable
-from kiln._inspection.referee import Referee
+from kiln._inspection.referee import Referee, Shaker
 from kiln._inspection.rehearsal import Rehearsal, Tensors, under
 from kiln._inspection.subject import Subject
 
 # Kiln may be this many times as far from float64 as rounding explains. Long sums of 16-bit floats
 # add no error of their own, so those get less room.
 _FACTOR, _FACTOR_OF_16_BITS = 10, 3
+# Or it may be twice as far as eager gets in one of these runs, which are each shaken by half that
+# factor. For a smooth function that is no more room.
+_SHAKEN_RUNS = 8
 _MOST_SHOWN = 5
 
 
@@ -82,6 +86,10 @@ class Verdict:
         return "\n".join(lines)
 
 
+def _factor(dtype: torch.dtype) -> int:
+    return _FACTOR_OF_16_BITS if dtype.itemsize <= 2 else _FACTOR
+
+
 def _error(actual: torch.Tensor, precise: torch.Tensor, is_finite: torch.Tensor) -> float:
     kind = torch.complex128 if actual.is_complex() else torch.float64
     wanted = precise[is_finite].to(kind)
@@ -95,6 +103,14 @@ class _Expectation:
     eager: torch.Tensor
     precise: torch.Tensor
     jittered: torch.Tensor
+    shaken_error: float = dataclasses.field(default=0, kw_only=True)
+
+    def allowing_for(self, shaken: torch.Tensor | None) -> "_Expectation":
+        if shaken is None or shaken.shape != self.eager.shape:
+            return self
+        is_finite = self.eager.isfinite() & self.precise.isfinite() & shaken.isfinite()
+        error = _error(shaken, self.precise, is_finite)
+        return dataclasses.replace(self, shaken_error=max(self.shaken_error, error))
 
     def compare(self, name: str, ours: torch.Tensor | None) -> Comparison:
         if ours is None or (ours.shape, ours.dtype) != (self.eager.shape, self.eager.dtype):
@@ -108,9 +124,9 @@ class _Expectation:
             return Comparison(name, eager_error, error, bool(is_same.all()))
         if not (is_same | is_finite).all() or math.isnan(error):
             return Comparison(name, eager_error, math.inf, False)
-        factor = _FACTOR_OF_16_BITS if ours.element_size() <= 2 else _FACTOR
         explained = max(eager_error, spread, torch.finfo(ours.dtype).eps)
-        return Comparison(name, eager_error, error, error <= factor * explained)
+        allowed = max(_factor(ours.dtype) * explained, 2 * self.shaken_error)
+        return Comparison(name, eager_error, error, error <= allowed)
 
 
 def _is_repeated(first: Tensors, second: Tensors) -> bool:
@@ -131,6 +147,13 @@ def _expectations(rehearsal: Rehearsal, original: Any) -> dict[str, _Expectation
         with under(referee := Referee(jitters)):
             runs.append(rehearsal.run(original, referee.read))
     return {name: _Expectation(*(run[name] for run in runs)) for name in runs[0]}
+
+
+def _shaken_run(rehearsal: Rehearsal, original: Any, seed: int) -> Tensors:
+    """Nothing if the call fails then, as one that checks its own values may."""
+    with contextlib.suppress(Exception), under(Shaker(lambda dtype: _factor(dtype) / 2, seed)):
+        return rehearsal.run(original)
+    return {}
 
 
 def _lowered_sites(journal: Journal) -> dict[tuple[int, int], Culprit]:
@@ -170,7 +193,14 @@ class Verifier:
             return not all(one.agrees for one in compare(rehearsal.settle(probe)))
 
         compiled, journal = self._subject.compiled_afresh()
-        comparisons = compare(rehearsal.settle(compiled))
+        ours = rehearsal.settle(compiled)
+        comparisons = compare(ours)
+        for seed in range(_SHAKEN_RUNS):
+            if all(one.agrees for one in comparisons):
+                break
+            shaken = _shaken_run(rehearsal, self._subject.original, seed)
+            expected |= {name: one.allowing_for(shaken.get(name)) for name, one in expected.items()}
+            comparisons = compare(ours)
         verdict, sites = Verdict(len(journal.programs), comparisons), _lowered_sites(journal)
         if verdict or not sites or goes_wrong((0, 0)):
             return verdict
