@@ -115,6 +115,14 @@ Part extract(const ir::Graph& graph, std::vector<bool> is_needed, const std::vec
 
 }  // namespace
 
+std::unique_ptr<ir::Graph> duplicate(const ir::Graph& graph) {
+  std::vector<Value> copies(graph.size());
+  Part whole =
+      extract(graph, std::vector(graph.size(), true), std::vector(graph.size(), false), copies);
+  for (const auto& node : graph.nodes()) copies[node->id]->number = node->number;
+  return std::move(whole.graph);
+}
+
 std::vector<Part> freeze(ir::Graph& graph, const Target& cpu) {
   pack_weights(graph, find_constants(graph), cpu.panel_width());
   const std::vector<bool> is_folded = choose_folded(graph);

@@ -32,5 +32,7 @@ Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved
 // Splits a prepared graph in the same way: into what depends on its weights alone, and the rest,
 // which takes the first part's results. Gives no parts if there is nothing to fold.
 std::vector<Part> freeze(ir::Graph& graph, const Target& cpu);
+// Since freezing changes a graph.
+std::unique_ptr<ir::Graph> duplicate(const ir::Graph& graph);
 
 }  // namespace kiln::passes

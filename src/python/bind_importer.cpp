@@ -5,9 +5,14 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "aten/lowering.h"
+#include "passes/passes.h"
+#include "passes/split.h"
 #include "python/numbers.h"
 
 namespace kiln::python {
@@ -104,7 +109,13 @@ void bind_importer(nb::module_& module) {
                        "A tensor, or another argument that is not a plain Python value.")
       .def_static("constant",
                   [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
-  const nb::class_<ir::Graph> graph(module, "Graph", "Tensor IR.");
+  nb::class_<ir::Graph>(module, "Graph", "Tensor IR.")
+      .def("prepare", [](ir::Graph& self) { passes::prepare(self); })
+      .def("duplicate", passes::duplicate)
+      .def_prop_ro("uses_gpu", [](const ir::Graph& self) {
+        return std::ranges::any_of(self.nodes(),
+                                   [](const auto& node) { return node->device.is_cuda(); });
+      });
   nb::class_<Sites>(module, "Sites")
       .def("__len__", [](const Sites& self) { return self.all->size(); })
       .def("__getitem__", [](const Sites& self, size_t number) {

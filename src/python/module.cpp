@@ -17,6 +17,7 @@
 #include "python/guards/bind.h"
 #include "python/profiler.h"
 #include "python/python_host.h"
+#include "python/watched_tensors.h"
 #include "runtime/executor.h"
 
 namespace kiln::python {
@@ -122,6 +123,7 @@ NB_MODULE(_native, module) {
       .def("load", load, "program"_a, "services"_a, "constants"_a, "cuda_graphs"_a);
 
   bind_machine(module);
+  bind_watched_tensors(module);
 }
 
 }  // namespace kiln::python

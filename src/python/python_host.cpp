@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "python/numbers.h"
 #include "python/tensors.h"
+#include "python/watched_tensors.h"
 #include "runtime/openmp.h"
 #include "runtime/thread_pool.h"
 
@@ -76,8 +77,13 @@ class PythonHost final : public Host {
 
   TensorInfo describe(void* tensor) override {
     dlpack::Tensor info{};
-    check(api_->describe_object(tensor, &info));
+    if (!describe_watched(object(tensor).ptr(), info)) check(api_->describe_object(tensor, &info));
     return tensor_info(info);
+  }
+
+  void will_write(void* tensor) override {
+    dlpack::Tensor info{};
+    if (is_watched(object(tensor).ptr())) check(api_->describe_object(tensor, &info));
   }
 
   int64_t number_bits(void* number) override { return bits_of(object(number)); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "python/watched_tensors.h"
 
 namespace kiln::python {
 namespace {
@@ -45,7 +46,7 @@ TensorInfo tensor_info(const dlpack::Tensor& tensor) {
 
 std::optional<dlpack::Tensor> try_to_describe(const dlpack::ExchangeApi& api, PyObject* tensor) {
   dlpack::Tensor info{};
-  if (api.describe_object(tensor, &info) != 0) {
+  if (!describe_watched(tensor, info) && api.describe_object(tensor, &info) != 0) {
     PyErr_Clear();
     return std::nullopt;
   }

@@ -46,6 +46,7 @@ void Bindings::begin(std::vector<HostValue> arguments) {
   described_.clear();
   for (size_t k = 0; k < ids.size(); ++k) {
     bound_[ids[k]].original = std::move(arguments[k]);
+    if (program_.buffers[ids[k]].is_written) host_.will_write(original(ids[k]));
     described_.push_back(learn(ids[k], kCaller));
   }
   // An argument's sizes may be written in terms of later ones'.

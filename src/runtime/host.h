@@ -71,6 +71,8 @@ class Host {
   virtual HostValue share(void* handle) = 0;
   // Valid while the tensor is alive and unchanged.
   virtual TensorInfo describe(void* tensor) = 0;
+  // Comes before `describe`, for an argument that the program writes to.
+  virtual void will_write(void* /*tensor*/) {}
   // An integer or a bool as it is, and a float as its bits.
   virtual int64_t number_bits(void* number) = 0;
 

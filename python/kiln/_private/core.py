@@ -12,6 +12,7 @@ OpOverload = torch._ops.OpOverload
 Operator = torch._ops.OperatorBase | torch._ops.OpOverloadPacket | CustomOpDef
 storage_address = torch._C._storage_id  # type: ignore[attr-defined]
 free_weak_reference = torch.UntypedStorage._free_weak_ref
+is_copy_on_write = torch._C._is_cow_tensor
 is_profiling = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 flatten = _pytree.tree_flatten
@@ -67,6 +68,21 @@ def signature(op: OpOverload) -> Signature:
 
 def impl_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> bool:
+    """With no copy left, the first write only ends that state. It fails for borrowed memory."""
+    try:
+        with without_modes(), below_autograd():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return bool(is_copy_on_write(tensor))
+
+
+def is_only_user(tensor: torch.Tensor) -> bool:
+    """Of its storage, besides that storage's own Python object."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2)
 
 
 def fastest_entry(op: OpOverload) -> Callable[..., Any]:

@@ -96,17 +96,27 @@ class ProgramCompiler:
         is_inference: bool = False,
     ) -> Program:
         """The importer's graph, or a part that it has been split into."""
-        if self.options.freezing and is_inference:
-            part, parts = freeze(importer, part)
-            if parts:
-                (folding, weights), (rest, sources) = parts
-                return FrozenProgram(
-                    self.load(self.build(importer, 0, folding), constants, False),
-                    weights,
-                    self.load(self.build(importer, import_seconds, rest), constants),
-                    sources,
-                )
-        return self.load(self.build(importer, import_seconds, part), constants)
+
+        def program_of(graph: _native.Graph | None, seconds: float = 0) -> _native.Program:
+            return self.load(self.build(importer, seconds, graph), constants)
+
+        # Nothing shows each write to a GPU's memory, so nothing that follows from it can be kept.
+        if not (self.options.freezing and is_inference) or (part or importer.graph).uses_gpu:
+            return program_of(part, import_seconds)
+        whole = part or importer.graph
+        if part is None:
+            whole.prepare()
+        _, parts = freeze(importer, whole.duplicate())
+        if not parts:
+            return program_of(whole, import_seconds)
+        (folding, weights), (rest, sources) = parts
+        return FrozenProgram(
+            program_of(folding),
+            weights,
+            program_of(rest, import_seconds),
+            sources,
+            lambda: program_of(whole),
+        )
 
     def build(
         self,
