@@ -18,6 +18,7 @@
 #include "python/observer.h"
 #include "python/python_host.h"
 #include "python/scopes.h"
+#include "python/watched_tensors.h"
 #include "runtime/executor.h"
 
 namespace kiln::python {
@@ -58,6 +59,11 @@ void load(Session& session, Compiled& compiled, const nb::object& services,
       cuda_graphs ? session.graph_counts : nullptr);
 }
 
+const char* class_name(Fault fault) {
+  if (fault == Fault::kIndex) return "KilnIndexError";
+  return fault == Fault::kCannotBuild ? "CannotBuild" : "KilnError";
+}
+
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -65,9 +71,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     // Ctrl-C reaches the C compiler too, and should not be reported as its failure.
     if (PyErr_CheckSignals() != 0) return;
     const nb::object errors = nb::module_::import_("kiln._base.errors");
-    const nb::object type =
-        errors.attr(error.fault() == Fault::kIndex ? "KilnIndexError" : "KilnError");
-    PyErr_SetString(type.ptr(), error.what());
+    // A compiler may have said anything, in any encoding.
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(errors.attr(class_name(error.fault())).ptr(), message.ptr());
   }
 }
 
@@ -119,6 +125,7 @@ NB_MODULE(_native, module) {
       .def("load", load, "program"_a, "services"_a, "constants"_a, "cuda_graphs"_a);
 
   bind_machine(module);
+  bind_watched_tensors(module);
 }
 
 }  // namespace kiln::python

@@ -9,7 +9,9 @@
 #include "base/error.h"
 #include "python/numbers.h"
 #include "python/tensors.h"
+#include "python/watched_tensors.h"
 #include "runtime/openmp.h"
+#include "runtime/thread_pool.h"
 
 namespace kiln::python {
 namespace {
@@ -43,6 +45,12 @@ OpenMp openmp_of(const std::string& loaded_library) {
   return openmp;
 }
 
+// Never destroyed: other threads may run programs while the process exits.
+ThreadPool& own_threads() {
+  static auto* const pool = new PerProcess<ThreadPool>;
+  return pool->get();
+}
+
 class PythonHost final : public Host {
  public:
   PythonHost(const Program& program, const nb::object& services, const nb::list& constants)
@@ -69,8 +77,13 @@ class PythonHost final : public Host {
 
   TensorInfo describe(void* tensor) override {
     dlpack::Tensor info{};
-    check(api_->describe_object(tensor, &info));
+    if (!describe_watched(object(tensor).ptr(), info)) check(api_->describe_object(tensor, &info));
     return tensor_info(info);
+  }
+
+  void will_write(void* tensor) override {
+    dlpack::Tensor info{};
+    if (is_watched(object(tensor).ptr())) check(api_->describe_object(tensor, &info));
   }
 
   int64_t number_bits(void* number) override { return bits_of(object(number)); }
@@ -170,9 +183,10 @@ class PythonHost final : public Host {
   }
 
   void on_all_threads(const std::function<void(int, int)>& body) override {
-    const auto count = nb::cast<unsigned>(thread_count_());
+    const auto count = nb::cast<int>(thread_count_());
     const nb::gil_scoped_release unlocked;
-    openmp_.run(count, body);
+    if (openmp_.is_usable()) return openmp_.run(count, body);
+    own_threads().run(count, body);
   }
 
  private:

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
 #include "base/digest.h"
 #include "base/dtype.h"
+#include "base/fork.h"
 #include "base/shared_library.h"
 
 namespace kiln {
@@ -21,7 +21,7 @@ using CpuKernel = int (*)(void* const* pointers, const int64_t* sizes, int64_t b
 
 class Binary {
  public:
-  // A shared object, or a cubin.
+  // A shared object, a cubin or PTX.
   explicit Binary(std::string bytes) : bytes_(std::move(bytes)), id_(digest(bytes_)) {}
 
   const std::string& bytes() const { return bytes_; }
@@ -34,7 +34,7 @@ class Binary {
  private:
   std::string bytes_;
   std::string id_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unique_ptr<SharedLibrary> library_;
   std::map<Device, void*> modules_;
 };

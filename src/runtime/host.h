@@ -71,6 +71,8 @@ class Host {
   virtual HostValue share(void* handle) = 0;
   // Valid while the tensor is alive and unchanged.
   virtual TensorInfo describe(void* tensor) = 0;
+  // Comes before `describe`, for an argument that the program writes to.
+  virtual void will_write(void* /*tensor*/) {}
   // An integer or a bool as it is, and a float as its bits.
   virtual int64_t number_bits(void* number) = 0;
 
@@ -96,7 +98,7 @@ class Host {
   virtual int64_t library_settings() = 0;
   // Runs `body(side_stream)` with that stream current, and with this thread allocating from memory
   // that only graphs launched on `stream` use. Returns what keeps that memory alive. That is null
-  // if `body` threw, which sets `failure`, or if another thread is capturing.
+  // if `body` threw, which sets `failure`, or if another thread is in the way.
   virtual HostValue capture(Device device, void* stream, const CaptureNeeds& needs,
                             const std::function<void(void*)>& body, std::string& failure) = 0;
 

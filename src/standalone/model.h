@@ -4,11 +4,12 @@
 #include <map>
 #include <mutex>
 
+#include "base/fork.h"
 #include "kiln/kiln.h"
 #include "runtime/executor.h"
+#include "runtime/thread_pool.h"
 #include "standalone/graph_memory.h"
 #include "standalone/tensor.h"
-#include "standalone/thread_pool.h"
 
 namespace kiln::standalone {
 
@@ -17,14 +18,14 @@ struct Model {
   Model(const std::string& path, const KilnHost* given_host);
   ~Model();
 
-  std::shared_ptr<const void> mapping;
   package::Package package;
   const KilnHost* host;
   std::map<std::pair<std::string, bool>, const void*> ops;  // by name, and whether it writes out
   std::vector<Tensor> weights;                              // by argument; state has no memory here
   Device gpu;                                               // that it uses, if any
   std::shared_ptr<ScratchPool> scratch = std::make_shared<ScratchPool>();
-  ThreadPool threads;
+  PerProcess<ThreadPool> threads;
+  int thread_count = ThreadPool::default_count();  // without a host
   std::mutex capturing;
   std::map<std::pair<Device, void*>, GraphMemory> graph_memory;  // by stream
 };
@@ -41,7 +42,7 @@ class Instance {
 
  private:
   std::shared_ptr<Model> model_;
-  std::mutex mutex_;
+  PerProcess<std::mutex> turn_;
   std::vector<Tensor> tensors_;  // by argument: the weights, and its own state
   Executor executor_;
   NativeHost& host_;

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +13,12 @@ import torch
 from kiln import _native
 from kiln._base import environment, progress, stats
 from kiln._base.environment import log
-from kiln._base.errors import KilnError
+from kiln._base.errors import CannotBuild, KilnError
 from kiln._base.journal import Journal
 from kiln._base.options import Options
 from kiln._base.sites import SiteTable
 from kiln._private import core
-from kiln._programs import host
+from kiln._programs import device_waits, host
 from kiln._programs.freezing import FrozenProgram
 
 Program = _native.Program | FrozenProgram
@@ -66,6 +67,7 @@ class ProgramCompiler:
     journal: Journal = dataclasses.field(default_factory=Journal)
     is_for_package: bool = False
     gpu_architecture: int = 0  # that a package is for
+    may_run_eagerly: bool = False  # a graph whose kernels cannot be built
 
     def importer(self, makes_draws: bool = True, is_inference: bool = False) -> Importer:
         number, lowered_sites = self.journal.next_importer()
@@ -94,17 +96,27 @@ class ProgramCompiler:
         is_inference: bool = False,
     ) -> Program:
         """The importer's graph, or a part that it has been split into."""
-        if self.options.freezing and is_inference:
-            part, parts = freeze(importer, part)
-            if parts:
-                (folding, weights), (rest, sources) = parts
-                return FrozenProgram(
-                    self.load(self.build(importer, 0, folding), constants, False),
-                    weights,
-                    self.load(self.build(importer, import_seconds, rest), constants),
-                    sources,
-                )
-        return self.load(self.build(importer, import_seconds, part), constants)
+
+        def program_of(graph: _native.Graph | None, seconds: float = 0) -> _native.Program:
+            return self.load(self.build(importer, seconds, graph), constants)
+
+        # Nothing shows each write to a GPU's memory, so nothing that follows from it can be kept.
+        if not (self.options.freezing and is_inference) or (part or importer.graph).uses_gpu:
+            return program_of(part, import_seconds)
+        whole = part or importer.graph
+        if part is None:
+            whole.prepare()
+        _, parts = freeze(importer, whole.duplicate())
+        if not parts:
+            return program_of(whole, import_seconds)
+        (folding, weights), (rest, sources) = parts
+        return FrozenProgram(
+            program_of(folding),
+            weights,
+            program_of(rest, import_seconds),
+            sources,
+            lambda: program_of(whole),
+        )
 
     def build(
         self,
@@ -135,8 +147,17 @@ class ProgramCompiler:
     def load(
         self, program: _native.Program, constants: list[Any], may_recur: bool = True
     ) -> _native.Program:
-        self.native.load(program, host, constants, may_recur and self.options.cuda_graphs)
+        captures = may_recur and self.options.cuda_graphs
+        self.native.load(program, host, constants, captures)
+        if captures and torch.cuda.is_initialized():
+            device_waits.intercept()
         return program
+
+
+def warn_of_eager_runs(cause: CannotBuild) -> None:
+    """Once for each cause, although the names of temporary folders in it differ."""
+    text = re.sub(r"/kiln-\w{6}/", "/kiln-*/", str(cause))
+    environment.warn_once(f"Kiln cannot build kernels, so PyTorch runs the calls: {text}")
 
 
 def is_fallback(name: str, is_kernel: bool) -> bool:
