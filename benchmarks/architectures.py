@@ -116,7 +116,10 @@ def try_one(name: str, trains: bool) -> tuple[str, str, str]:
             return name, "not replayed", "its last call was eager"
     except (Exception, KeyboardInterrupt) as error:
         return name, "not replayed", repr(error)[:400]
-    pairs = (map(torch.nan_to_num, map(torch.Tensor.double, both)) for both in zip(actual, expected, strict=True))
+    pairs = (
+        map(torch.nan_to_num, map(torch.Tensor.double, both))
+        for both in zip(actual, expected, strict=True)
+    )
     is_right = all((a - b).norm() <= 1e-3 * b.norm() + 1e-6 for a, b in pairs)
     return name, "replayed" if is_right else "wrong", ""
 

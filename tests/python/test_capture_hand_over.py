@@ -116,15 +116,17 @@ def scaled_by_first(numbers, x):
         return x * number
 
 
-CHANGE_STATE = {"keeps changing calls": counting, "changing last": rebinding, ".data": assigning_data}
+CHANGE_STATE = {
+    "keeps changing calls": counting,
+    "changing last": rebinding,
+    ".data": assigning_data,
+}
 UNREPLAYABLE = CHANGE_STATE | {
     "random": lambda: lambda x: x * random.random(),
     "RandomState": lambda: lambda x: x * np.random.rand(),
     "Generator": with_(lambda: np.random.default_rng(0), lambda own, x: x * own.random()),
     "time.time": lambda: lambda x: x * (time.time() > 0),
-    "functools.partial": with_(
-        lambda: functools.partial(time.time), lambda own, x: x * (own() > 0)
-    ),
+    "passes time.time": with_(lambda: functools.partial(time.time), lambda own, x: x * (own() > 0)),
     "count": with_(itertools.count, lambda own, x: x * next(own)),
     "cycle": with_(lambda: itertools.cycle([1, 2]), lambda own, x: x * next(own)),
     "advances a generator": with_(lambda: (k for k in range(99)), scaled_by_first),
@@ -254,7 +256,7 @@ def test_a_call_of_torch_compile_inside_it(dynamic):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_tensor_that_native_code_fills_is_not_taken_for_blank():
-    unit = torch.jit.CompilationUnit("def pair():\n    return torch.tensor([7.0, 8.0])")
+    unit = torch.jit.CompilationUnit("def pair():\n    return torch.tensor([7.0, 8.0])\n")
     pair = unit.pair
     with pytest.raises(kiln.KilnError, match="native code fills a tensor"):
         kiln.compile(lambda x: x + pair(), fullgraph=True)(torch.zeros(2))

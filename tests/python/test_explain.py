@@ -130,7 +130,7 @@ def test_a_graph_break_has_its_line():
         print(end="")  # break
         return x.cos()
 
-    events = kiln.explain(function)(randn(3)).events
+    events = kiln.explain(function, dynamic=True)(randn(3)).events
     assert ("Dynamo breaks a graph", line_with("break")) in [(e.what, e.line) for e in events]
 
 
@@ -141,7 +141,7 @@ def test_a_function_that_dynamo_skips_is_reported():
             print(end="")
         return x
 
-    assert "Dynamo leaves code to eager" in str(kiln.explain(function)(randn(3)))
+    assert "Dynamo leaves code to eager" in str(kiln.explain(function, dynamic=True)(randn(3)))
 
 
 def test_what_cuts_a_cuda_graph_is_named():

@@ -1,12 +1,11 @@
 """The backward passes that have been seen after one recorded forward, and their plan."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kiln import _native
-from kiln._base import places
+from kiln._base import locks, places
 from kiln._base.errors import Complaint, Refusal
 from kiln._guards.state import ABSENT, State
 from kiln._recording.backward import BackwardRecording, Pattern
@@ -38,7 +37,7 @@ class Passes:
         self._planner = planner
         self._known: list[tuple[Transcript, _native.Guards | None]] = []
         self._recorded_calls = self._calls_waiting = self._refused_passes = 0
-        self._lock = threading.RLock()
+        self._lock = locks.new_lock()
 
     def compile(self) -> Compiled:
         with self._lock:

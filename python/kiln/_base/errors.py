@@ -16,22 +16,25 @@ class CannotBuild(KilnError):
     """This machine cannot build kernels at present, as for lack of a compiler or of disk space."""
 
 
-class Refusal(Exception):
-    """Why a call cannot be replayed. It never reaches the user."""
-
-    def __init__(self, reason: str, untraced: int = -1, line: str = "") -> None:
-        super().__init__(reason)
-        # The number of the storage of unknown origin, if that is the reason.
-        self.untraced = untraced
-        # In the user's code, if it is not the one that is running.
-        self.line = line
-
-
 class Remedy(enum.Enum):
     """For the calls that are not replayed."""
 
     PYTHON = enum.auto()
     DYNAMO = enum.auto()  # which follows sizes and state that change
+
+
+class Refusal(Exception):
+    """Why a call cannot be replayed. It never reaches the user."""
+
+    def __init__(
+        self, reason: str, untraced: int = -1, line: str = "", remedy: Remedy = Remedy.PYTHON
+    ) -> None:
+        super().__init__(reason)
+        # The number of the storage of unknown origin, if that is the reason.
+        self.untraced = untraced
+        # In the user's code, if it is not the one that is running.
+        self.line = line
+        self.remedy = remedy
 
 
 class Complaint(NamedTuple):

@@ -47,6 +47,10 @@ def is_the_users(file: str) -> bool:
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
 
 
+def is_pytorchs(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def is_an_optimizers(file: str) -> bool:
     return file.startswith(_OPTIMIZERS) and not file.endswith(("lr_scheduler.py", "swa_utils.py"))
 

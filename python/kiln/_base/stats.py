@@ -1,16 +1,16 @@
 """Counts what Kiln has done in this process."""
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from kiln import _native
+from kiln._base import locks
 
 # The one that torch.compile uses.
 compiler = _native.Compiler()
 
-_lock = threading.Lock()
+_lock = locks.new_lock()
 _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
 _hand_overs: Counter[str] = Counter()

@@ -1,6 +1,5 @@
 """Decides, for each call, whether to replay it, record it, or serve it in some other way."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from kiln import _native
-from kiln._base import places, stats
+from kiln._base import locks, places, stats
 from kiln._base.errors import CannotBuild, Complaint, Refusal, Remedy
 from kiln._dispatch import changes, checkpoints, rates
 from kiln._dispatch.family import MOST_AWAITING_BACKWARD, MOST_FAMILIES, MOST_VARIANTS, Family
@@ -48,7 +47,7 @@ class CompiledFunction(rules.Wrapper):
         self._rates = rates.Rates()
         # The arguments of the latest recording.
         self._described: dict[str, str] | None = None
-        self._recording = threading.Lock()
+        self._recording = locks.new_lock()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:  # type: ignore[override]

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._base.errors import Complaint, Remedy
-from kiln._base.journal import Journal
+from kiln._base.errors import CannotBuild, Complaint, Remedy
 from kiln._dispatch.function import CompiledFunction
 from kiln._dispatch.remedies import BaseRemedies
 from kiln._dispatch.variant import MISSED, Variant
@@ -21,9 +20,9 @@ _Trace = Callable[[Sequence[Any]], Callable[..., Any]]
 
 
 class _ToAotAutograd(BaseRemedies):
-    def __init__(self, journal: Journal, trace: _Trace) -> None:
-        super().__init__(journal)
-        self._trace = trace
+    def __init__(self, compiler: ProgramCompiler, trace: _Trace) -> None:
+        super().__init__(compiler.journal)
+        self._trace, self._may_run_eagerly = trace, compiler.may_run_eagerly
         self._traced: list[Callable[..., Any]] = []
 
     def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
@@ -34,6 +33,9 @@ class _ToAotAutograd(BaseRemedies):
     def function_for(self, remedy: Remedy) -> Callable[..., Any]:
         return self._traced[0]
 
+    def takes(self, error: CannotBuild) -> bool:
+        return self._may_run_eagerly and super().takes(error)
+
 
 class RecordedGraph(CompiledFunction):
     """`trace` takes a call's arguments, and makes what serves the calls that cannot be replayed."""
@@ -42,7 +44,7 @@ class RecordedGraph(CompiledFunction):
         self, function: Callable[..., Any], compiler: ProgramCompiler, trace: _Trace
     ) -> None:
         subject = Subject(function, rules.new_types(), is_guarded_by_caller=True)
-        remedies = _ToAotAutograd(compiler.journal, trace)
+        remedies = _ToAotAutograd(compiler, trace)
         super().__init__(subject, Planner(compiler), remedies, is_static=True)
         self._latest: Variant | None = None
 

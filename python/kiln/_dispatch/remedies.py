@@ -11,6 +11,7 @@ from kiln._base.environment import log
 from kiln._base.errors import CannotBuild, Complaint, KilnError, Remedy
 from kiln._base.journal import Journal
 from kiln._dispatch.parts import Parts
+from kiln._programs.compiler import warn_of_eager_runs
 from kiln._recording.recording import Recording
 
 
@@ -59,8 +60,8 @@ class BaseRemedies:
 
     def takes(self, error: CannotBuild) -> bool:
         self.cannot_build = True
-        if self._journal.note_once("calls run eagerly", f"no kernel can be built: {error}", ""):
-            warn(f"Kiln cannot build kernels, so this runs eagerly: {error}", places.current_line())
+        self.note_eager(f"no kernel can be built: {error}")
+        warn_of_eager_runs(error)
         return True
 
 

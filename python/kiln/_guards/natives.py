@@ -66,6 +66,8 @@ def _class_of(function: Any) -> type | None:
     if owner := getattr(function, "__objclass__", None):
         return owner  # type: ignore[no-any-return]
     bound = getattr(function, "__self__", None)
+    if bound is None and getattr(pytorch.TensorBase, function.__name__, None) is function:
+        return pytorch.TensorBase  # type: ignore[no-any-return]
     if bound is None or isinstance(bound, types.ModuleType) or function.__module__:
         return None
     orders = [type(bound).__mro__]

@@ -1,6 +1,8 @@
 """Judges the native things within a call's reach, since using most of them raises no event."""
 
+import io
 import operator
+import sys
 import types
 from typing import Any
 
@@ -32,11 +34,32 @@ def _is_harmless_unseen(function: Any) -> bool:
     )
 
 
+def _is_of_numpys_random(value: Any) -> bool:
+    """A generator, or one of the Cython functions that use them."""
+    home = getattr(value if callable(value) else type(value), "__module__", None)
+    return isinstance(home, str) and home.startswith("numpy.random")
+
+
+def _state_of(generator: Any) -> str:
+    if hasattr(generator, "get_state"):
+        state = generator.get_state(legacy=False)
+    else:
+        state = getattr(generator, "bit_generator", generator).state
+    return repr(pytorch.map_leaves(lambda x: x.tobytes() if hasattr(x, "tobytes") else x, state))
+
+
+def _is_only_written(stream: Any) -> bool:
+    is_standard = any(stream is own for own in (sys.stdout, sys.stderr))
+    return isinstance(stream, io.IOBase) and (is_standard or stream.closed or not stream.readable())
+
+
 class Outsiders:
     def __init__(self, state: State) -> None:
         self._state = state
         self._reports_seen = 0
         self._caches: dict[int, caches.Entries] = {}
+        # NumPy's, by id, with their states. A draw from one raises no event, but shows in that.
+        self._generators: dict[int, tuple[Any, str]] = {}
 
     def meet_new(self) -> None:
         """Some of them lead to more state, which must be seen before the call can change it."""
@@ -49,6 +72,9 @@ class Outsiders:
                     self._caches[id(value)].take_new(self._can_be_asked_for)
                     state.read_names(["__wrapped__"])
                     state.watch(self._caches[id(value)])
+                elif type(value) not in NATIVE_CALLABLES and _is_of_numpys_random(value):
+                    own = sys.modules["numpy"].random.rand.__self__ if callable(value) else value
+                    self._generators.setdefault(id(own), (own, _state_of(own)))
                 elif type(value) in _NAMING:
                     paths = value.__reduce__()[1]
                     is_getter = type(value) is operator.attrgetter
@@ -63,7 +89,7 @@ class Outsiders:
     def judge(self, value: Any, is_called: bool, is_passed: bool) -> None:
         """Of a native function or a class. A function that is called raises an event."""
         if isinstance(value, type):
-            if is_called and not natives.is_known_class(value):
+            if is_called and not _is_of_numpys_random(value) and not natives.is_known_class(value):
                 raise Refusal(f"it may make a {value.__name__}, whose state is native")
         elif is_passed and natives.effect_of(value) is Effect.ANSWERS:
             self._state.ask_again(value)
@@ -100,7 +126,11 @@ class Outsiders:
         elif cls is pytorch.ScriptFunction:
             if work := pytorch.unseen_work_of(value):
                 raise Refusal(f"it may call a TorchScript function that uses {work}")
-        elif cls is not caches.Cached and cls not in _NAMING:
+        elif _is_of_numpys_random(value):
+            for generator, before in self._generators.values():
+                if _state_of(generator) != before:
+                    raise Refusal(f"it draws from NumPy's {type(generator).__name__}")
+        elif cls is not caches.Cached and cls not in _NAMING and not _is_only_written(value):
             raise Refusal(f"it can reach a {cls.__name__}, whose state is native")
 
     def take_new_entries(self) -> tuple[bool, bool]:
@@ -109,7 +139,11 @@ class Outsiders:
         Without those, the next call would find just the values that this one computed.
         """
         state = self._state
-        new = [entry for entries in self._caches.values() for entry in entries.take_new(self._can_be_asked_for)]
+        new = [
+            entry
+            for entries in self._caches.values()
+            for entry in entries.take_new(self._can_be_asked_for)
+        ]
         held = _native.Arguments(state.types, (*new,), {})
         return bool(new), any(
             not state.survey.has_reached(value) and not rules.rule_for(type(value)).by_identity

@@ -1,5 +1,6 @@
 """Tells a State what each piece of code that starts can read."""
 
+import inspect
 import operator
 import sys
 import types
@@ -93,6 +94,8 @@ class CodeReader:
         """Only native code holds the function, as the dispatcher does a custom op's backward."""
         code = frame.f_code
         if places.is_the_users(code.co_filename) and not places.is_in_numpy(code.co_filename):
+            if code.co_flags & inspect.CO_GENERATOR:
+                raise Refusal("it advances a generator")
             raise Refusal(f"native code calls {code.co_qualname}, which Kiln cannot trace back")
         if not places.is_checkpointing(code.co_filename):
             for name in code.co_freevars:

@@ -144,6 +144,7 @@ _RULES_BY_NAME = {
             "_abc._abc_data",
             "_collections._tuplegetter",
             "collections._tuplegetter",
+            "_random.Random",
             "_thread.RLock",
             "_thread.lock",
             "builtins.PyCapsule",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
+from torch.utils import _pytree
 
 _C: Any = torch._C
 _OP_MODULES = frozenset(
@@ -21,9 +22,9 @@ def words(text: str) -> frozenset[str]:
 # Functions and methods of tensors that are named after no op, and only call some or read sizes.
 _HELPERS = words(
     """
-    _is_view _make_subclass _parse_to as_subclass asarray bfloat16 bool byte cdouble cfloat char
-    double dsmm float from_numpy half has_names hsmm int ipu long mtia ndimension nelement new
-    new_tensor saddmm short spmm type xpu
+    _dtensor__new__ _is_view _make_subclass _parse_to as_subclass asarray bfloat16 bool byte cdouble
+    cfloat char double dsmm float from_numpy half has_names hsmm int ipu long mtia ndimension
+    nelement new new_tensor saddmm short spmm type xpu
     """
 )
 # These are named after ops, and act out of a mode's sight.
@@ -37,11 +38,12 @@ _UNSEEN = words(
 # them act above the dispatcher's modes, and a call must leave those settings as it found them.
 _FOLLOW_FROM_GUARDS = words(
     """
-    __enter__ __exit__ __getitem__ __hash__ __index__ __int__ __reduce__ _add_batch_dim
-    _after_autograd_keyset _any_output_is_alias_to_input_or_output _any_requires_grad
-    _are_functorch_transforms_active _autocast_available _can_use_cudnn_attention
-    _can_use_flash_attention _can_use_mem_efficient_attention _cuda_exchangeDevice
-    _cuda_maybeExchangeDevice _current_graph_task_id _disabled_torch_function_impl
+    __enter__ __exit__ __getitem__ __hash__ __index__ __int__ __reduce__
+    _accelerator_synchronizeDevice _add_batch_dim _after_autograd_keyset
+    _any_output_is_alias_to_input_or_output _any_requires_grad _are_functorch_transforms_active
+    _autocast_available _can_use_cudnn_attention _can_use_flash_attention
+    _can_use_mem_efficient_attention _cuda_exchangeDevice _cuda_maybeExchangeDevice
+    _cuda_synchronize _current_graph_task_id _disabled_torch_function_impl
     _dispatch_has_kernel_for_dispatch_key _dispatch_keys _get_dispatch_mode
     _get_dispatch_mode_pre_dispatch _get_function_stack_at _get_tracing_state
     _grad_decrement_nesting _grad_increment_nesting _group_tensors_by_device_and_dtype _has_storage
@@ -127,6 +129,7 @@ CustomOp = CustomOpDef
 TensorMeta = type(torch.Tensor)
 TensorBase = _C.TensorBase
 ScriptFunction = _C.ScriptFunction
+map_leaves = _pytree.tree_map
 without_overrides = _C.DisableTorchFunction
 
 

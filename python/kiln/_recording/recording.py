@@ -78,9 +78,7 @@ class Recording:
         for value in arguments.objects:
             if issubclass(type(value), torch.Tensor):
                 self._tensors.add(value, isinstance(value, torch.nn.Parameter))
-        state = State(
-            subject.types, arguments, self.given, Reads(), self._tensors.add
-        )
+        state = State(subject.types, arguments, self.given, Reads(), self._tensors.add)
         if not subject.is_guarded_by_caller:
             state.watch(subject.function)
         state.meet_new_objects()
@@ -110,7 +108,9 @@ class Recording:
             if self.subject.is_guarded_by_caller:
                 result = _native.call_within(changes, self.subject.function, *self.given)
             else:
-                result = _native.call_within(changes, self.watcher.call, (self.subject.function, *self.given), {})
+                result = _native.call_within(
+                    changes, self.watcher.call, (self.subject.function, *self.given), {}
+                )
         finally:
             self.tape.locator.stop()
             self.watcher.finish()

@@ -87,9 +87,11 @@ class Results:
         ]
         template.leaves.clear()
         self.output_count = len(self.outputs)
-        self.is_one_output = isinstance(result, torch.Tensor) and self._sources == [
-            _Source(True, 0)
-        ]
+        self.is_one_output = (
+            isinstance(result, torch.Tensor)
+            and not vars(result)
+            and self._sources == [_Source(True, 0)]
+        )
         storages = list(map(core.storage_address, self.outputs))
         # Outputs that a program may give as one object.
         self.twins = [k for k, address in enumerate(storages) if address in storages[:k]]
@@ -136,8 +138,8 @@ class Results:
         is_made_again = under is not None or bases[id(shared)] > 1
         inherits = is_made_again and shared is not None and shared.requires_grad
         is_new_leaf = tensor.requires_grad and tensor.grad_fn is None and not inherits
-        if is_new_leaf or vars(tensor) or type(tensor) is not torch.Tensor:
-            raise Refusal("it returns a new leaf that requires grad, or a tensor with attributes")
+        if is_new_leaf or type(tensor) is not torch.Tensor:
+            raise Refusal("it returns a new leaf that requires grad")
         if under is not None:
             base = recorder.inputs[under]
             if not self._can_be_made_from(tensor, base):

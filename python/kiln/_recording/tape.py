@@ -8,7 +8,7 @@ import torch
 
 from kiln import _native
 from kiln._base import places
-from kiln._base.errors import Complaint, Refusal
+from kiln._base.errors import Complaint, Refusal, Remedy
 from kiln._private import core, eager, settings
 from kiln._programs import host
 from kiln._recording import draws, effects, ops
@@ -50,11 +50,15 @@ class Tape(eager.Mode):
         self._states_before_draws: list[torch.Tensor] = []
 
     def refuse(self, refusal: Refusal, may_pass: bool = False) -> None:
-        if self.refusal is None:
+        """Dynamo is no remedy for a call that does anything else which cannot be replayed."""
+        if self.refusal is None or (self.refusal.remedy, refusal.remedy) == (
+            Remedy.DYNAMO,
+            Remedy.PYTHON,
+        ):
             lines = self._untraced_lines
             is_known = 0 <= refusal.untraced < len(lines)
             line = refusal.line or (lines[refusal.untraced] if is_known else places.current_line())
-            self.refusal = Complaint(str(refusal), line, may_pass=may_pass)
+            self.refusal = Complaint(str(refusal), line, refusal.remedy, may_pass)
 
     def begin_backward(self, on_sum: Callable[[Any, Any, torch.Tensor], None]) -> None:
         self.has_checks, self.effect, self.on_sum = False, "", on_sum
@@ -176,7 +180,8 @@ class Tape(eager.Mode):
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
             if self.effect:
-                self.refuse(Refusal(f"it depends on a tensor's data after {self.effect} has run"))
+                reason = f"its sizes or numbers come from data after {self.effect} has run"
+                self.refuse(Refusal(reason, remedy=Remedy.DYNAMO))
         if op.is_custom:
             self.effect = self.effect or op.signature.name
         return results

@@ -64,7 +64,9 @@ class Template:
         if isinstance(value, torch.Tensor) or id(value) in self._known:
             position = len(self.leaves)
             self.leaves.append(value)
-            return lambda leaves, made: leaves[position]
+            if id(value) in self._known or not vars(value):
+                return lambda leaves, made: leaves[position]
+            return self._tensor_with_attributes(value, position, number)
         if isinstance(value, tuple) and not cls.__dictoffset__:
             items = [self._builder(item) for item in value]
             new: Any = rules.native_base(cls).__new__
@@ -79,6 +81,17 @@ class Template:
         if rules.native_base(cls) not in _BASES:
             raise Refusal(f"it returns a {cls.__name__}, which Kiln cannot make again")
         return self._container(value, number)
+
+    def _tensor_with_attributes(self, tensor: Any, position: int, number: int) -> _Builder:
+        attributes = [(name, self._builder(item)) for name, item in vars(tensor).items()]
+
+        def build(leaves: list[Any], made: dict[int, Any]) -> Any:
+            if number not in made:
+                made[number] = leaves[position]
+                vars(made[number]).update([(k, item(leaves, made)) for k, item in attributes])
+            return made[number]
+
+        return build
 
     def _container(self, value: Any, number: int) -> _Builder:
         """Fills a new object through its native class, so that none of the user's code runs."""

@@ -31,6 +31,18 @@ def _probe() -> None:
     pass
 
 
+def _is_pytorchs_own_affair(function: Any, frame: FrameType) -> bool:
+    """Its locks protect its own tables, and the tape follows the generators that checkpointing
+    rewinds."""
+    if function.__name__ == "set_state":
+        return places.is_in_checkpointing()
+    return (
+        natives.name_of(function).startswith("_thread.")
+        and natives.is_method(function)
+        and places.is_pytorchs(frame.f_code.co_filename)
+    )
+
+
 class Watcher:
     """Only what runs under the tape's dispatch mode counts. `state` is called when first needed."""
 
@@ -161,7 +173,7 @@ class Watcher:
         elif effect is Effect.READS_VALUES:
             if self._interceptor is None or self._interceptor.is_done:
                 self._interceptor = values.Interceptor(self.observer, name)
-        elif not (name == "set_state" and places.is_in_checkpointing()):
+        elif not _is_pytorchs_own_affair(function, frame):
             raise Refusal(f"it calls {natives.name_of(function)}")
         return _Observer.ASK_AGAIN
 

@@ -12,6 +12,7 @@ namespace {
 enum Tag : uint8_t { kAbsent, kSeenBefore, kEnd, kRoot, kUnusual };
 
 constexpr size_t kDeepest = 400;
+constexpr Py_ssize_t kHidden = -1;
 constexpr size_t kFewObjects = 16;
 
 int64_t address(const void* object) { return reinterpret_cast<intptr_t>(object); }
@@ -43,6 +44,7 @@ nb::list Walk::keys_to(int path) const {
   nb::list keys;
   for (; path != kStart; path = keys_[path].parent) {
     const Key& key = keys_[path];
+    if (key.index == kHidden) continue;
     keys.append(nb::make_tuple(key.name != nullptr ? nb::borrow(key.name) : nb::int_(key.index),
                                key.is_attribute));
   }
@@ -171,7 +173,9 @@ void Walk::visit_contents(PyObject* object, PyObject* getter, const Rule& rule) 
                            : nullptr;
     stamps_->add_contents(object, getter, contents.ptr(), rule.fields, source, path_);
   }
-  visit_sequence(keep(contents), false);
+  // Their positions would mean nothing to the user.
+  for (const nb::handle item : nb::borrow<nb::tuple>(keep(contents))) visit_child(item.ptr(), {nullptr, kHidden});
+  emit(kEnd);
 }
 
 void Walk::visit_child(PyObject* child, Key key) {
