@@ -1,13 +1,36 @@
+import functools
+import gc
+import inspect
 import os
+import re
 
+import build_cache
 import pytest
 import torch
+from forking import run_forked
 from harness import MACHINES, Machine
+
+# Dynamo traces each of these for about a minute. Other cases of the same tests are not long.
+LONG_JOBS = re.compile(r"over_mixed_requests\[\w+-gemma|on_padded_batches\[\w+-reentrant")
 
 
 def pytest_addoption(parser):
     parser.addoption("--every-op", action="store_true", help="all of OpInfo, not a seeded slice")
     parser.addoption("--samples", type=int, default=4, help="OpInfo samples in each graph")
+
+
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        build_cache.trim()
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all that was imported.
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # nanobind reports as leaked whatever is not collected at exit.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,6 +40,21 @@ def pytest_collection_modifyitems(items):
         machines = [given.get(name) for name in ("machine", "real_machine", "any_gpu")]
         if "cuda" in machines or "gpu" in item.fixturenames:
             item.add_marker("cuda")
+        if LONG_JOBS.search(item.name):
+            item.add_marker("long")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("own_process"):
+        return None
+    test = pyfuncitem.obj
+    given = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    done = run_forked(functools.partial(test, **given))
+    print(done.stdout, end="")
+    if done.returncode:
+        pytest.fail(f"{done.stderr}Its process ended with {done.returncode}.", pytrace=False)
+    return True
 
 
 def available(name):
@@ -33,6 +71,15 @@ def machine(request):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["KILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.update(build_cache.environment())
+
+
+@pytest.fixture
+def uncached_compilers(monkeypatch):
+    """For a test that must catch a compiler at work, or sees which one runs."""
+    if build_cache.root():
+        monkeypatch.setenv("CC", os.environ["KILN_TEST_CC"])
+        monkeypatch.delenv("KILN_TEST_BUILDS")
 
 
 @pytest.fixture(params=["cpu", "cuda"])

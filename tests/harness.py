@@ -153,6 +153,9 @@ class Machine:
         # It sends even a static graph through AOTAutograd, and so compiles its first call.
         self.tracing_backend = Backend(self.compiler, records=False)
 
+    def __reduce__(self):
+        return Machine, (self.name,)
+
     def compile(self, function, **options):
         return torch.compile(function, backend=self.backend, **({"fullgraph": True} | options))
 

@@ -1,13 +1,19 @@
 """Builds generated CUDA source twice: with NVRTC, and for the emulator, which then runs it."""
 
+import functools
 import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import build_cache
 from kiln import _native
 
+HERE = Path(__file__).parent
+# It holds the options that NVRTC is given.
+NVRTC_CALLER = HERE.parents[1] / "src/compile/nvrtc.cpp"
+COMPILER = os.environ.get("CXX", "c++")
 # A vector access that a GPU would refuse as misaligned traps here too.
 FLAGS = (
     "-std=c++17 -O1 -w -shared -fPIC -ffp-contract=off -fno-strict-aliasing "
@@ -15,7 +21,21 @@ FLAGS = (
 )
 
 
+@functools.cache
+def identity():
+    files = [
+        path.read_bytes() for path in (*sorted(HERE.glob("*.h")), Path(__file__), NVRTC_CALLER)
+    ]
+    return build_cache.digest(build_cache.identify(COMPILER), _native.identify_nvrtc(), files)
+
+
 def build(source, kernels):
+    if not build_cache.root():
+        return build_anew(source, kernels)
+    return build_cache.recall((identity(), source, kernels), lambda: build_anew(source, kernels))
+
+
+def build_anew(source, kernels):
     lines = ['#include "simt.h"', '#include "tensor_cores.h"']
     lines += [f"#define {name} {name}_device" for name, _ in kernels]
     lines.append(source)
@@ -25,15 +45,7 @@ def build(source, kernels):
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         cubin = pool.submit(_native.compile_cuda, source, 90)
         library = Path(folder) / "emulated.so"
-        command = [
-            os.environ.get("CXX", "c++"),
-            *FLAGS.split(),
-            f"-I{Path(__file__).parent}",
-            "-xc++",
-            "-",
-            "-o",
-            library,
-        ]
+        command = [COMPILER, *FLAGS.split(), f"-I{HERE}", "-xc++", "-", "-o", library]
         done = subprocess.run(
             command, input="\n".join(lines), text=True, capture_output=True, check=False
         )

@@ -143,7 +143,7 @@ def test_every_run_is_right_after_200_corruptions(folder):
     assert misses > 0
 
 
-def test_every_run_is_right_after_50_kills(folder):
+def test_every_run_is_right_after_50_kills(folder, uncached_compilers):
     chance, killed = random.Random(0), 0
     for attempt in range(50):
         function = functools.partial(
@@ -158,7 +158,7 @@ def test_every_run_is_right_after_50_kills(folder):
     assert killed > 0
 
 
-def test_eight_processes_start_together(folder):
+def test_eight_processes_start_together(folder, uncached_compilers):
     children = [in_child(run) for _ in range(8)]
     assert [os.waitpid(child, 0)[1] for child in children] == [0] * 8
     assert run() == (0, 2)

@@ -1,12 +1,15 @@
 """The manual's lists are those of the code, its examples run, and its links lead somewhere."""
 
+import functools
 import re
+import runpy
 import shlex
 
 import kiln
 import list_operators
 import pytest
-from harness import Machine, randn, run_python
+from forking import run_forked
+from harness import Machine, randn
 from kiln._base import options
 
 DOCS = list_operators.PAGE.parent
@@ -26,7 +29,9 @@ def examples_of(page):
 @pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path):
     start = f"import os\nfrom kiln.__main__ import main\nos.chdir({str(tmp_path)!r})\n"
-    done = run_python(start + examples_of(page), KILN_CACHE_DIR=str(tmp_path / "cache"))
+    (script := tmp_path / "examples_of_the_page.py").write_text(start + examples_of(page))
+    run = functools.partial(runpy.run_path, run_name="__main__")
+    done = run_forked(run, str(script), KILN_CACHE_DIR=str(tmp_path / "cache"))
     assert done.returncode == 0, done.stderr
 
 

@@ -4,7 +4,8 @@ import kiln
 import pytest
 import torch
 from edge_cases import CASES
-from harness import Counts, observe, run_python
+from forking import run_forked
+from harness import Counts, observe
 
 # These are about what eager does on the CPU, make CPU tensors, or would stop the GPU.
 CPU_ONLY = {
@@ -23,15 +24,15 @@ IN_SOME_RELEASES = {
 }
 
 
+def check_without_kiln(name):
+    function, [args] = CASES[name][0]()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(observe(f, args) for f in (function, compiled)))
+
+
 @functools.cache
 def pytorch_can_trace(name):
-    source = f"""
-        import torch, edge_cases, harness
-        function, [args] = edge_cases.{name}()
-        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-        torch.testing.assert_close(*(harness.observe(f, args) for f in (function, compiled)))
-    """
-    return run_python(source).returncode == 0
+    return run_forked(check_without_kiln, name).returncode == 0
 
 
 @pytest.mark.parametrize("route", ["compile", "capture"])

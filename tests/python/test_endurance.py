@@ -104,7 +104,7 @@ def test_ctrl_c_during_a_compile(tmp_path):
     assert done.stdout.strip() == "[3.0, 3.0] 1", done.stderr
 
 
-def test_ctrl_c_while_nvrtc_compiles(any_gpu, tmp_path):
+def test_ctrl_c_while_nvrtc_compiles(any_gpu, tmp_path, uncached_compilers):
     source = f"""
         import glob, os, signal, threading, time, kiln, torch
         from harness import Machine

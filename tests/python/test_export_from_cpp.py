@@ -1,6 +1,7 @@
 """Packages from programs that have no Python: examples/cpp, built against the installed Kiln."""
 
 import functools
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -34,7 +35,9 @@ def build(temporary):
     """Once for both devices, since it takes most of the test's time."""
     folder = temporary / "from_cpp"
     prefixes = f"-DCMAKE_PREFIX_PATH={kiln.cmake_prefix_path()};{Path(torch.__file__).parent}"
-    for command in (["-S", PROJECT, "-B", folder, "-G", "Ninja", prefixes], ["--build", folder]):
+    launcher = f"-DCMAKE_CXX_COMPILER_LAUNCHER={shutil.which('ccache') or ''}"
+    configure = ["-S", PROJECT, "-B", folder, "-G", "Ninja", prefixes, launcher]
+    for command in (configure, ["--build", folder]):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return folder
