@@ -2,16 +2,12 @@ import functools
 import gc
 import inspect
 import os
-import re
 
 import build_cache
 import pytest
 import torch
 from forking import run_forked
 from harness import MACHINES, Machine
-
-# Dynamo traces each of these for about a minute. Other cases of the same tests are not long.
-LONG_JOBS = re.compile(r"over_mixed_requests\[\w+-gemma|on_padded_batches\[\w+-reentrant")
 
 
 def pytest_addoption(parser):
@@ -40,8 +36,6 @@ def pytest_collection_modifyitems(items):
         machines = [given.get(name) for name in ("machine", "real_machine", "any_gpu")]
         if "cuda" in machines or "gpu" in item.fixturenames:
             item.add_marker("cuda")
-        if LONG_JOBS.search(item.name):
-            item.add_marker("long")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -57,7 +57,7 @@ class TraceImporter {
       const auto note = [&](const Window& window, bool is_backward) {
         const int storage = own->versions[window.version].storage;
         if (own->storages[storage].first_version >= forward.versions_end) return;
-        if (own->storages[storage].origin == Origin::kInput)
+        if (own->storages[storage].provenance == Provenance::kInput)
           input_windows_[storage].push_back(window.geometry);
         if (is_backward) saved_by_eager_.insert(storage);
       };
@@ -104,19 +104,19 @@ class TraceImporter {
   void add_outsider(int version) {
     const int id = trace().versions[version].storage;
     const Storage& storage = trace().storages[id];
-    const bool is_input = storage.origin == Origin::kInput;
-    if (storage.origin == Origin::kStep || storage.origin == Origin::kUnknown ||
+    const bool is_input = storage.provenance == Provenance::kInput;
+    if (storage.provenance == Provenance::kStep || storage.provenance == Provenance::kUnknown ||
         storage.first_version != version || (is_input && !input_windows_.contains(id)))
       return;
-    Feed feed{storage.origin, current_, storage.number};
+    Feed feed{storage.provenance, current_, storage.number};
     feed.is_written =
         is_input && std::ranges::any_of(trace().phases[0].writes, [&](const Window& w) {
           return trace().versions[w.version].storage == id;
         });
     const Geometry layout =
         is_input ? choose_input_layout(id, feed) : trace().versions[version].layout;
-    const bool is_stable =
-        is_input ? trace().inputs[storage.number].is_stable : storage.origin == Origin::kLiteral;
+    const bool is_stable = is_input ? trace().inputs[storage.number].is_stable
+                                    : storage.provenance == Provenance::kLiteral;
     const int handle = importer_.add_input(type_of(version, layout), {}, is_stable);
     owners_[version] = {handle, layout};
     if (feed.is_written || (is_input && !is_stable && !saved_by_eager_.contains(id)))

@@ -16,7 +16,7 @@ struct Recorded {
 
 // What the caller passes for an input of the graph.
 struct Feed {
-  Origin origin;
+  Provenance provenance;
   int trace;
   int number;
   // If set, not the input itself but so many elements of its storage, starting so far after it.

@@ -14,12 +14,12 @@ Geometry shifted(Geometry geometry, int64_t shift) {
 
 }  // namespace
 
-int Recorder::new_storage(const Sighting& tensor, Origin origin, int number, int step,
+int Recorder::new_storage(const Sighting& tensor, Provenance provenance, int number, int step,
                           bool varies) {
   const int version = static_cast<int>(trace_->versions.size());
   trace_->versions.push_back(
       {static_cast<int>(trace_->storages.size()), tensor.geometry, step, varies});
-  trace_->storages.push_back({origin, number, tensor.dtype, tensor.device, version});
+  trace_->storages.push_back({provenance, number, tensor.dtype, tensor.device, version});
   return version;
 }
 
@@ -36,9 +36,9 @@ Recorder::Record* Recorder::find(const Sighting& tensor) {
   const auto found = records_.find(tensor.storage);
   if (found == records_.end()) return nullptr;
   for (Record& record : found->second) {
-    const Origin origin = trace_->storage_of(record.version).origin;
+    const Provenance provenance = trace_->storage_of(record.version).provenance;
     if (record.reading == tensor.reading &&
-        (origin == Origin::kInput || origin == Origin::kUnknown ||
+        (provenance == Provenance::kInput || provenance == Provenance::kUnknown ||
          contains(trace_->versions[record.version].layout, tensor.geometry)))
       return &record;
   }
@@ -51,25 +51,27 @@ void Recorder::add_input(const Sighting& tensor, bool is_stable) {
     if (records_.contains(tensor.storage))
       throw Refusal("two of its inputs read one storage as different types");
     const int number = static_cast<int>(trace_->inputs.size());
-    record = &remember(tensor, new_storage(tensor, Origin::kInput, number, kNone, true));
+    record = &remember(tensor, new_storage(tensor, Provenance::kInput, number, kNone, true));
     record->shift = tensor.geometry.offset - tensor.misalignment;
     trace_->versions.back().layout.offset -= record->shift;
   }
   const Storage& storage = trace_->storage_of(record->version);
-  if (storage.origin != Origin::kInput)
+  if (storage.provenance != Provenance::kInput)
     throw Refusal("one of its inputs shares memory with a tensor that is not one");
   trace_->inputs.push_back(
       {{storage.first_version, shifted(tensor.geometry, record->shift)}, is_stable});
 }
 
-void Recorder::add_outsider(const Sighting& tensor, Origin origin, int number) {
-  remember(tensor, new_storage(tensor, origin, number, kNone, origin != Origin::kLiteral));
+void Recorder::add_outsider(const Sighting& tensor, Provenance provenance, int number) {
+  remember(tensor,
+           new_storage(tensor, provenance, number, kNone, provenance != Provenance::kLiteral));
 }
 
 Window Recorder::read(const Sighting& tensor) {
   const Record* record = find(tensor);
   if (record == nullptr)
-    record = &remember(tensor, new_storage(tensor, Origin::kUnknown, untraced_count_++, kNone, true));
+    record = &remember(tensor,
+                       new_storage(tensor, Provenance::kUnknown, untraced_count_++, kNone, true));
   return {record->version, shifted(tensor.geometry, record->shift)};
 }
 
@@ -89,13 +91,13 @@ bool Recorder::add(Operation operation) {
     const bool is_view = result && !step.call.has_effect && result->geometry.count() != 0 &&
                          find(*result) != nullptr;
     step.results.push_back(
-        result && !is_view ? new_storage(*result, Origin::kStep, 0, number, varies) : kNone);
+        result && !is_view ? new_storage(*result, Provenance::kStep, 0, number, varies) : kNone);
     if (step.results.back() != kNone) remember(*result, step.results.back());
   }
   std::vector<Window> replacements;
   for (Sighting target : operation.targets) {
     target.geometry = target.geometry.packed();
-    step.results.push_back(new_storage(target, Origin::kStep, 0, number, varies));
+    step.results.push_back(new_storage(target, Provenance::kStep, 0, number, varies));
     replacements.push_back({step.results.back(), target.geometry});
   }
   const bool checks = step.call.checks = varies && (operation.checks_sizes || step.outcome);
@@ -113,7 +115,7 @@ void Recorder::add_gradient(int number, const Sighting& part) {
   Sighting total = part;
   total.geometry = entry->second.geometry.packed();
   const int version =
-      new_storage(total, Origin::kStep, 0, static_cast<int>(trace_->steps.size()), true);
+      new_storage(total, Provenance::kStep, 0, static_cast<int>(trace_->steps.size()), true);
   using Kind = Argument::Kind;
   trace_->steps.push_back(
       {.call = {.name = "aten.add.Tensor",
@@ -128,8 +130,8 @@ void Recorder::add_gradient(int number, const Sighting& part) {
 void Recorder::overwrite(const Sighting& target, const Window& source) {
   if (target.geometry.count() == 0) return;
   const Window old = read(target);
-  const Origin origin = trace_->storage_of(old.version).origin;
-  if (origin == Origin::kUnknown) {
+  const Provenance provenance = trace_->storage_of(old.version).provenance;
+  if (provenance == Provenance::kUnknown) {
     throw Refusal(
         "it writes to a tensor that Kiln cannot trace back to an argument or to its state",
         trace_->storage_of(old.version).number);
@@ -137,12 +139,13 @@ void Recorder::overwrite(const Sighting& target, const Window& source) {
   if (old.geometry.may_overlap_itself())
     throw Refusal("it writes to a tensor that overlaps itself");
   Version next = trace_->versions[old.version];
-  const bool is_whole = origin != Origin::kInput && old.geometry.count() == next.layout.count();
+  const bool is_whole =
+      provenance != Provenance::kInput && old.geometry.count() == next.layout.count();
   if (is_whole) next.layout = old.geometry;
   next.varies = trace_->versions[source.version].varies || (next.varies && !is_whole);
   next.step = static_cast<int>(trace_->steps.size());
   const int version = find(target)->version = static_cast<int>(trace_->versions.size());
-  if (origin == Origin::kInput) written_inputs_[next.storage] = version;
+  if (provenance == Provenance::kInput) written_inputs_[next.storage] = version;
   written_.push_back(target.storage);
   trace_->versions.push_back(std::move(next));
   trace_->steps.push_back({.operands = {old, source}, .results = {version}});
@@ -158,7 +161,7 @@ void Recorder::mark_live(std::vector<int> versions) {
     const int version = versions.back();
     versions.pop_back();
     const Storage& storage = trace_->storage_of(version);
-    if (storage.origin == Origin::kUnknown) {
+    if (storage.provenance == Provenance::kUnknown) {
       throw Refusal("it uses a tensor that Kiln cannot trace back to an argument or to its state",
                     storage.number);
     }
@@ -211,8 +214,8 @@ std::set<int> Recorder::inputs_behind(const std::vector<Sighting>& tensors) {
     const Version& version = trace_->versions[pending.back()];
     pending.pop_back();
     const Storage& storage = trace_->storages[version.storage];
-    if (storage.origin == Origin::kInput) inputs.insert(storage.number);
-    if (storage.origin == Origin::kUnknown) inputs.insert(kNone);
+    if (storage.provenance == Provenance::kInput) inputs.insert(storage.number);
+    if (storage.provenance == Provenance::kUnknown) inputs.insert(kNone);
     if (version.step == kNone || is_seen[version.step]) continue;
     is_seen[version.step] = true;
     for (const Window& operand : trace_->steps[version.step].operands)
@@ -225,7 +228,7 @@ std::optional<int> Recorder::input_under(const Sighting& tensor) {
   const Record* record = find(tensor);
   if (record == nullptr) return std::nullopt;
   const Storage& storage = trace_->storage_of(record->version);
-  return storage.origin == Origin::kInput ? std::optional(storage.number) : std::nullopt;
+  return storage.provenance == Provenance::kInput ? std::optional(storage.number) : std::nullopt;
 }
 
 }  // namespace kiln::capture

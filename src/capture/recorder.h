@@ -40,12 +40,12 @@ class Recorder {
 
   // Of the operations that follow.
   void set_place(int place) { place_ = place; }
-  // Notes a tensor's storage, whose origin is unknown if it is new.
+  // Notes a tensor's storage, whose provenance is unknown if it is new.
   void meet(const Sighting& tensor) { read(tensor); }
   // Whether the tensor is a window on a storage that has been met.
   bool covers(const Sighting& tensor) { return find(tensor) != nullptr; }
   void add_input(const Sighting& tensor, bool is_stable);
-  void add_outsider(const Sighting& tensor, Origin origin, int number);
+  void add_outsider(const Sighting& tensor, Provenance provenance, int number);
   // Returns whether later calls must check something about it.
   bool add(Operation operation);
 
@@ -59,9 +59,9 @@ class Recorder {
   // The first input on the tensor's storage, if there is one.
   std::optional<int> input_under(const Sighting& tensor);
   // The inputs that the tensors were computed from, by the first on each storage. kNone stands for
-  // any storage of unknown origin.
+  // any storage of unknown provenance.
   std::set<int> inputs_behind(const std::vector<Sighting>& tensors);
-  // How many storages of unknown origin it has met.
+  // How many storages of unknown provenance it has met.
   int untraced_count() const { return untraced_count_; }
 
  private:
@@ -72,7 +72,7 @@ class Recorder {
     int64_t shift = 0;  // of offsets, so that a trace holds wherever an input starts
   };
 
-  int new_storage(const Sighting& tensor, Origin origin, int number, int step, bool varies);
+  int new_storage(const Sighting& tensor, Provenance provenance, int number, int step, bool varies);
   Record& remember(const Sighting& tensor, int version);
   Record* find(const Sighting& tensor);
   Window read(const Sighting& tensor);

@@ -16,8 +16,8 @@ std::string print(const Trace& trace, size_t phases) {
   for (const Phase& phase : std::span(trace.phases).first(phases)) {
     for (; version < phase.versions_end; ++version) {
       const Storage& storage = trace.storage_of(version);
-      text += cat('v', version, " of ", static_cast<int>(storage.origin), '.', storage.number, ' ',
-                  storage.dtype, ' ', storage.device, trace.versions[version].layout, '\n');
+      text += cat('v', version, " of ", static_cast<int>(storage.provenance), '.', storage.number,
+                  ' ', storage.dtype, ' ', storage.device, trace.versions[version].layout, '\n');
     }
     for (; step < phase.steps_end; ++step) {
       const Step& own = trace.steps[step];

@@ -20,14 +20,14 @@ class Refusal : public std::runtime_error {
  public:
   explicit Refusal(const std::string& why, int untraced = kNone)
       : std::runtime_error(why), untraced_(untraced) {}
-  // The number of the storage of unknown origin, if that is the reason.
+  // The number of the storage of unknown provenance, if that is the reason.
   int untraced() const { return untraced_; }
 
  private:
   int untraced_;
 };
 
-enum class Origin : uint8_t {
+enum class Provenance : uint8_t {
   kStep,
   kInput,    // an argument, or part of the state
   kLiteral,  // made from Python's numbers
@@ -36,8 +36,8 @@ enum class Origin : uint8_t {
 };
 
 struct Storage {
-  Origin origin;
-  int number;  // among those of its origin; for an input, that of the first on it
+  Provenance provenance;
+  int number;  // among those of its provenance; for an input, that of the first on it
   DType dtype;
   Device device;
   int first_version;

@@ -106,13 +106,14 @@ std::vector<KernelStore::Compiled> KernelStore::get(
   for (const Request& request : requests) {
     const kernel::Source& source = *request.source;
     const std::string family = family_of(request);
-    const std::string key =
-        digest(cat(request.toolchain, family, ' ', source.kind, source.width, source.definition));
+    const std::string content = cat(family, ' ', source.kind, source.width, source.definition);
+    const std::string key = digest(cat(request.toolchain, content));
     const auto [entry, is_new] = distinct.try_emplace(key);
     Compiled& answer = entry->second;
     answers.push_back(&answer);
     if (!is_new) continue;
-    answer = {find_kernel(key, disk), cat("kiln_", source.kind, '_', key.substr(0, 12))};
+    answer = {find_kernel(key, disk),
+              cat("kiln_", source.kind, '_', digest(content).substr(0, 12))};
     answer.is_reused = answer.binary != nullptr;
     if (!answer.binary) families[family].push_back({&request, key, answer.name});
   }

@@ -38,9 +38,10 @@ std::string prelude(bool has_products) {
 }
 
 std::string function(const std::string& name, const kernel::Source& source) {
-  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width,
-             source.is_frugal ? cat(", ", kernel::kThreadsAt128Registers / source.width) : "", ") ",
-             name, source.definition);
+  return cat(
+      "\nextern \"C\" __global__ void __launch_bounds__(", source.width,
+      source.limits_registers ? cat(", ", kernel::kThreadsAt128Registers / source.width) : "", ") ",
+      name, source.definition);
 }
 
 }  // namespace kiln::cuda

@@ -95,7 +95,7 @@ class Product {
     source.kind = "product";
     source.width = tile_.threads();
     source.work = extent(axes_.batch) * down * across;
-    source.is_frugal = tile_.turns == kTiles[0].turns;
+    source.limits_registers = tile_.turns == kTiles[0].turns;
     source.needs_products = source.waits = true;
     return source;
   }

@@ -43,7 +43,7 @@ class Rows {
     kernel::Source source = out_.take_body();
     source.work = kernel_.parts != 0 ? kernel_.context->constant(kernel_.parts)
                                      : sym::ceil_div(rows, shape_.rows_per_block);
-    source.is_frugal = kernel_.parts != 0;
+    source.limits_registers = kernel_.parts != 0;
     source.width = shape_.threads();
     source.waits = shape_.starts_early;
     return source;

@@ -7,13 +7,13 @@
 namespace kiln::kernel {
 
 struct Source {
-  std::string kind;             // a word for the kernel's name
-  std::string definition;       // from the parameter list on; equal kernels have equal text
-  int width = 0;                // vector lanes on a CPU, threads in a block on a GPU
-  Expr work;                    // items that threads share out on a CPU, blocks on a GPU
-  Expr cost;                    // simple instructions in all, to decide how many threads pay
-  bool needs_products = false;  // their prelude, attention's and selection's
-  bool is_frugal = false;       // on a GPU: held to 128 registers a thread
+  std::string kind;               // a word for the kernel's name
+  std::string definition;         // from the parameter list on; equal kernels have equal text
+  int width = 0;                  // vector lanes on a CPU, threads in a block on a GPU
+  Expr work;                      // items that threads share out on a CPU, blocks on a GPU
+  Expr cost;                      // simple instructions in all, to decide how many threads pay
+  bool needs_products = false;    // their prelude, attention's and selection's
+  bool limits_registers = false;  // on a GPU: held to 128 registers a thread
   bool waits = false;  // on a GPU, for earlier kernels, so that it may start before they end
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;

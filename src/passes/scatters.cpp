@@ -114,7 +114,8 @@ std::vector<Storing> how_inputs_are_stored(const ir::Graph& graph) {
     if (node->prim != Prim::kWrite) continue;
     Storing& kind = kinds.at(node->operands[0]->number);
     for (const ir::Node* scatter : scatters_behind(*node, uses))
-      kind = std::max(kind, scatter->accumulates ? Storing::kAddsToElements : Storing::kReplacesElements);
+      kind = std::max(kind,
+                      scatter->accumulates ? Storing::kAddsToElements : Storing::kReplacesElements);
   }
   return kinds;
 }

@@ -223,14 +223,14 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 void bind_recorder(nb::module_& module) {
   using capture::Feed;
-  using capture::Origin;
+  using capture::Provenance;
   nb::register_exception_translator(translate);
-  nb::enum_<Origin>(module, "Origin")
-      .value("INPUT", Origin::kInput)
-      .value("LITERAL", Origin::kLiteral)
-      .value("TANGENT", Origin::kTangent);
+  nb::enum_<Provenance>(module, "Provenance")
+      .value("INPUT", Provenance::kInput)
+      .value("LITERAL", Provenance::kLiteral)
+      .value("TANGENT", Provenance::kTangent);
   nb::class_<Feed>(module, "Feed")
-      .def_ro("origin", &Feed::origin)
+      .def_ro("provenance", &Feed::provenance)
       .def_ro("trace", &Feed::trace)
       .def_ro("number", &Feed::number)
       .def_ro("span", &Feed::span)
@@ -250,23 +250,25 @@ void bind_recorder(nb::module_& module) {
       .def_ro("inputs", &PythonRecorder::inputs)
       .def_ro("constants", &PythonRecorder::constants)
       .def_prop_ro("trace", [](PythonRecorder& self) { return self.core.trace(); })
-      .def_prop_ro("untraced_count", [](PythonRecorder& self) { return self.core.untraced_count(); })
+      .def_prop_ro("untraced_count",
+                   [](PythonRecorder& self) { return self.core.untraced_count(); })
       .def("set_place", [](PythonRecorder& self, int place) { self.core.set_place(place); })
       .def("are_views", &PythonRecorder::are_views)
       .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
            "targets"_a)
       .def("add_outsider",
-           [](PythonRecorder& self, nb::handle tensor, Origin origin, int number) {
-             self.core.add_outsider(self.see(tensor), origin, number);
+           [](PythonRecorder& self, nb::handle tensor, Provenance provenance, int number) {
+             self.core.add_outsider(self.see(tensor), provenance, number);
            })
       .def("add_gradient", [](PythonRecorder& self, int number,
                               nb::handle part) { self.core.add_gradient(number, self.see(part)); })
       .def("finish_backward", [](PythonRecorder& self) { return self.core.finish_backward(); })
       .def("input_under", [](PythonRecorder& self,
                              nb::handle tensor) { return self.core.input_under(self.see(tensor)); })
-      .def("inputs_behind", [](PythonRecorder& self, const nb::list& tensors) {
-        return self.core.inputs_behind(self.see_all(tensors));
-      })
+      .def("inputs_behind",
+           [](PythonRecorder& self, const nb::list& tensors) {
+             return self.core.inputs_behind(self.see_all(tensors));
+           })
       .def("finish_forward", [](PythonRecorder& self, const nb::list& results) {
         self.core.finish_forward(self.see_all(results));
       });

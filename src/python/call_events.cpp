@@ -1,6 +1,7 @@
 #include "python/call_events.h"
 
 #include <array>
+#include <unordered_map>
 #include <utility>
 
 #include "capture/trace.h"
@@ -10,18 +11,26 @@ namespace {
 
 namespace nb = nanobind;
 
-// The interpreter's hooks take no context of ours.
-thread_local CallListener* current = nullptr;
-thread_local PyObject* current_owner = nullptr;
+struct Listening {
+  CallListener* listener;
+  nb::object owner;
+};
+
+// By thread. The interpreter's hooks take no context of ours, and the GIL protects this.
+std::unordered_map<PyThreadState*, Listening>& listeners() {
+  static auto& all = *new std::unordered_map<PyThreadState*, Listening>;
+  return all;
+}
 
 // Returns false, with Python's error set, if the listener throws.
 template <typename Event>
 bool tell(const Event& event) {
-  if (current == nullptr) return true;
+  const auto found = listeners().find(PyThreadState_Get());
+  if (found == listeners().end()) return true;
   // The listener may stop itself, and so lose its last reference.
-  const nb::object alive = nb::borrow(current_owner);
+  const Listening alive = found->second;
   try {
-    event(*current);
+    event(*alive.listener);
     return true;
   } catch (nb::python_error& error) {
     error.restore();
@@ -36,31 +45,29 @@ bool tell(const Event& event) {
 // There is one profiling hook, so this one passes each event on to the one that it displaced.
 thread_local Py_tracefunc displaced = nullptr;
 
+void update_hooks();
+
 int on_profile_event(PyObject* profiler, PyFrameObject* frame, int what, PyObject* argument) {
   if (displaced != nullptr && displaced(profiler, frame, what, argument) != 0) return -1;
   const nb::handle own(reinterpret_cast<PyObject*>(frame));
   const auto event = [&](CallListener& listener) {
     if (what == PyTrace_CALL) listener.on_entry(own);
-    if (what == PyTrace_RETURN) listener.on_exit();
+    if (what == PyTrace_RETURN) listener.on_exit(own);
     if (what == PyTrace_C_CALL && listener.wants_natives() && PyCFunction_Check(argument))
       listener.on_native(own, argument);
   };
+  // Another thread may have stopped this one's listener.
+  if (!listeners().contains(PyThreadState_Get())) update_hooks();
   return tell(event) ? 0 : -1;
 }
 
-void set_hook(Py_tracefunc hook) {
-  const nb::object profiler = nb::borrow(PyThreadState_Get()->c_profileobj);
-  PyEval_SetProfile(hook, profiler.ptr());
-}
-
-void connect() {
-  if (const Py_tracefunc hook = PyThreadState_Get()->c_profilefunc; hook != on_profile_event)
-    displaced = hook;
-  set_hook(on_profile_event);
-}
-
-void disconnect() {
-  if (PyThreadState_Get()->c_profilefunc == on_profile_event) set_hook(displaced);
+void update_hooks() {
+  PyThreadState* thread = PyThreadState_Get();
+  const bool is_wanted = listeners().contains(thread);
+  if (is_wanted == (thread->c_profilefunc == on_profile_event)) return;
+  if (is_wanted) displaced = thread->c_profilefunc;
+  const nb::object profiler = nb::borrow(thread->c_profileobj);
+  PyEval_SetProfile(is_wanted ? on_profile_event : displaced, profiler.ptr());
 }
 
 #else
@@ -74,22 +81,26 @@ PyObject* on_entry(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_
 }
 
 PyObject* on_exit(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_t /*count*/) {
-  return answer(tell([](CallListener& listener) { listener.on_exit(); }));
+  return answer(tell([](CallListener& listener) { listener.on_exit(running_frame()); }));
 }
 
 // The builtin that a call leads straight to, as the profiling hook of older releases gives it.
 nb::object builtin_behind(nb::handle callee, nb::handle first_argument) {
   if (PyCFunction_Check(callee.ptr())) return nb::borrow(callee);
   if (Py_TYPE(callee.ptr()) == &PyMethodDescr_Type) {
-    const auto bind = reinterpret_cast<descrgetfunc>(PyType_GetSlot(&PyMethodDescr_Type, Py_tp_descr_get));
-    nb::object bound = nb::steal(bind(callee.ptr(), first_argument.ptr(), first_argument.type().ptr()));
+    const auto bind =
+        reinterpret_cast<descrgetfunc>(PyType_GetSlot(&PyMethodDescr_Type, Py_tp_descr_get));
+    nb::object bound =
+        nb::steal(bind(callee.ptr(), first_argument.ptr(), first_argument.type().ptr()));
     if (!bound) PyErr_Clear();
     return bound;
   }
   // pybind11's methods are builtins inside bound methods.
-  static const nb::handle method_type = nb::object(nb::module_::import_("types").attr("MethodType"));
-  return callee.type().is(method_type) ? builtin_behind(callee.attr("__func__"), callee.attr("__self__"))
-                                       : nb::object();
+  static const nb::handle method_type =
+      nb::object(nb::module_::import_("types").attr("MethodType"));
+  return callee.type().is(method_type)
+             ? builtin_behind(callee.attr("__func__"), callee.attr("__self__"))
+             : nb::object();
 }
 
 // Its arguments are the code, the offset, the callee and that one's first argument.
@@ -113,15 +124,13 @@ class Tool {
     monitoring_.attr("use_tool_id")(id_, "kiln");
     for (PyMethodDef& callback : callbacks_) {
       const nb::object event = monitoring_.attr("events").attr(callback.ml_name);
-      monitoring_.attr("register_callback")(id_, event, nb::steal(PyCFunction_New(&callback, nullptr)));
+      monitoring_.attr("register_callback")(id_, event,
+                                            nb::steal(PyCFunction_New(&callback, nullptr)));
       events_ |= nb::cast<int>(event);
     }
   }
 
-  void add_listeners(int change) {
-    listeners_ += change;
-    monitoring_.attr("set_events")(id_, listeners_ > 0 ? events_ : 0);
-  }
+  void turn(bool is_on) const { monitoring_.attr("set_events")(id_, is_on ? events_ : 0); }
 
  private:
   static PyMethodDef callback(const char* event, decltype(&on_call) function) {
@@ -136,34 +145,33 @@ class Tool {
       callback("CALL", on_call)};
   int id_ = -1;
   int events_ = 0;
-  int listeners_ = 0;
 };
 
-Tool& tool() {
-  static Tool& own = *new Tool;
-  return own;
+void update_hooks() {
+  static const Tool& tool = *new Tool;
+  tool.turn(!listeners().empty());
 }
-
-void connect() { tool().add_listeners(1); }
-void disconnect() { tool().add_listeners(-1); }
 
 #endif
 
 }  // namespace
 
 bool listen(nb::handle owner, CallListener& listener) {
-  if (current == &listener) return false;
-  if (current == nullptr) connect();
-  current = &listener;
-  Py_XDECREF(std::exchange(current_owner, owner.inc_ref().ptr()));
+  PyThreadState* thread = PyThreadState_Get();
+  const Listening earlier = std::exchange(listeners()[thread], {&listener, nb::borrow(owner)});
+  if (earlier.listener == &listener) return false;
+  try {
+    update_hooks();
+  } catch (...) {
+    listeners().erase(thread);
+    throw;
+  }
   return true;
 }
 
 void stop_listening(const CallListener& listener) {
-  if (current != &listener) return;
-  current = nullptr;
-  const nb::object owner = nb::steal(std::exchange(current_owner, nullptr));
-  disconnect();
+  const auto is_it = [&](const auto& entry) { return entry.second.listener == &listener; };
+  if (std::erase_if(listeners(), is_it) != 0) update_hooks();
 }
 
 }  // namespace kiln::python

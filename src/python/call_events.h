@@ -14,7 +14,7 @@ class CallListener {
 
   // A frame starts or resumes, and it returns, yields or unwinds.
   virtual void on_entry(nanobind::handle frame) = 0;
-  virtual void on_exit() = 0;
+  virtual void on_exit(nanobind::handle frame) = 0;
   virtual bool wants_natives() const = 0;
   // The frame is about to call a builtin function, or a bound builtin method.
   virtual void on_native(nanobind::handle frame, nanobind::handle function) = 0;
@@ -23,7 +23,7 @@ class CallListener {
 // Replaces this thread's listener, and keeps `owner` alive meanwhile. Returns false if it is that
 // one already.
 bool listen(nanobind::handle owner, CallListener& listener);
-// Does nothing unless it is this thread's.
+// On every thread.
 void stop_listening(const CallListener& listener);
 
 }  // namespace kiln::python

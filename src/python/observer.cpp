@@ -30,25 +30,31 @@ uint64_t key_of(std::initializer_list<const void*> parts) {
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 
+// A thread has one observer at a time.
+thread_local int muted_depth = 0;
+
 class Observer final : public CallListener {
  public:
   Observer(nb::object on_code, nb::object on_native)
       : on_code_(std::move(on_code)), on_native_(std::move(on_native)) {}
 
   void start(nb::handle self) {
-    if (listen(self, *this)) muted_depth_ = 0;
+    if (on_code_ && listen(self, *this)) muted_depth = 0;
   }
 
+  // For good. Its callbacks often hold it, so it lets go of them.
   void stop() {
     stop_listening(*this);
-    is_undo_due_ = true;
-    undo_if_due();
+    if (undo_) std::exchange(undo_, {})();
+    changing_frame_ = on_code_ = on_native_ = {};
   }
 
-  // Makes a change that lasts until the first event after `end_change`, or until `stop`.
-  void begin_change(nb::handle make, nb::object undo) {
+  // Makes a change for the native call that the frame is about to make. After `end_change`, it is
+  // undone by whatever that frame does next.
+  void begin_change(nb::object frame, nb::handle make, nb::object undo) {
     if (undo_) return;
     make();
+    changing_frame_ = std::move(frame);
     undo_ = std::move(undo);
     is_undo_due_ = false;
   }
@@ -63,33 +69,34 @@ class Observer final : public CallListener {
 
   void on_entry(nb::handle frame) override {
     ++entries_;
-    if (muted_depth_ > 0) {
-      ++muted_depth_;
+    if (muted_depth > 0) {
+      ++muted_depth;
       return;
     }
     const nb::object code = nb::getattr(frame, f_code_);
     const nb::object globals = nb::getattr(frame, f_globals_);
     const uint64_t key = key_of({code.ptr(), globals.ptr()});
     const auto found = answers_.find(key);
-    const int answer = found != answers_.end() ? found->second : nb::cast<int>(on_code_(frame));
+    const int answer =
+        found != answers_.end() ? found->second : nb::cast<int>(nb::object(on_code_)(frame));
     if (found == answers_.end() && answer != kAskAgain)
       remember(key, answer, nb::make_tuple(code, globals));
     if (answer == kMuted) {
-      muted_depth_ = 1;
-    } else {
-      undo_if_due();
+      muted_depth = 1;
+    } else if (undo_) {
+      undo_if_due(frame.attr("f_back"));
     }
   }
 
-  void on_exit() override {
-    if (muted_depth_ == 0) return undo_if_due();
-    --muted_depth_;
+  void on_exit(nb::handle frame) override {
+    if (muted_depth == 0) return undo_if_due(frame);
+    --muted_depth;
   }
 
-  bool wants_natives() const override { return muted_depth_ == 0; }
+  bool wants_natives() const override { return muted_depth == 0; }
 
   void on_native(nb::handle frame, nb::handle function) override {
-    undo_if_due();
+    undo_if_due(frame);
     const uint64_t own = key_of({function.ptr()});
     if (answers_.contains(own)) return;
     // A method is bound anew for each call.
@@ -104,7 +111,7 @@ class Observer final : public CallListener {
     const uint64_t here = mix(key_of({function.ptr(), code.ptr(), globals.ptr()}),
                               nb::cast<int64_t>(nb::getattr(frame, f_lasti_)));
     if (answers_.contains(here)) return;
-    const int answer = nb::cast<int>(on_native_(frame, function));
+    const int answer = nb::cast<int>(nb::object(on_native_)(frame, function));
     if (answer == kKnown) remember(own, answer, function);
     if (answer == kKnownMethod) remember(method, answer, nb::handle(owner).type());
     if (answer == kKnownHere) remember(here, answer, nb::make_tuple(function, code, globals));
@@ -117,8 +124,10 @@ class Observer final : public CallListener {
   }
 
  private:
-  void undo_if_due() {
-    if (undo_ && is_undo_due_) std::exchange(undo_, {})();
+  void undo_if_due(nb::handle frame) {
+    if (!undo_ || !is_undo_due_ || !frame.is(changing_frame_)) return;
+    changing_frame_ = {};
+    std::exchange(undo_, {})();
   }
 
   // Keys are made of addresses, which must not be given to other objects meanwhile.
@@ -135,9 +144,9 @@ class Observer final : public CallListener {
   nb::object name_ = interned("__name__");
   std::unordered_map<uint64_t, int> answers_;
   nb::list kept_;
+  nb::object changing_frame_;
   nb::object undo_;
   bool is_undo_due_ = false;
-  int muted_depth_ = 0;
   int64_t entries_ = 0;
 };
 

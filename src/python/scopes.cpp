@@ -15,7 +15,8 @@ nb::object call_within(const nb::iterable& changes, nb::handle function, const n
   std::vector<nb::object> undoers;
   const auto undo = [&] {
     for (; !undoers.empty(); undoers.pop_back()) {
-      if (!nb::steal(PyObject_CallNoArgs(undoers.back().ptr()))) PyErr_WriteUnraisable(function.ptr());
+      if (!nb::steal(PyObject_CallNoArgs(undoers.back().ptr())))
+        PyErr_WriteUnraisable(function.ptr());
     }
   };
   try {
@@ -48,7 +49,8 @@ class Patch {
   void undo() {
     if (--users_ != 0) return;
     for (const auto& [name, value] : attributes_)
-      originals_.contains(name) ? nb::setattr(type_, name, originals_[name]) : nb::delattr(type_, name);
+      originals_.contains(name) ? nb::setattr(type_, name, originals_[name])
+                                : nb::delattr(type_, name);
   }
 
  private:

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/recording.h"
+#include "runtime/captured_segment.h"
 
 namespace kiln {
 namespace {

@@ -7,13 +7,13 @@
 namespace kiln {
 namespace {
 
-constexpr size_t kMostVariantsWatched = 256;
-constexpr ptrdiff_t kMostVariantsCaptured = 32;
+constexpr size_t kMostSizeClassesWatched = 256;
+constexpr ptrdiff_t kMostSizeClassesCaptured = 32;
 // A block that is compiled once and called for each layer needs a graph for each layer's weights.
 constexpr size_t kMostGraphs = 128;
 // A graph gives up its place after this many calls without a use.
 constexpr int64_t kIdleCalls = 4096;
-// This many graphs of a variant are captured before their addresses have been seen to recur.
+// This many graphs of a size class are captured before their addresses have been seen to recur.
 constexpr int kCapturesOnTrust = 3;
 constexpr int kMostFailures = 3;
 
@@ -54,16 +54,16 @@ bool SegmentGraphs::try_replay(Bindings& values) {
   if (!lock || (failures_ >= kMostFailures && !has_captured_)) return false;
   void* stream = loaded_.host->current_stream(device_);
   if (CudaGraph::is_capturing(CudaDevice::get(device_), stream)) return false;
-  Variant& variant = find_variant(values, stream);
+  SizeClass& size_class = find_size_class(values, stream);
   budget_.note_call();
   // A first run lets libraries choose their kernels. Sizes that vary must show that they recur.
-  if (variant.calls++ < (uses_.shaping_sizes.empty() ? 1 : 2)) return false;
+  if (size_class.calls++ < (uses_.shaping_sizes.empty() ? 1 : 2)) return false;
   for (const SegmentUses::Outside& tensor : uses_.outside) {
     if (tensor.is_created) values.create(tensor.id);
   }
-  Recording* recording = find_or_capture(variant, values, stream);
-  if (recording == nullptr) return false;
-  recording->replay(values, stream);
+  CapturedSegment* captured = find_or_capture(size_class, values, stream);
+  if (captured == nullptr) return false;
+  captured->replay(values, stream);
   ++counts_->replays;
   // Only now, or another thread could be given this memory and use it ahead of the graph.
   for (int step = segment_.begin; step < segment_.end; ++step) {
@@ -72,17 +72,17 @@ bool SegmentGraphs::try_replay(Bindings& values) {
   return true;
 }
 
-SegmentGraphs::Variant& SegmentGraphs::find_variant(const Bindings& values, void* stream) {
+SegmentGraphs::SizeClass& SegmentGraphs::find_size_class(const Bindings& values, void* stream) {
   key_ = {as_parameter(stream), uses_.calls_library ? loaded_.host->library_settings() : 0};
   for (const Expr size : uses_.shaping_sizes) key_.push_back(values.sizes()[size->value]);
-  if (variants_.size() >= kMostVariantsWatched && !variants_.contains(key_)) {
-    variants_.erase(std::ranges::min_element(variants_, {}, [](const auto& entry) {
+  if (size_classes_.size() >= kMostSizeClassesWatched && !size_classes_.contains(key_)) {
+    size_classes_.erase(std::ranges::min_element(size_classes_, {}, [](const auto& entry) {
       return std::pair(!entry.second.graphs.empty(), entry.second.last_call);
     }));
   }
-  Variant& variant = variants_[key_];
-  variant.last_call = ++calls_;
-  return variant;
+  SizeClass& size_class = size_classes_[key_];
+  size_class.last_call = ++calls_;
+  return size_class;
 }
 
 // Attention returns its unused seed on the CPU, though tracing says otherwise, except when
@@ -110,7 +110,7 @@ bool SegmentGraphs::find_addresses(const Bindings& values) {
   return true;
 }
 
-void SegmentGraphs::stage_wanderers(const Bindings& values) {
+void SegmentGraphs::stage_tensors_that_keep_moving(const Bindings& values) {
   for (size_t k = 0; k < uses_.outside.size(); ++k) {
     const int id = uses_.outside[k].id;
     const Buffer& buffer = loaded_.program.buffers[id];
@@ -130,51 +130,53 @@ void SegmentGraphs::stage_wanderers(const Bindings& values) {
                  bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
                  can_copy(values, id, tensor);
     if (!staged_[k]) continue;
-    for (auto& [key, variant] : variants_) variant.graphs.clear();
+    for (auto& [key, size_class] : size_classes_) size_class.graphs.clear();
   }
 }
 
-bool SegmentGraphs::make_room(Variant& variant) {
+bool SegmentGraphs::make_room(SizeClass& size_class) {
   size_t graphs = 0;
-  for (auto& [key, other] : variants_) {
+  for (auto& [key, other] : size_classes_) {
     std::erase_if(other.graphs,
                   [&](const Graph& graph) { return calls_ - graph.last_call > kIdleCalls; });
     graphs += other.graphs.size();
   }
   const auto is_captured = [](const auto& entry) { return !entry.second.graphs.empty(); };
   return graphs < kMostGraphs &&
-         (!variant.graphs.empty() ||
-          std::ranges::count_if(variants_, is_captured) < kMostVariantsCaptured);
+         (!size_class.graphs.empty() ||
+          std::ranges::count_if(size_classes_, is_captured) < kMostSizeClassesCaptured);
 }
 
-Recording* SegmentGraphs::find_or_capture(Variant& variant, const Bindings& values, void* stream) {
+CapturedSegment* SegmentGraphs::find_or_capture(SizeClass& size_class, const Bindings& values,
+                                                void* stream) {
   if (!find_addresses(values)) return nullptr;
-  if (const auto found = std::ranges::find(variant.graphs, key_, &Graph::addresses);
-      found != variant.graphs.end()) {
+  if (const auto found = std::ranges::find(size_class.graphs, key_, &Graph::addresses);
+      found != size_class.graphs.end()) {
     found->last_call = calls_;
     budget_.note_replay();
-    return found->recording.get();
+    return found->captured.get();
   }
-  stage_wanderers(values);
+  stage_tensors_that_keep_moving(values);
   find_addresses(values);
-  uint64_t hash = as_parameter(&variant);
+  uint64_t hash = as_parameter(&size_class);
   for (const int64_t part : key_) hash = mix(hash, part);
   const bool recurs = misses_.note(static_cast<int64_t>(hash));
   const bool is_affordable = uses_.shaping_sizes.empty() || budget_.allows_capture();
-  if (failures_ >= kMostFailures || (!recurs && variant.captures >= kCapturesOnTrust) ||
-      !is_affordable || !make_room(variant))
+  if (failures_ >= kMostFailures || (!recurs && size_class.captures >= kCapturesOnTrust) ||
+      !is_affordable || !make_room(size_class))
     return nullptr;
 
   failure_.clear();
-  auto recording = Recording::make(loaded_, segment_, uses_, staged_, values, stream, failure_);
+  auto captured =
+      CapturedSegment::make(loaded_, segment_, uses_, staged_, values, stream, failure_);
   if (!failure_.empty()) ++failures_;
-  if (!recording) return nullptr;
+  if (!captured) return nullptr;
   failures_ = 0;
-  ++variant.captures;
+  ++size_class.captures;
   budget_.note_capture();
   ++counts_->captures;
   if (!std::exchange(has_captured_, true)) ++counts_->segments;
-  return variant.graphs.emplace_back(key_, std::move(recording), calls_).recording.get();
+  return size_class.graphs.emplace_back(key_, std::move(captured), calls_).captured.get();
 }
 
 }  // namespace kiln

@@ -8,7 +8,7 @@
 #include <deque>
 
 #include "runtime/capture_budget.h"
-#include "runtime/recording.h"
+#include "runtime/captured_segment.h"
 
 namespace kiln {
 
@@ -44,12 +44,12 @@ class SegmentGraphs {
 
   struct Graph {
     Key addresses;
-    std::unique_ptr<Recording> recording;
+    std::unique_ptr<CapturedSegment> captured;
     int64_t last_call;
   };
 
   // One stream, and one set of sizes and settings.
-  struct Variant {
+  struct SizeClass {
     int64_t calls = 0;
     int64_t last_call = 0;
     int captures = 0;
@@ -61,12 +61,12 @@ class SegmentGraphs {
     int novel_streak = 0;
   };
 
-  Variant& find_variant(const Bindings& values, void* stream);
+  SizeClass& find_size_class(const Bindings& values, void* stream);
   bool can_copy(const Bindings& values, int id, const TensorInfo& tensor) const;
   bool find_addresses(const Bindings& values);
-  void stage_wanderers(const Bindings& values);
-  bool make_room(Variant& variant);
-  Recording* find_or_capture(Variant& variant, const Bindings& values, void* stream);
+  void stage_tensors_that_keep_moving(const Bindings& values);
+  bool make_room(SizeClass& size_class);
+  CapturedSegment* find_or_capture(SizeClass& size_class, const Bindings& values, void* stream);
 
   const LoadedProgram& loaded_;
   const Segment& segment_;
@@ -75,7 +75,7 @@ class SegmentGraphs {
   std::shared_ptr<GraphCounts> counts_;
 
   mutable std::mutex mutex_;
-  std::map<Key, Variant> variants_;
+  std::map<Key, SizeClass> size_classes_;
   Recent misses_;
   CaptureBudget budget_;
   int64_t calls_ = 0;

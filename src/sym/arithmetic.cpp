@@ -61,13 +61,13 @@ Polynomial expand(Expr e) {
 
 Expr collect(Context& context, Polynomial polynomial) {
   auto& terms = polynomial.terms;
-  std::ranges::sort(terms, {}, [](const Term& term) { return term.expr->id; });
+  std::ranges::sort(terms, {}, [](const ScaledExpr& term) { return term.expr->id; });
   for (size_t k = 1; k < terms.size(); ++k) {
     if (terms[k].expr != terms[k - 1].expr) continue;
     terms[k].coefficient = wrapping_add(terms[k].coefficient, terms[k - 1].coefficient);
     terms[k - 1].coefficient = 0;
   }
-  std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
+  std::erase_if(terms, [](const ScaledExpr& term) { return term.coefficient == 0; });
   if (terms.empty()) return context.constant(polynomial.constant);
   if (terms.size() == 1 && terms[0].coefficient == 1 && polynomial.constant == 0) {
     return terms[0].expr;
@@ -80,7 +80,7 @@ Expr collect(Context& context, Polynomial polynomial) {
 Exprs atoms(Expr monomial) {
   if (monomial->kind != Kind::kProduct) return {monomial};
   Exprs result;
-  for (const Term& term : monomial->terms) result.push_back(term.expr);
+  for (const ScaledExpr& term : monomial->terms) result.push_back(term.expr);
   return result;
 }
 
@@ -94,7 +94,7 @@ Expr monomial(Context& context, int64_t coefficient, Exprs atoms) {
 }
 
 bool has_terms(const Polynomial& whole, Expr part) {
-  return std::ranges::all_of(expand(part).terms, [&](const Term& term) {
+  return std::ranges::all_of(expand(part).terms, [&](const ScaledExpr& term) {
     return std::ranges::find(whole.terms, term) != whole.terms.end();
   });
 }
@@ -140,7 +140,7 @@ bool Expr::uses(Expr variable) const {
   if (*this == variable) return node_->kind == Kind::kVar;
   if ((node_->roles & variable->roles) == 0) return false;
   return std::ranges::any_of(node_->terms,
-                             [&](const Term& term) { return term.expr.uses(variable); });
+                             [&](const ScaledExpr& term) { return term.expr.uses(variable); });
 }
 
 Expr substitute(Expr e, const std::function<Expr(Expr)>& replacement) {
@@ -156,7 +156,7 @@ Expr substitute(Expr e, Expr variable, Expr value) {
 }
 
 void visit(Expr e, const std::function<void(Expr)>& visitor) {
-  for (const Term& term : e->terms) visit(term.expr, visitor);
+  for (const ScaledExpr& term : e->terms) visit(term.expr, visitor);
   visitor(e);
 }
 

@@ -55,7 +55,7 @@ Range derive_range(const Node& node) {
   }
   if (node.kind == Kind::kProduct) {
     Range total{1, 1};
-    for (const Term& term : node.terms) total = total * range_of(term.expr);
+    for (const ScaledExpr& term : node.terms) total = total * range_of(term.expr);
     return total;
   }
   const Range a = range_of(node.operand(0));
@@ -106,7 +106,7 @@ Expr Context::intern(Node node) {
   if (node.kind == Kind::kVar) {
     node.roles = 1 << static_cast<int>(node.role);
   } else {
-    for (const Term& term : node.terms) node.roles |= term.expr->roles;
+    for (const ScaledExpr& term : node.terms) node.roles |= term.expr->roles;
     node.hint = combine(node, [](Expr operand) { return operand->hint; });
   }
   const Node* stored = &table_->nodes.emplace_back(std::move(node));

@@ -11,7 +11,7 @@ struct Division {
   Expr remainder;
 };
 
-Expr divide_term(const Term& term, const Term& divisor) {
+Expr divide_term(const ScaledExpr& term, const ScaledExpr& divisor) {
   if (term.coefficient % divisor.coefficient != 0) return {};
   Exprs left = atoms(term.expr);
   for (const Expr atom : atoms(divisor.expr)) {
@@ -38,10 +38,10 @@ Division take_multiples(Expr a, Expr divisor) {
     }
     return {collect(context, std::move(quotient)), collect(context, std::move(remainder))};
   }
-  const Term lead = std::ranges::max(expand(divisor).terms, {},
-                                     [](const Term& term) { return atoms(term.expr).size(); });
+  const ScaledExpr lead = std::ranges::max(
+      expand(divisor).terms, {}, [](const ScaledExpr& term) { return atoms(term.expr).size(); });
   Division result{context.constant(0), a};
-  for (const Term& term : expand(a).terms) {
+  for (const ScaledExpr& term : expand(a).terms) {
     const Expr part = divide_term(term, lead);
     if (part && has_terms(expand(result.remainder), part * divisor)) {
       result = {result.quotient + part, result.remainder - part * divisor};
@@ -53,7 +53,7 @@ Division take_multiples(Expr a, Expr divisor) {
 bool is_within(Expr e, Expr end) { return is_nonnegative(e) && is_less(e, end); }
 
 // The part of `term` that it shares with `divisor`.
-Expr common_factor(const Term& term, Expr divisor) {
+Expr common_factor(const ScaledExpr& term, Expr divisor) {
   Context& context = divisor.context();
   Exprs shared;
   for (const Expr atom : atoms(term.expr)) {
@@ -65,7 +65,7 @@ Expr common_factor(const Term& term, Expr divisor) {
   }
   const Polynomial rest = expand(divisor);
   int64_t factor = std::gcd(term.coefficient, rest.constant);
-  for (const Term& other : rest.terms) factor = std::gcd(factor, other.coefficient);
+  for (const ScaledExpr& other : rest.terms) factor = std::gcd(factor, other.coefficient);
   return monomial(context, factor, std::move(shared));
 }
 
@@ -78,7 +78,7 @@ struct Digits {
 };
 
 std::optional<Digits> split_digits(Expr a, Expr divisor) {
-  for (const Term& term : expand(a).terms) {
+  for (const ScaledExpr& term : expand(a).terms) {
     const Expr unit = common_factor(term, divisor);
     if (unit.is(1) || unit == divisor) continue;
     const auto [high, low] = take_multiples(a, unit);
@@ -104,7 +104,7 @@ std::optional<int64_t> fixed_quotient(Expr a, Expr divisor) {
 }
 
 // Given `term`, a multiple of `remainder`, looks in `sum` for the digits above it.
-Expr rejoin(Context& context, const Polynomial& sum, const Term& term, Expr remainder) {
+Expr rejoin(Context& context, const Polynomial& sum, const ScaledExpr& term, Expr remainder) {
   const Expr x = remainder->operand(0);
   const Expr divisor = remainder->operand(1);
   const Expr weight = divide_term(term, {1, remainder});
@@ -120,7 +120,7 @@ Expr rejoin(Context& context, const Polynomial& sum, const Term& term, Expr rema
     return collect(context, std::move(rest)) + weight * joined;
   };
   if (const Expr whole = replace(quotient, x)) return whole;
-  for (const Term& other : sum.terms) {
+  for (const ScaledExpr& other : sum.terms) {
     for (const Expr atom : atoms(other.expr)) {
       if (!has_usual_divisor(atom, Kind::kMod) || atom->operand(0) != quotient) continue;
       if (const Expr whole = replace(atom, x % (divisor * atom->operand(1)))) return whole;
@@ -133,7 +133,7 @@ Expr rejoin(Context& context, const Polynomial& sum, const Term& term, Expr rema
 
 Expr rejoin_remainder(Context& context, const Polynomial& sum) {
   if (sum.terms.size() < 2) return {};
-  for (const Term& term : sum.terms) {
+  for (const ScaledExpr& term : sum.terms) {
     if (term.expr->kind != Kind::kMod && term.expr->kind != Kind::kProduct) continue;
     for (const Expr atom : atoms(term.expr)) {
       if (!has_usual_divisor(atom, Kind::kMod)) continue;

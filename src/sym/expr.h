@@ -52,18 +52,18 @@ class Expr {
 
 using Exprs = std::vector<Expr>;
 
-struct Term {
+struct ScaledExpr {
   int64_t coefficient;
   Expr expr;
-  bool operator==(const Term&) const = default;
+  bool operator==(const ScaledExpr&) const = default;
 };
 
 struct Node {
   Kind kind = Kind::kConst;
   Role role = Role::kSize;
-  int64_t value = 0;        // a constant, the constant of a sum, or a variable's number
-  std::vector<Term> terms;  // the operands; only a sum's have coefficients other than 1
-  Expr extent;              // of an index variable
+  int64_t value = 0;              // a constant, the constant of a sum, or a variable's number
+  std::vector<ScaledExpr> terms;  // the operands; only a sum's have coefficients other than 1
+  Expr extent;                    // of an index variable
 
   // Derived when the node is interned.
   Context* context = nullptr;

@@ -9,7 +9,7 @@ namespace kiln::sym {
 
 struct Polynomial {
   int64_t constant = 0;
-  std::vector<Term> terms;
+  std::vector<ScaledExpr> terms;
 };
 
 Polynomial expand(Expr e);
@@ -40,7 +40,7 @@ template <typename ValueOf>
 int64_t combine(const Node& node, ValueOf value_of) {
   if (node.kind == Kind::kProduct) {
     int64_t total = 1;
-    for (const Term& term : node.terms) total = wrapping_mul(total, value_of(term.expr));
+    for (const ScaledExpr& term : node.terms) total = wrapping_mul(total, value_of(term.expr));
     return total;
   }
   if (node.kind == Kind::kConst || node.kind == Kind::kSum) {

@@ -56,7 +56,7 @@ Expr parse_factor(Scanner& in, Context& context, const VariableLookup& variable)
 
 std::string print(Expr e, const std::function<std::string(Expr)>& special) {
   if (std::string text = special ? special(e) : ""; !text.empty()) return text;
-  const auto operand = [&](const Term& term) { return print(term.expr, special); };
+  const auto operand = [&](const ScaledExpr& term) { return print(term.expr, special); };
   if (e->kind == Kind::kConst) return cat(e->value);
   if (e->kind == Kind::kVar) return cat(kRoleLetters[static_cast<int>(e->role)], e->value);
   if (e->kind == Kind::kProduct) return join(e->terms, "*", operand);
@@ -64,7 +64,7 @@ std::string print(Expr e, const std::function<std::string(Expr)>& special) {
     if (function.kind == e->kind)
       return cat(function.name, '(', join(e->terms, ", ", operand), ')');
   }
-  std::string text = join(e->terms, " + ", [&](const Term& term) {
+  std::string text = join(e->terms, " + ", [&](const ScaledExpr& term) {
     return term.coefficient == 1 ? operand(term) : cat(term.coefficient, '*', operand(term));
   });
   return e->value == 0 ? text : cat(text, " + ", e->value);

@@ -11,10 +11,25 @@ import torch
 from harness import Counts
 
 CASES = habits.CASES | reports.CASES
-# These run no program at the end, since they must not. Every other case must run one.
-NOT_REPLAYED = set(
-    []
-)
+# These cannot be replayed, or change before they are. Every other case must run a program.
+NOT_REPLAYED = {
+    "addbmm_that_resizes",
+    "builtin_called_by_native_code",
+    "ctypes_function",
+    "determinism_inside_the_call",
+    "encoder_padding_mask",
+    "fill_of_an_expanded_view",
+    "lock_tried",
+    "native_iterator_in_a_for_loop",
+    "native_state_ctypes_value",
+    "profile_hook_set_inside_the_call",
+    "pybind_method_with_an_effect",
+    "schedule_is_made_after_step_is_compiled",
+    "tensor_tolist_through_map",
+    "unguarded_setting_left_changed",
+    "view_of_an_intermediate_is_resized",
+    "warning_each_call",
+}
 
 
 def plain(value):

@@ -42,7 +42,12 @@ def labelled(batches):
 
 
 @pytest.mark.parametrize(
-    ("checkpointing", "autocast"), [(None, True), ("reentrant", False), ("non-reentrant", False)]
+    ("checkpointing", "autocast"),
+    [
+        (None, True),
+        pytest.param("reentrant", False, marks=pytest.mark.long),
+        ("non-reentrant", False),
+    ],
 )
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False)  # puts it back
 def test_fine_tuning_on_padded_batches(real_machine, checkpointing, autocast):
@@ -141,7 +146,7 @@ GREEDY = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
-@pytest.mark.parametrize("build", [llama, gemma])
+@pytest.mark.parametrize("build", [llama, pytest.param(gemma, marks=pytest.mark.long)])
 def test_compilation_stops_over_mixed_requests(real_machine, build, cache):
     model = build(initializer_range=0.3).to(real_machine.device).eval()
     compiled, late = kiln.compile(model), 0

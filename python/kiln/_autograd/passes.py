@@ -89,9 +89,11 @@ class Passes:
 
         def has_ended() -> bool:
             alive = reference()
-            return alive is None or alive.has_ended()
+            return alive is None or alive.is_over()
 
-        reference, watcher = weakref.ref(backward), Watcher(tape, state, has_ended)
+        watcher = Watcher(tape, state, has_ended)
+        stop = watcher.observer.stop
+        reference = weakref.ref(backward, lambda _: stop())
         backward.on_finish = finish
         if not self.subject.is_guarded_by_caller:
             backward.on_node = watcher.observer.start
@@ -125,7 +127,6 @@ def _are_alike(known: _native.Guards | None, new: _native.Guards | None) -> bool
 
 def _finish_watching(watcher: Watcher) -> _native.Guards | None:
     """What the Python code of a backward pass reads must be guarded too."""
-    watcher.observer.stop()
     watcher.finish()
     if watcher.reader is None:
         return None
@@ -135,4 +136,6 @@ def _finish_watching(watcher: Watcher) -> _native.Guards | None:
         watcher.tape.refuse(Refusal(f"its backward pass changes {places.spell(changes[0][0])}"))
     elif state.facts:
         watcher.tape.refuse(Refusal("its backward pass reads a tensor's identity or history"))
-    return state.guards([])
+    guards = state.guards([])
+    guards.let_go()
+    return guards

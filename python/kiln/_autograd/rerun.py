@@ -39,18 +39,19 @@ def _cannot(call: Call, what: str) -> KilnError:
 
 def _writer(owner: Any, key: Any, value: Any) -> Callable[[], object]:
     """A native callable that gives a class, a cell, a list or a dict this value."""
+    native: Any
     if isinstance(owner, type):
-        how, key = (type.__delattr__, type.__setattr__), (key,)
+        native, kind = type, "attr"
     elif isinstance(owner, types.CellType):
-        how, key = (delattr, setattr), ("cell_contents",)  # type: ignore[assignment]
+        native, kind, key = object, "attr", "cell_contents"
     elif isinstance(owner, list):
-        how, key = (list.__delitem__, list.__setitem__), (slice(None),)  # type: ignore[assignment]
+        native, kind, key = list, "item", slice(None)
     else:
-        base = collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
-        how, key = (base.__delitem__, base.__setitem__), (key,)  # type: ignore[assignment]
+        native = collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
+        kind = "item"
     if value is ABSENT:
-        return functools.partial(how[0], owner, *key)
-    return functools.partial(how[1], owner, *key, value)
+        return functools.partial(getattr(native, f"__del{kind}__"), owner, key)
+    return functools.partial(getattr(native, f"__set{kind}__"), owner, key, value)
 
 
 def _present_value(container: Any, key: Any) -> Any:

@@ -30,7 +30,7 @@ class Refusal(Exception):
         self, reason: str, untraced: int = -1, line: str = "", remedy: Remedy = Remedy.PYTHON
     ) -> None:
         super().__init__(reason)
-        # The number of the storage of unknown origin, if that is the reason.
+        # The number of the storage of unknown provenance, if that is the reason.
         self.untraced = untraced
         # In the user's code, if it is not the one that is running.
         self.line = line

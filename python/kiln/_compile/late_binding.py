@@ -28,10 +28,11 @@ def call_of(module: torch.nn.Module) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
 
-    call.__code__ = _code_for(type(module), call.__code__)
+    kind: Any = type(module)
+    call.__code__ = _code_for(kind, call.__code__)
     return call
 
 
 @functools.lru_cache(maxsize=1024)
-def _code_for(cls: type, code: Any) -> Any:
+def _code_for(cls: Any, code: Any) -> Any:
     return code.replace(co_name=cls.__name__)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Method(rules.Wrapper):
         result = self._parts.run(self.__wrapped__, args, kwargs)
         return self._resumed(result) if inspect.isgenerator(result) else result
 
-    def _resumed(self, generator: Any) -> Iterator[Any]:
+    def _resumed(self, generator: Any) -> Generator[Any, Any, Any]:
         resume, sent = generator.send, None
         while True:
             try:

@@ -81,7 +81,7 @@ class _Inner(rules.Wrapper):
         self._link = link
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return self._link.compiled
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:

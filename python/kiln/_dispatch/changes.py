@@ -66,9 +66,9 @@ def _difference(variants: Sequence[Variant]) -> tuple[str, str]:
             return f"what {name} returns", places.current_line()
         return "a setting of PyTorch, such as grad mode or autocast,", places.current_line()
     for variant in alike:
-        if variant.guards.snapshot.difference is None and (line := variant.line_of_miss()):
+        if variant.guards.difference is None and (line := variant.line_of_miss()):
             return "a value that it reads from a tensor", line
     for variant in alike:
-        if (path := variant.guards.snapshot.difference) is not None:
+        if (path := variant.guards.difference) is not None:
             return places.spell(path), places.line_that_reads(path, variant.users_code)
     return "a tensor's .grad, history, offset or aliasing", places.current_line()

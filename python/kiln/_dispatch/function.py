@@ -19,7 +19,8 @@ from kiln._programs import host
 from kiln._recording.recording import Recording, Subject
 from kiln._replay.plan import Planner, Transcript
 
-_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 
 class CompiledFunction(rules.Wrapper):
@@ -50,7 +51,7 @@ class CompiledFunction(rules.Wrapper):
         self._recording = locks.new_lock()
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:  # type: ignore[override]
+    def __wrapped__(self) -> Callable[..., Any]:
         return self._subject.function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

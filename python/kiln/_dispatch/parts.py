@@ -60,6 +60,7 @@ class Parts:
         self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
+        self._unreplayable = self._seen.copy()
         self._functions: dict[int, Callable[..., Any]] = {}
         self._last_runs: dict[int, int] = {}
 
@@ -68,6 +69,10 @@ class Parts:
         for module in modules:
             if id(module) not in self._seen:
                 self._seen.update((id(x), x) for x in torch.nn.Module.modules(module))
+
+    def pass_over(self, ids: Iterable[int]) -> None:
+        """These modules cannot be replayed, so only those inside them are worth recording."""
+        self._unreplayable.update((key, self._seen[key]) for key in ids if key in self._seen)
 
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: Any, is_part: bool = False
@@ -81,7 +86,7 @@ class Parts:
     def function_of(self, module: torch.nn.Module) -> Callable[..., Any] | None:
         key = id(module)
         if key not in self._functions:
-            if key not in self._seen:
+            if key not in self._seen or key in self._unreplayable:
                 self._seen[key] = module
                 return None
             if (compiled := self._compile(module, self)) is None:

@@ -126,6 +126,8 @@ class Lenient(BaseRemedies):
         self._call_warns |= recording.watcher.shows_warnings
         objects = recording.state.survey.objects
         self._parts.expect(x for x in objects if issubclass(type(x), torch.nn.Module))
+        if recording.complaint and not recording.complaint.may_pass:
+            self._parts.pass_over(recording.tape.refusing_modules)
 
     def _run_in_python(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_part:

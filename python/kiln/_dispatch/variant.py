@@ -42,8 +42,10 @@ class Variant:
         )
 
     def await_backward(self, recording: Recording) -> None:
-        """The guards must just have passed, or been made, for the recorded call."""
-        snapshots = self._snapshots(self.guards.snapshot, *recording.given)
+        """Unless the state has changed since these guards were made."""
+        if self.guards.check(recording.arguments) is None:
+            return
+        snapshots = self._snapshots(recording.arguments.state, *recording.given)
         self.passes.learn_from(recording, functools.partial(is_state_as_before, snapshots))
 
     def _snapshots(self, state: Any, args: Any, kwargs: dict[str, Any]) -> list[_native.Snapshot]:

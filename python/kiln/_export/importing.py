@@ -126,7 +126,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
     by_id = {id(tensors[node]): own for node, own in sources.items()}
 
     def source(feed: _native.Feed) -> Source:
-        if feed.origin == _native.Origin.LITERAL:
+        if feed.provenance == _native.Provenance.LITERAL:
             return Source(SourceKind.WEIGHT, 0, "literal", tape.literals[feed.number])
         used = recording.picked[feed.number]
         own = by_id[id(used)]

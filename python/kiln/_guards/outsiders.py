@@ -1,5 +1,6 @@
 """Judges the native things within a call's reach, since using most of them raises no event."""
 
+import inspect
 import io
 import operator
 import sys
@@ -29,7 +30,7 @@ def _is_harmless_unseen(function: Any) -> bool:
     effect = natives.effect_of(function)
     if effect is Effect.REFLECTS:
         return natives.is_method(function)
-    return effect is Effect.NONE or (
+    return effect in (Effect.NONE, Effect.TOUCHES_SETTINGS) or (
         effect is Effect.READS_VALUES and function.__name__ != "tolist"
     )
 
@@ -56,6 +57,7 @@ def _is_only_written(stream: Any) -> bool:
 class Outsiders:
     def __init__(self, state: State) -> None:
         self._state = state
+        self.reaches_setters = False
         self._reports_seen = 0
         self._caches: dict[int, caches.Entries] = {}
         # NumPy's, by id, with their states. A draw from one raises no event, but shows in that.
@@ -72,7 +74,9 @@ class Outsiders:
                     self._caches[id(value)].take_new(self._can_be_asked_for)
                     state.read_names(["__wrapped__"])
                     state.watch(self._caches[id(value)])
-                elif type(value) not in NATIVE_CALLABLES and _is_of_numpys_random(value):
+                elif isinstance(value, NATIVE_CALLABLES):
+                    self._note_setter(value)
+                elif _is_of_numpys_random(value):
                     own = sys.modules["numpy"].random.rand.__self__ if callable(value) else value
                     self._generators.setdefault(id(own), (own, _state_of(own)))
                 elif type(value) in _NAMING:
@@ -80,8 +84,11 @@ class Outsiders:
                     is_getter = type(value) is operator.attrgetter
                     reflection.read_dotted(state, paths if is_getter else paths[:1] or [None])
 
+    def _note_setter(self, function: Any) -> None:
+        self.reaches_setters |= pytorch.touches_settings(function.__name__)
+
     def _can_be_asked_for(self, key: Any) -> bool:
-        """No call can hit an entry whose key holds a tensor that an earlier call made and dropped."""
+        """No call can hit an entry whose key holds a tensor that another made and dropped."""
         parts = key if isinstance(key, tuple) else (key,)
         tensors = (x for x in parts if issubclass(type(x), pytorch.TensorBase))
         return all(map(self._state.survey.has_reached, tensors))
@@ -95,6 +102,8 @@ class Outsiders:
             self._state.ask_again(value)
         elif is_passed and not _is_harmless_unseen(value):
             raise Refusal(f"it passes {natives.name_of(value)} as a value, so its calls are unseen")
+        elif is_passed:
+            self._note_setter(value)
 
     def judge_all(self) -> None:
         """Once all the code has run."""
@@ -121,7 +130,8 @@ class Outsiders:
     def _judge_object(self, value: Any) -> None:
         cls = type(value)
         if cls is types.GeneratorType:
-            if value.gi_code in self._state.reads.names:
+            has_begun = inspect.getgeneratorstate(value) != inspect.GEN_CREATED
+            if has_begun and value.gi_code in self._state.reads.names:
                 raise Refusal("it advances a generator")
         elif cls is pytorch.ScriptFunction:
             if work := pytorch.unseen_work_of(value):

@@ -43,14 +43,16 @@ class CodeReader:
             self._read(frame, uses)
         for chain in self._chains_with_keys[key]:
             self._follow(chain, frame)
-        for owner in uses.opened:
-            reflection.open_object(self.state, evaluate(owner, frame), frame)
+        for owner, name in uses.computed:
+            reflection.read_attribute(
+                self.state, evaluate(owner, frame), evaluate(name, frame), frame
+            )
         reads_functions = not uses.names.isdisjoint(_PARTS_OF_FUNCTIONS)
         if reads_functions:
             reflection.open_functions(self.state, frame)
         is_import = reflection.note_import(self.state, frame)
         self.meet_new_objects()
-        return bool(uses.opened or self._chains_with_keys[key] or reads_functions or is_import)
+        return bool(uses.computed or self._chains_with_keys[key] or reads_functions or is_import)
 
     def meet_new_objects(self) -> None:
         self.outsiders.meet_new()
@@ -128,7 +130,7 @@ class CodeReader:
         is_judged_here = isinstance(value, NATIVE_CALLABLES) or (
             isinstance(value, type) and not rules.is_written_in_python(value)
         )
-        is_probed = _is_plain_module(value) and not chain.is_passed
+        is_probed = _is_plain_module(value) and not (chain.is_passed or names)
         state.watch_entry(entries, name, not (is_judged_here or is_probed or value is sys.modules))
         if value is sys.modules:
             reflection.look_up_module(state, evaluate((*chain.operands, None)[0], frame), frame)

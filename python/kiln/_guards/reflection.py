@@ -27,7 +27,7 @@ def _refuse_in_users_code(frame: types.FrameType, reason: str) -> None:
         raise Refusal(reason)
 
 
-def open_object(state: State, owner: Any, frame: types.FrameType) -> None:
+def _open_object(state: State, owner: Any, frame: types.FrameType) -> None:
     if owner is not UNKNOWN:
         state.read_whole(owner)
     elif frame.f_globals.get("__name__") != "copy":  # It fills in the object that it has made.
@@ -77,11 +77,13 @@ def note_import(state: State, frame: types.FrameType) -> bool:
     return True
 
 
-def _access(state: State, function: Any, owner: Any, name: Any, frame: types.FrameType) -> None:
+def read_attribute(
+    state: State, owner: Any, name: Any, frame: types.FrameType, is_read: bool = True
+) -> None:
+    """Either may be UNKNOWN. Without `is_read`, the code only asks whether it is there."""
     if not isinstance(name, str) or name == "__dict__":
-        open_object(state, owner, frame)
+        _open_object(state, owner, frame)
         return
-    is_read = function is not hasattr
     _read_name(state, name, is_read)
     if type(owner) is types.ModuleType:
         state.watch_entry(vars(owner), name, is_read)
@@ -120,6 +122,7 @@ def note_call(state: State, function: Any, frame: types.FrameType) -> bool:
     if not operands:  # It reads the frame's own variables.
         return True
     key = operands[1] if len(operands) > 1 else None
-    _access(state, function, evaluate(operands[0], frame), evaluate(key, frame), frame)
+    owner, attribute = evaluate(operands[0], frame), evaluate(key, frame)
+    read_attribute(state, owner, attribute, frame, function is not hasattr)
     is_constant = key is not None and key.kind is Kind.CONSTANT and key.root != "__dict__"
     return is_constant

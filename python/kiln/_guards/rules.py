@@ -24,7 +24,7 @@ from kiln._guards import caches
 from kiln._private import core, eager, natives
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
-PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, MODULE = range(9)
+PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, WEAK_REFERENCE, MODULE = range(10)
 _IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _WORD = struct.calcsize("P")
@@ -41,7 +41,7 @@ class Rule(NamedTuple):
     has_attributes: bool = False
     # Whether a call can use it and still be replayed must be judged: see outsiders.py.
     is_reported: bool = False
-    # Attributes that belong to Kiln or to Dynamo.
+    # Attributes that belong to Kiln, to Dynamo or to the import system.
     skipped: frozenset[str] | None = None
     # Gives whatever else an object holds.
     contents: Callable[[Any], tuple[Any, ...]] | None = None
@@ -78,6 +78,7 @@ def _array(array: Any) -> tuple[Any, ...]:
 OPAQUE = Rule(by_identity=True, is_reported=True)
 # It holds nothing that a call could read or change, other than by calling one of its methods.
 _INERT = Rule(by_identity=True)
+_SET_BY_IMPORT = frozenset(("__builtins__", "__loader__", "__spec__"))
 _UNSET = object()
 _BY_REPR = _value(lambda value: (repr(value),))
 _BYTES = Rule(contents=lambda buffer: (bytes(buffer),))
@@ -115,7 +116,9 @@ _RULES: dict[type, Rule] = {
     property: _value(operator.attrgetter("fget", "fset", "fdel")),
     staticmethod: _value(lambda method: (method.__func__,)),
     classmethod: _value(lambda method: (method.__func__,)),
-    weakref.ref: Rule(contents=lambda reference: (reference(), reference.__callback__)),
+    weakref.ref: Rule(
+        WEAK_REFERENCE, contents=lambda reference: (reference(), reference.__callback__)
+    ),
     contextvars.ContextVar: Rule(by_identity=True, contents=lambda v: (v.get(_UNSET),)),
     threading.local: Rule(by_identity=True, contents=lambda own: tuple(vars(own).items())),
     slice: _value(operator.attrgetter("start", "stop", "step")),
@@ -257,7 +260,9 @@ def rule_for(cls: type) -> Rule:
         return Rule(CLASS, True, has_attributes=True, is_reported=True, skipped=frozenset(own))
     if cls is object or issubclass(cls, _NEVER_CHANGED) or cls.__module__ == typing.__name__:
         return _INERT
-    if issubclass(cls, types.ModuleType | enum.Enum | natives.CustomOp):
+    if issubclass(cls, types.ModuleType):
+        return Rule(by_identity=True, has_attributes=True, skipped=_SET_BY_IMPORT)
+    if issubclass(cls, enum.Enum | natives.CustomOp):
         return Rule(by_identity=True, has_attributes=True)
     if cls is caches.Cached:
         return OPAQUE._replace(has_attributes=True)

@@ -41,7 +41,11 @@ class Settings:
 
     def __init__(self) -> None:
         count = settings.function_mode_count
-        getters = [*settings.INTERPOSERS, settings.dual_level, torch.is_inference_mode_enabled]
+        getters: list[Any] = [
+            *settings.INTERPOSERS,
+            settings.dual_level,
+            torch.is_inference_mode_enabled,
+        ]
         getters.append(settings.function_modes if count() else count)
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
             getters.append(torch.cuda.current_device)
@@ -71,9 +75,8 @@ class Settings:
 
     def changes_back(self) -> list[settings.Change]:
         """For _native.call_within, with `modes_restored`."""
-        now = settings.read_all()
-        pairs = zip(settings.SETTINGS, self.values, now, strict=True)
-        return settings.changes_to(tuple((own, old) for own, old, new in pairs if old != new))
+        changed = settings.differing(self.values, settings.read_all())
+        return settings.changes_to(settings.values_of(changed, self.values))
 
     @contextlib.contextmanager
     def modes_restored(self) -> Iterator[None]:

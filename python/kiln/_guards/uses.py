@@ -41,8 +41,8 @@ class Uses:
     names: set[str] = field(default_factory=set)
     called: set[str] = field(default_factory=set)
     passed: set[str] = field(default_factory=set)
-    # The objects whose attributes it reads by computed names, as the code finds them on entry.
-    opened: list[Expression | None] = field(default_factory=list)
+    # Each object that it reads by a computed name, and that name, if they are known on entry.
+    computed: list[tuple[Expression | None, Expression | None]] = field(default_factory=list)
     # Names that it reads only from its own first parameter.
     names_of_self: set[str] = field(default_factory=set)
     matches_classes: bool = False
@@ -202,8 +202,10 @@ class _Reader:
         if name and name.kind is Kind.CONSTANT and not name.steps and isinstance(name.root, str):
             self.uses.names.add(name.root)
             self.uses.passed.add(name.root)
-        elif (known := self._known_on_entry(owner)) not in self.uses.opened:
-            self.uses.opened.append(known)
+        elif (
+            pair := (self._known_on_entry(owner), self._known_on_entry(name))
+        ) not in self.uses.computed:
+            self.uses.computed.append(pair)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,9 +11,9 @@ import torch
 from kiln import _native
 from kiln._base import places
 from kiln._base.sites import SiteTable
+from kiln._inspection.inspected import Inspected
 from kiln._inspection.rehearsal import Rehearsal
 from kiln._inspection.report import Op, Program, Report, Segment, Step
-from kiln._inspection.subject import Subject
 from kiln._private import eager
 from kiln._programs import compiler
 
@@ -93,11 +93,11 @@ class Explainer:
     """Each report also covers the calls before it."""
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._subject = Subject(function, options)
-        self._compiled, self._journal = self._subject.compiled()
+        self._inspected = Inspected(function, options)
+        self._compiled, self._journal = self._inspected.compiled()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Report:
-        original = self._subject.original
+        original = self._inspected.original
         rehearsal = Rehearsal(original, args, kwargs)
         before = eager.graph_breaks()
         rehearsal.settle(self._compiled)

@@ -11,9 +11,9 @@ import torch
 
 from kiln._base.journal import Journal
 from kiln._base.sites import SiteTable
+from kiln._inspection.inspected import Inspected
 from kiln._inspection.referee import Referee, Shaker
 from kiln._inspection.rehearsal import Rehearsal, Tensors, under
-from kiln._inspection.subject import Subject
 
 # Kiln may be this many times as far from float64 as rounding explains. Long sums of 16-bit floats
 # add no error of their own, so those get less room.
@@ -176,11 +176,11 @@ def _lowered_sites(journal: Journal) -> dict[tuple[int, int], Culprit]:
 
 class Verifier:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._subject = Subject(function, options)
+        self._inspected = Inspected(function, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Verdict:
-        rehearsal = Rehearsal(self._subject.original, args, kwargs)
-        expected = _expectations(rehearsal, self._subject.original)
+        rehearsal = Rehearsal(self._inspected.original, args, kwargs)
+        expected = _expectations(rehearsal, self._inspected.original)
         if expected is None:
             return Verdict(0, [], is_repeatable=False)
 
@@ -188,17 +188,17 @@ class Verifier:
             return [wanted.compare(name, ours.get(name)) for name, wanted in expected.items()]
 
         def goes_wrong(first_unlowered: tuple[int, int]) -> bool:
-            probe, its_journal = self._subject.compiled_afresh()
+            probe, its_journal = self._inspected.compiled_afresh()
             its_journal.first_unlowered = first_unlowered
             return not all(one.agrees for one in compare(rehearsal.settle(probe)))
 
-        compiled, journal = self._subject.compiled_afresh()
+        compiled, journal = self._inspected.compiled_afresh()
         ours = rehearsal.settle(compiled)
         comparisons = compare(ours)
         for seed in range(_SHAKEN_RUNS):
             if all(one.agrees for one in comparisons):
                 break
-            shaken = _shaken_run(rehearsal, self._subject.original, seed)
+            shaken = _shaken_run(rehearsal, self._inspected.original, seed)
             expected |= {name: one.allowing_for(shaken.get(name)) for name, one in expected.items()}
             comparisons = compare(ours)
         verdict, sites = Verdict(len(journal.programs), comparisons), _lowered_sites(journal)

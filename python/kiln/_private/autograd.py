@@ -74,7 +74,7 @@ def requested_edges() -> list[tuple[Node | None, int]] | None:
     ] or None
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -128,7 +128,7 @@ class _ResultHooks(dict[int, Any]):
 
 def note_hooks(function: type[torch.autograd.Function]) -> None:
     """Lets `has_hooks` answer for the nodes of this function."""
-    kind: Any = function._backward_cls  # type: ignore[attr-defined]
+    kind: Any = function._backward_cls
 
     def on_tensor(node: Any, tensor: Any) -> None:
         tensor._backward_hooks = hooks = _ResultHooks(tensor._backward_hooks)
@@ -154,10 +154,11 @@ def has_hooks(node: Any, output: int) -> bool:
 def checkpoint_under_way() -> tuple[Any, Any] | None:
     """If tensors are being saved for non-reentrant checkpointing: an object that stands for the
     checkpoint, and one for this recomputation of it, or None in its first run."""
-    pack, unpack = saved_tensor_hooks() or (None, None)
+    hooks: Any = saved_tensor_hooks() or (None, None)
+    pack, unpack = hooks
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
-    pack = inspect.unwrap(pack)  # type: ignore[arg-type]
+    pack = inspect.unwrap(pack)
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), unpack

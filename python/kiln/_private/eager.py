@@ -74,7 +74,7 @@ def hide_from_dynamo(code: CodeType) -> None:
 
 
 def is_dynamos(code: CodeType) -> bool:
-    """Once it is in use, it keeps books on every module that is made. Its wrappers keep books too."""
+    """Once it is in use, it keeps books on every module that is made. So do its wrappers."""
     return "/torch/_dynamo/" in code.co_filename or code.co_filename == torch._compile.__file__
 
 

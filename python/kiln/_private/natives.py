@@ -44,29 +44,30 @@ _FOLLOW_FROM_GUARDS = words(
     _autocast_available _can_use_cudnn_attention _can_use_flash_attention
     _can_use_mem_efficient_attention _cuda_exchangeDevice _cuda_maybeExchangeDevice
     _cuda_synchronize _current_graph_task_id _disabled_torch_function_impl
-    _dispatch_has_kernel_for_dispatch_key _dispatch_keys _get_dispatch_mode
-    _get_dispatch_mode_pre_dispatch _get_function_stack_at _get_tracing_state
+    _dispatch_has_kernel_for_dispatch_key _dispatch_keys _enter_dual_level _exit_dual_level
+    _get_dispatch_mode _get_dispatch_mode_pre_dispatch _get_function_stack_at _get_tracing_state
     _grad_decrement_nesting _grad_increment_nesting _group_tensors_by_device_and_dtype _has_storage
     _has_torch_function _has_torch_function_unary _has_torch_function_variadic _increment_version
     _infer_size _is_alias_of _is_any_autocast_enabled _is_autocast_available _is_checkpoint_valid
     _is_fwd_grad_enabled _is_key_in_tls _is_torch_function_all_disabled _is_torch_function_enabled
-    _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
-    _log_api_usage_once _make_saved_tensor _pop_saved_tensors_default_hooks
-    _pop_torch_function_stack _push_on_torch_function_stack _push_saved_tensors_default_hooks
-    _remove_batch_dim _remove_obj_from_tls _saved_tensors_hooks_disable _saved_tensors_hooks_enable
+    _is_torch_function_mode_enabled _is_tracing _jvp_decrement_nesting _jvp_increment_nesting
+    _len_torch_dispatch_stack _len_torch_function_stack _log_api_usage_once _make_saved_tensor
+    _pop_saved_tensors_default_hooks _pop_torch_function_stack _push_on_torch_function_stack
+    _push_saved_tensors_default_hooks _remove_batch_dim _remove_obj_from_tls
+    _saved_tensors_hooks_disable _saved_tensors_hooks_enable
     _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_is_enabled
     _set_fwd_grad_enabled _set_grad_enabled _set_multithreading_enabled _stash_obj_in_tls
     _top_saved_tensors_default_hooks _unwrap_for_grad _vmap_decrement_nesting
     _vmap_increment_nesting _vmapmode_decrement_nesting _vmapmode_increment_nesting _wrap_for_grad
-    apply autocast_decrement_nesting autocast_increment_nesting clear_autocast_cache current_level
-    get_autocast_cpu_dtype get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
+    apply autocast_decrement_nesting autocast_increment_nesting batchSize clear_autocast_cache
+    current_level get_autocast_cpu_dtype get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
     get_inplace_requires_grad_allowed get_single_level_autograd_function_allowed get_state
     get_unwrapped has highestPriorityTypeId is_anomaly_enabled is_autocast_cache_enabled
     is_autocast_cpu_enabled is_autocast_enabled is_batchedtensor is_functorch_wrapped_tensor
     is_grad_enabled is_gradtrackingtensor is_inference_mode_enabled is_legacy_batchedtensor key
     level maybe_current_level maybe_get_bdim maybe_get_level numel peek_interpreter_stack
-    pop_dynamic_layer_stack prevGradMode push_dynamic_layer_stack rank redispatch_boxed run_backward
-    set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled
+    pop_dynamic_layer_stack prevFwdGradMode prevGradMode push_dynamic_layer_stack randomness rank
+    redispatch_boxed run_backward set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled
     set_inplace_requires_grad_allowed set_single_level_autograd_function_allowed size unpack
     unwrap_if_dead
     """
@@ -75,7 +76,8 @@ _FOLLOW_FROM_GUARDS = words(
 _TOUCH_SETTINGS = re.compile(
     r"set_flush_denormal|_set_(default_dtype|deterministic_algorithms|float32_matmul_precision|"
     r"fp32_precision_setter|cublas_allow_\w+|cudnn_(allow_tf32|benchmark|deterministic|enabled)|"
-    r"mkldnn_\w+|onednn_allow_tf32|sdp_\w+|math_sdp_\w+|miopen_immediate)|_get_fp32_precision_getter|"
+    r"mkldnn_\w+|onednn_allow_tf32|sdp_\w+|math_sdp_\w+|miopen_immediate)|"
+    r"_get_(fp32_precision_getter|float32_matmul_precision|cudnn_allow_tf32|cublas_allow_tf32)|"
     r"_cuda_set_cudnn_benchmark_limit|_set_cudnn_depthwise_kernel"
 )
 _GETTER = re.compile(r"(_|_cuda_|_accelerator_|_cudnn_)?(get|is|has)(_|[A-Z])\w+|_profiler_enabled")

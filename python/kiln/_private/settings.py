@@ -23,6 +23,7 @@ class Reach(enum.Enum):
     NO_KERNEL = enum.auto()  # at most it chooses which op is called
     CPU_LIBRARIES = enum.auto()
     GPU_LIBRARIES = enum.auto()
+    LIBRARIES = enum.auto()
     ALL_BUT_POINTWISE = enum.auto()
     ALL = enum.auto()
 
@@ -60,7 +61,11 @@ def _older(name: str, reach: Reach) -> Setting:
 
 
 def _precision(backend: str, op: str, reach: Reach) -> Setting:
-    return _plain(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, reach, backend, op)
+    """As it is stored, where PyTorch can tell that from what it inherits."""
+    get, set_ = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    if "raw" in get.__doc__:
+        get, set_ = functools.partial(get, raw=True), functools.partial(set_, raw=True)
+    return _plain(get, set_, reach, backend, op)
 
 
 def _attention(name: str) -> Setting:
@@ -74,14 +79,17 @@ def _flushes_denormals() -> bool:
 
 
 # Setting one may change those after it, and never those before.
-SETTINGS = (
+PRECISIONS = (
     _older("float32_matmul_precision", Reach.GPU_LIBRARIES),
     _older("cudnn_allow_tf32", Reach.GPU_LIBRARIES),
-    _precision("generic", "all", Reach.NO_KERNEL),
-    _precision("cuda", "all", Reach.NO_KERNEL),
-    _precision("mkldnn", "all", Reach.NO_KERNEL),
+    _precision("generic", "all", Reach.LIBRARIES),
+    _precision("cuda", "all", Reach.GPU_LIBRARIES),
+    _precision("mkldnn", "all", Reach.CPU_LIBRARIES),
     *(_precision("cuda", op, Reach.GPU_LIBRARIES) for op in ("matmul", "conv", "rnn")),
     *(_precision("mkldnn", op, Reach.CPU_LIBRARIES) for op in ("matmul", "conv", "rnn")),
+)
+SETTINGS = (
+    *PRECISIONS,
     *(
         _named(name, Reach.GPU_LIBRARIES)
         for name in (
@@ -132,6 +140,19 @@ SCRIPT_FUSION = _named("graph_executor_optimize", Reach.NO_KERNEL)
 
 Values = tuple[tuple[Setting, Any], ...]
 Change = tuple[Callable[[], object], Callable[[], object]]
+
+
+def differing(values: tuple[Any, ...], *others: tuple[Any, ...]) -> list[Setting]:
+    """Each is as `read_all` gives it."""
+    rows = zip(SETTINGS, values, *others, strict=True)
+    return [setting for setting, own, *rest in rows if any(other != own for other in rest)]
+
+
+def values_of(chosen: list[Setting], values: tuple[Any, ...]) -> Values:
+    """With all that setting them would disturb."""
+    group = PRECISIONS if any(setting in PRECISIONS for setting in chosen) else ()
+    pairs = zip(SETTINGS, values, strict=True)
+    return tuple(pair for pair in pairs if pair[0] in chosen or pair[0] in group)
 
 
 def changes_to(values: Values) -> list[Change]:

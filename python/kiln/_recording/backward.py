@@ -61,7 +61,7 @@ class BackwardRecording:
     def __init__(self, tape: Tape, region: Region) -> None:
         self.tape, self._topology = tape, region.topology
         self.has_begun = False
-        # Told of the pass and of the targets that got gradients, or of None if it is differentiated.
+        # Told of the pass and of the targets that got gradients, or of None under create_graph.
         self.on_finish: Callable[[Pattern | None, list[int]], None] = lambda pattern, targets: None
         self.on_node: Callable[[], None] = lambda: None
         self._task: int | None = None  # while recording
@@ -70,7 +70,7 @@ class BackwardRecording:
         # Set while a pass is run on a replay's behalf, with the gradients that it is run for.
         self._pattern: Pattern | None = None
         self._diverted: dict[int, torch.Tensor] = {}
-        # By result: the gradients that reach it from other results, and by id, those and their sums.
+        # By result: the gradients that reach it from other results, and those and their sums.
         self._parts: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         self._sums: defaultdict[int, dict[int, torch.Tensor]] = defaultdict(dict)
         results: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
@@ -91,7 +91,11 @@ class BackwardRecording:
         finally:
             self._pattern, self._diverted = None, {}
 
-    def has_ended(self) -> bool:
+    def is_over(self) -> bool:
+        """A node may run a pass of its own, which is part of this one."""
+        return self._task is None or autograd.graph_task() < 0
+
+    def _is_elsewhere(self) -> bool:
         return self._task != autograd.graph_task()
 
     def _begin(self) -> None:
@@ -117,7 +121,7 @@ class BackwardRecording:
             self._begin()
         if not all(is_ordinary(gradients[slot]) for slot, _ in arrived):
             self._task = None
-        if self.has_ended():
+        if self._is_elsewhere():
             return None
         self._enter()
         passed = list(gradients)
@@ -133,7 +137,7 @@ class BackwardRecording:
         with self.tape.paused():
             # Any later gradient can be copied into a dense one with memory of its own.
             tangent = total.clone()
-        self.tape.tell(self.tape.recorder.add_outsider, tangent, _native.Origin.TANGENT, k)
+        self.tape.tell(self.tape.recorder.add_outsider, tangent, _native.Provenance.TANGENT, k)
         if not parts:
             return tangent
         whole: torch.Tensor = functools.reduce(torch.add, parts, tangent)
@@ -141,14 +145,14 @@ class BackwardRecording:
             return whole.copy_(total)
 
     def _enter(self, _gradients: Any = None) -> None:
-        if not self.has_ended():
+        if not self._is_elsewhere():
             eager.push_mode(self.tape)
             self.on_node()
 
     def _leave(
         self, crossings: list[tuple[int, int]], gradients: Sequence[Any], _given: Any
     ) -> Any:
-        passed, pattern, is_recording = list(gradients), self._pattern, not self.has_ended()
+        passed, pattern, is_recording = list(gradients), self._pattern, not self._is_elsewhere()
         for slot, target in crossings:
             if (part := gradients[slot]) is None:
                 continue

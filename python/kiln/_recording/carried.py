@@ -30,7 +30,7 @@ def _can_tell(op: ops.Op, reach: Reach, is_on_gpu: bool) -> bool:
     if reach is Reach.ALL_BUT_POINTWISE:
         return True
     uses_library = not op.is_lowered or any(word in op.name for word in _SERVED_BY_LIBRARIES)
-    return uses_library and is_on_gpu == (reach is Reach.GPU_LIBRARIES)
+    return uses_library and reach is not (Reach.CPU_LIBRARIES if is_on_gpu else Reach.GPU_LIBRARIES)
 
 
 class CarriedSettings:
@@ -39,22 +39,25 @@ class CarriedSettings:
         self.is_touched = False
         # As the call began, and as its backward pass did.
         self._ambient = [settings.read_all()]
-        self._changed: settings.Values | None = ()
+        self._now = self._ambient[0]
+        self._changed: list[settings.Setting] | None = []
+        self._may_change_unseen = False
 
-    def touch(self) -> None:
+    def touch(self, is_unseen: bool = False) -> None:
+        """`is_unseen` says that a setter may be called without an event from now on."""
         self.is_touched, self._changed = True, None
+        self._may_change_unseen |= is_unseen
 
     def begin_backward(self) -> None:
         self._ambient.append(settings.read_all())
         self._changed = None
 
     def of(self, op: ops.Op, arguments: Sequence[Any]) -> settings.Values:
-        if self._changed is None:
-            rows = zip(settings.SETTINGS, settings.read_all(), *self._ambient, strict=True)
-            self._changed = tuple(
-                (setting, now) for setting, now, *olds in rows if any(old != now for old in olds)
-            )
+        if self._changed is None or self._may_change_unseen:
+            self._now = settings.read_all()
+            self._changed = settings.differing(self._now, *self._ambient)
         if not self._changed:
             return ()
         is_on_gpu = any(x.is_cuda for x in ops.tensors_in(arguments))
-        return tuple(pair for pair in self._changed if _can_tell(op, pair[0].reach, is_on_gpu))
+        felt = [setting for setting in self._changed if _can_tell(op, setting.reach, is_on_gpu)]
+        return settings.values_of(felt, self._now)

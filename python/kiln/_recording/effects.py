@@ -76,5 +76,8 @@ class Repeater(eager.Mode):
             return op.run_as_in_eager(arguments, settings.callers_modes(overload.name()))
         outcome = self._outcomes.popleft()
         if isinstance(outcome, Exception):
+            written = vars(outcome).pop(ops.WRITTEN_SO_FAR, ())
+            for target, value in zip(op.targets(arguments), written, strict=False):
+                target.copy_(value)
             raise outcome
         return op.finish_from_copies(arguments, outcome) if op.written else _copy(outcome)

@@ -16,6 +16,11 @@ _MODULE_CALL = torch.nn.Module.__call__.__code__
 _BACKWARD_CALLS = (id(torch.autograd.backward.__code__), id(torch.autograd.grad.__code__))
 
 
+def running_modules() -> list[torch.nn.Module]:
+    """The innermost first."""
+    return [frame.f_locals["self"] for frame in places.frames() if frame.f_code is _MODULE_CALL]
+
+
 class Locator:
     """Places are known by their position in `places`."""
 
@@ -68,8 +73,7 @@ class Locator:
 
     def _path_of(self, module: torch.nn.Module) -> str:
         if id(module) not in self._paths:
-            running = [f.f_locals["self"] for f in places.frames() if f.f_code is _MODULE_CALL]
-            for root in reversed(running):
+            for root in reversed(running_modules()):
                 if id(root) not in self._paths:
                     for path, part in torch.nn.Module.named_modules(
                         root, prefix=type(root).__name__

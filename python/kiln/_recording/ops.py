@@ -27,6 +27,9 @@ _WRITE_UNDECLARED = frozenset(
     ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 )
 
+# The attribute in which an error from `Op.on_copies` holds those copies.
+WRITTEN_SO_FAR = "kiln_written"
+
 
 class Kind(enum.Enum):
     IGNORED = enum.auto()
@@ -151,7 +154,11 @@ class Op:
 
         def call(*given: Any) -> list[Any]:
             arguments = [copy(one) if k in self.written else one for k, one in enumerate(given)]
-            return [*self.own_results(self.run(arguments)), *self.targets(arguments)]
+            try:
+                return [*self.own_results(self.run(arguments)), *self.targets(arguments)]
+            except Exception as error:
+                vars(error)[WRITTEN_SO_FAR] = self.targets(arguments)
+                raise
 
         return call
 

@@ -64,7 +64,7 @@ eager.hide_from_dynamo(_Whole.backward.__code__)
 
 
 class Recording:
-    """One eager call. After `run`, `complaint` says why it cannot be replayed, or `seal` follows."""
+    """One eager call. After `run`, `complaint` says why it is not replayed, or `seal` follows."""
 
     def __init__(
         self, subject: Subject, arguments: _native.Arguments, args: Any, kwargs: dict[str, Any]
@@ -295,4 +295,5 @@ class Recording:
             raise Refusal("it uses an object that is no longer where it found it")
         self.interface.picks = [positions[key] for key in self._wanted]
         guards.pick(self.interface.picks)
+        guards.let_go()
         return guards

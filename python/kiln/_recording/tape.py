@@ -14,7 +14,7 @@ from kiln._programs import host
 from kiln._recording import draws, effects, ops
 from kiln._recording.blanks import Blanks
 from kiln._recording.carried import CarriedSettings, UnderSettings
-from kiln._recording.locator import Locator
+from kiln._recording.locator import Locator, running_modules
 from kiln._recording.ops import Kind, Op
 from kiln._recording.tensors import Tensors
 
@@ -34,6 +34,8 @@ class Tape(eager.Mode):
         self.blanks = Blanks()
         self.literals: list[torch.Tensor] = []
         self.refusal: Complaint | None = None
+        # The ids of the modules that were running at that moment.
+        self.refusing_modules: set[int] = set()
         self.generators: set[torch.Generator] = set()
         self.depends_on_offsets = False
         self.is_all_pointwise = True
@@ -59,6 +61,7 @@ class Tape(eager.Mode):
             is_known = 0 <= refusal.untraced < len(lines)
             line = refusal.line or (lines[refusal.untraced] if is_known else places.current_line())
             self.refusal = Complaint(str(refusal), line, refusal.remedy, may_pass)
+            self.refusing_modules = set(map(id, running_modules()))
 
     def begin_backward(self, on_sum: Callable[[Any, Any, torch.Tensor], None]) -> None:
         self.has_checks, self.effect, self.on_sum = False, "", on_sum
@@ -233,7 +236,9 @@ class Tape(eager.Mode):
             self._add_made(_aten.full.default, (tensor.shape, tensor.item()), tensor)
         else:
             kept = tensor.clone()
-            self.tell(self.recorder.add_outsider, kept, _native.Origin.LITERAL, len(self.literals))
+            self.tell(
+                self.recorder.add_outsider, kept, _native.Provenance.LITERAL, len(self.literals)
+            )
             self.literals.append(kept)
             self._add_as(_aten.clone.default, (kept,), tensor)
         return tensor

@@ -107,7 +107,7 @@ class Template:
         attributes = [(k, self._builder(v)) for k, v in getattr(value, "__dict__", {}).items()]
         slots = rules.slots_of(cls)
         if base is collections.defaultdict:
-            slots.append(base.default_factory)
+            slots.append(vars(base)["default_factory"])
         slot_values = zip(slots, rules.slot_values(slots, value), strict=True)
         members = [(slot, self._builder(v)) for slot, v in slot_values if v is not ...]
 

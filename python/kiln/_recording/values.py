@@ -1,6 +1,7 @@
 """Makes visible the values that native code reads from a tensor without the dispatcher."""
 
 import functools
+from types import FrameType
 from typing import Any
 
 import torch
@@ -31,10 +32,10 @@ class Interceptor:
     One that stayed would turn off the fast paths of torch.nn, which give other values.
     """
 
-    def __init__(self, observer: _native.Observer, name: str) -> None:
+    def __init__(self, observer: _native.Observer, frame: FrameType, name: str) -> None:
         self._observer, self._name, self.is_done = observer, name, False
         push = functools.partial(eager.push_function_mode, self)
-        observer.begin_change(push, eager.pop_function_mode)
+        observer.begin_change(frame, push, eager.pop_function_mode)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

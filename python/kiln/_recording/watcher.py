@@ -69,7 +69,7 @@ class Watcher:
 
     def finish(self) -> None:
         """Judges what could be used without an event."""
-        self.observer = _Observer(_probe, _probe)  # It held this, which held it.
+        self.observer.stop()
         interceptor, self._interceptor = self._interceptor, None
         try:
             if interceptor and not interceptor.is_done:
@@ -115,10 +115,15 @@ class Watcher:
                     self._reading().meet_new_objects()
                     return _Observer.KNOWN
                 is_repeated = self._reading().enter(frame)
+                self._note_setters()
         except Refusal as refusal:
             self.tape.refuse(refusal)
             return _Observer.KNOWN
         return _Observer.ASK_AGAIN if is_repeated else _Observer.KNOWN
+
+    def _note_setters(self) -> None:
+        if self._reading().outsiders.reaches_setters:
+            self.tape.settings.touch(is_unseen=True)
 
     def _on_warnings_code(self, frame: FrameType) -> int:
         """A warning that the filters suppress stays suppressed while they are the same."""
@@ -164,6 +169,7 @@ class Watcher:
             with self.tape.paused():
                 is_same_each_time = reflection.note_call(self._reading().state, function, frame)
                 self._reading().meet_new_objects()
+                self._note_setters()
             return _Observer.KNOWN_HERE if is_same_each_time else _Observer.ASK_AGAIN
         if effect is Effect.TOUCHES_SETTINGS:
             self.tape.settings.touch()
@@ -172,7 +178,7 @@ class Watcher:
                 values.read_visibly(function.__self__)
         elif effect is Effect.READS_VALUES:
             if self._interceptor is None or self._interceptor.is_done:
-                self._interceptor = values.Interceptor(self.observer, name)
+                self._interceptor = values.Interceptor(self.observer, frame, name)
         elif not _is_pytorchs_own_affair(function, frame):
             raise Refusal(f"it calls {natives.name_of(function)}")
         return _Observer.ASK_AGAIN

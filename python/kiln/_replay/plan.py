@@ -163,7 +163,7 @@ class Plan:
         for source, feed in zip(sources, feeds, strict=True):
             if feed is None:
                 order.append(self._tangent_count + ~source)
-            elif feed.origin == _native.Origin.LITERAL:
+            elif feed.provenance == _native.Provenance.LITERAL:
                 literals.insert(0, self.transcripts[feed.trace].literals[feed.number])
                 order.append(-len(literals))
             else:

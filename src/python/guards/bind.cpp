@@ -8,7 +8,6 @@
 #include "python/guards/guards.h"
 #include "python/guards/survey.h"
 #include "python/tensors.h"
-#include "runtime/recording.h"
 
 namespace kiln::python {
 namespace {
@@ -85,7 +84,6 @@ void bind_guards(nb::module_& module) {
              new (self) Snapshot(std::move(walk));
            })
       .def_ro("objects", &Walk::objects)
-      .def_ro("difference", &Walk::difference)
       .def("is_untouched", [](Snapshot& self) { return self.stamps().hold(); })
       .def("changes", &Walk::changes);
   nb::class_<Survey>(module, "Survey", collectable<Survey>())
@@ -112,6 +110,8 @@ void bind_guards(nb::module_& module) {
       .def(nb::init<Types&, const Arguments&, nb::list, const nb::set&, const nb::set&,
                     const nb::list&>())
       .def_prop_ro("snapshot", &Guards::snapshot)
+      .def_prop_ro("difference", &Guards::difference)
+      .def("let_go", &Guards::let_go)
       .def("pick", &Guards::pick)
       .def("changed_answer", &Guards::changed_answer)
       .def("expects_as", &Guards::expects_as)

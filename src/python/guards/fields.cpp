@@ -28,7 +28,8 @@ int word_count(nb::handle object) {
 
 int find_attribute(nb::handle object, const char* name) {
   const auto value = reinterpret_cast<intptr_t>(nb::getattr(object, name).ptr());
-  const int found = find_word(word_count(object), [&](int k) { return words(object.ptr())[k] == value; });
+  const int found =
+      find_word(word_count(object), [&](int k) { return words(object.ptr())[k] == value; });
   if (found == 0) fail(Fault::kEnvironment, "Kiln does not support this build of Python: ", name);
   return found;
 }
@@ -52,7 +53,8 @@ void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& 
                         Fields& fields) {
   const nb::object plain = specimens.attr("plain");
   const auto address = nb::cast<intptr_t>(specimens.attr("address_of_plain"));
-  const int at = find_word(word_count(plain), [&](int k) { return words(plain.ptr())[k] == address; });
+  const int at =
+      find_word(word_count(plain), [&](int k) { return words(plain.ptr())[k] == address; });
   const auto described = try_to_describe(api, plain.ptr());
   if (at == 0 || !described) return;
   const auto impl = [&](const char* name) { return follow(words(specimens.attr(name).ptr()), at); };
@@ -80,11 +82,12 @@ void find_tensor_fields(const nb::object& specimens, const dlpack::ExchangeApi& 
 
 Fields find_fields(const nb::object& specimens, const dlpack::ExchangeApi& api) {
   const nb::object function = specimens.attr("function");
-  Fields fields{find_attribute(function.attr("__closure__")[0], "cell_contents"),
-                find_attribute(specimens.type(), "__mro__"),
-                {find_attribute(function, "__code__"), find_attribute(function, "__name__"),
-                 find_attribute(function, "__defaults__"), find_attribute(function, "__kwdefaults__")},
-                dict_versions_show_edits(specimens)};
+  Fields fields{
+      find_attribute(function.attr("__closure__")[0], "cell_contents"),
+      find_attribute(specimens.type(), "__mro__"),
+      {find_attribute(function, "__code__"), find_attribute(function, "__name__"),
+       find_attribute(function, "__defaults__"), find_attribute(function, "__kwdefaults__")},
+      dict_versions_show_edits(specimens)};
   find_tensor_fields(specimens, api, fields);
   return fields;
 }

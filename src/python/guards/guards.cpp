@@ -31,7 +31,8 @@ Guards::Guards(Types& types, const Arguments& arguments, nb::list watched, const
   for (const nb::handle pair : questions) questions_.extend(pair);
 }
 
-nb::object Guards::walk(const nb::list& roots, const Reads& reads, const Tokens* expected) {
+nb::object Guards::walk(const nb::list& roots, Reads reads, const Tokens* expected) {
+  reads.weak_references_come_last = true;
   Snapshot made(types_, reads, expected);
   made.roots.extend(roots);
   for (const nb::handle root : roots) made.visit(root.ptr());
@@ -41,7 +42,7 @@ nb::object Guards::walk(const nb::list& roots, const Reads& reads, const Tokens*
     is_opened.is_none() ? made.visit(where.ptr())
                         : made.visit_entry(where.ptr(), item[1].ptr(), is_opened.is(Py_True));
   }
-  made.stop_comparing();
+  made.finish();
   nb::object fresh = nb::cast(std::move(made));
   snapshot_ = fresh;
   return fresh;
@@ -63,15 +64,23 @@ nb::object Guards::changed_answer() const {
   return nb::none();
 }
 
+void Guards::let_go() {
+  if (!snapshot_.is_none() && nb::inst_ptr<Snapshot>(snapshot_)->holds_weak_referent)
+    snapshot_ = nb::none();
+}
+
 nb::object Guards::check(Arguments& arguments) {
   if (!changed_answer().is_none()) return nb::none();
   // Another thread may replace the snapshot while this one uses it.
   nb::object held = snapshot_;
-  if (Snapshot& last = *nb::inst_ptr<Snapshot>(held);
-      !are_same(last.roots, arguments.roots) || !last.stamps().hold()) {
-    held = walk(arguments.roots, {.names = names_, .whole_positions = &whole_positions_}, &expected_);
+  Snapshot* last = held.is_none() ? nullptr : nb::inst_ptr<Snapshot>(held);
+  if (last == nullptr || !are_same(last->roots, arguments.roots) || !last->stamps().hold()) {
+    held =
+        walk(arguments.roots, {.names = names_, .whole_positions = &whole_positions_}, &expected_);
+    let_go();
   }
   const Snapshot& state = *nb::inst_ptr<Snapshot>(held);
+  difference_ = state.difference;
   if (!state.difference.is_none() || overlap(arguments, state) != expected_overlap_)
     return nb::none();
   const auto given = static_cast<int>(arguments.objects.size());
@@ -83,8 +92,8 @@ nb::object Guards::check(Arguments& arguments) {
 }
 
 int Guards::traverse(visitproc visit, void* arg) const {
-  for (const nb::handle held :
-       {nb::handle(watched_), nb::handle(anchors_), nb::handle(questions_), nb::handle(snapshot_)})
+  for (const nb::handle held : {nb::handle(watched_), nb::handle(anchors_), nb::handle(questions_),
+                                nb::handle(snapshot_), nb::handle(difference_)})
     Py_VISIT(held.ptr());
   return 0;
 }

@@ -28,7 +28,12 @@ class Guards {
   Guards(Types& types, const Arguments& arguments, nb::list watched, const nb::set& names,
          const nb::set& whole_ids, const nb::list& questions);
 
+  // The latest, or None after `let_go`.
   const nb::object& snapshot() const { return snapshot_; }
+  // Drops the snapshot if that would keep alive what the state holds only weakly.
+  void let_go();
+  // The keys that led to a difference in the state when it was last checked, or None.
+  const nb::object& difference() const { return difference_; }
   // What `check` gives, by position among the arguments' objects followed by the state's.
   void pick(std::vector<int> positions) { picks_ = std::move(positions); }
   // The first function that gives another answer, or None.
@@ -41,7 +46,7 @@ class Guards {
 
  private:
   // Gives the new snapshot.
-  nb::object walk(const nb::list& roots, const Reads& reads, const Tokens* expected);
+  nb::object walk(const nb::list& roots, Reads reads, const Tokens* expected);
   static uint64_t overlap(const Walk& arguments, const Walk& state);
 
   Types& types_;
@@ -54,6 +59,7 @@ class Guards {
   uint64_t expected_overlap_ = 0;
   std::vector<int> picks_;
   nb::object snapshot_;
+  nb::object difference_ = nb::none();
 };
 
 }  // namespace kiln::python::guards

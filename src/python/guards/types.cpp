@@ -33,7 +33,7 @@ const Rule& Types::rule(PyTypeObject* type) {
             flag("is_value"),
             flag("has_attributes"),
             flag("is_reported"),
- flag("contents_are_order"),
+            flag("contents_are_order"),
             is_written_in_python(object.ptr()),
             or_null("skipped"),
             or_null("contents"),

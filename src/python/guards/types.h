@@ -24,6 +24,7 @@ enum class Form : uint8_t {
   kFunction,
   kCell,
   kClass,
+  kWeakReference,
   kModule,  // of torch.nn, which counts as state even where it is an argument
 };
 

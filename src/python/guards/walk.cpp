@@ -1,6 +1,7 @@
 #include "python/guards/walk.h"
 
 #include <bit>
+#include <utility>
 
 #include "base/hash.h"
 #include "capture/trace.h"
@@ -93,7 +94,8 @@ bool Walk::is_first_visit(PyObject* object) {
   if (const auto* known = reads_.whole_positions) {
     is_whole_.push_back(objects.size() < known->size() && (*known)[objects.size()]);
   } else if (reads_.whole_ids) {
-    is_whole_.push_back(PySet_Contains(reads_.whole_ids.ptr(), nb::int_(address(object)).ptr()) == 1);
+    is_whole_.push_back(PySet_Contains(reads_.whole_ids.ptr(), nb::int_(address(object)).ptr()) ==
+                        1);
   }
   objects.append(nb::handle(object));
   const size_t count = objects.size();
@@ -152,8 +154,27 @@ void Walk::visit(PyObject* object) {
   }
   visit_inside(object, rule);
   if (rule.has_attributes) visit_attributes(object, rule);
+  if (rule.form == Form::kWeakReference && reads_.weak_references_come_last) {
+    weak_references_.emplace_back(object, path_);
+    return;
+  }
   if (rule.contents != nullptr && (!rule.contents_are_order || PyDict_Size(object) > 1))
     visit_contents(object, rule.contents, rule);
+}
+
+void Walk::finish() {
+  for (size_t k = 0; k < weak_references_.size();
+       ++k) {  // NOLINT(modernize-loop-convert): it grows
+    const auto [reference, path] = weak_references_[k];
+    const Rule& rule = types_.rule(Py_TYPE(reference));
+    const size_t known = objects.size();
+    path_ = path;
+    visit_contents(reference, rule.contents, rule);
+    const nb::object referent = nb::handle(reference)();
+    holds_weak_referent |= std::cmp_greater_equal(position_of(referent.ptr()), known);
+  }
+  path_ = kStart;
+  expected_ = nullptr;
 }
 
 void Walk::visit_attributes(PyObject* object, const Rule& rule) {
@@ -174,7 +195,8 @@ void Walk::visit_contents(PyObject* object, PyObject* getter, const Rule& rule) 
     stamps_->add_contents(object, getter, contents.ptr(), rule.fields, source, path_);
   }
   // Their positions would mean nothing to the user.
-  for (const nb::handle item : nb::borrow<nb::tuple>(keep(contents))) visit_child(item.ptr(), {nullptr, kHidden});
+  for (const nb::handle item : nb::borrow<nb::tuple>(keep(contents)))
+    visit_child(item.ptr(), {nullptr, kHidden});
   emit(kEnd);
 }
 
@@ -295,8 +317,9 @@ void Walk::visit_bases(PyObject* type) {
   // The attribute could be a metaclass's own.
   auto* order = reinterpret_cast<PyObject*>(words(type)[field]);  // NOLINT(*-int-to-ptr)
   for (const nb::handle base : nb::borrow<nb::tuple>(keep(order))) {
-    position_of(base.ptr()) < 0 && types_.is_written_in_python(base.ptr()) ? visit(base.ptr())
-                                                                           : emit(address(base.ptr()));
+    position_of(base.ptr()) < 0 && types_.is_written_in_python(base.ptr())
+        ? visit(base.ptr())
+        : emit(address(base.ptr()));
   }
 }
 

@@ -15,13 +15,14 @@ struct Reads {
   // The objects whose every attribute is read: by id, or else by position among the walk's objects.
   nb::handle whole_ids;
   const std::vector<bool>* whole_positions = nullptr;
+  bool weak_references_come_last = false;
 };
 
 class Walk {
  public:
   // Of arguments: it reads everything, and makes no stamps.
   explicit Walk(Types& types) : types_(types) {}
-  // Of state. It notes where its tokens first differ from `expected`, until stop_comparing.
+  // Of state. It notes where its tokens first differ from `expected`, until it is finished.
   Walk(Types& types, const Reads& reads, const Tokens* expected);
   Walk(Walk&&) = default;
   virtual ~Walk() = default;
@@ -32,7 +33,8 @@ class Walk {
   // Of a value that is not `is_opened`, only the identity counts.
   void visit_entry(PyObject* dict, PyObject* name, bool is_opened = true);
 
-  void stop_comparing() { expected_ = nullptr; }
+  // Ends a walk of state, with what weak references lead to.
+  void finish();
 
   const Tokens& tokens() const { return tokens_; }
   // A hash of the tokens but for numbers and sizes.
@@ -55,6 +57,8 @@ class Walk {
   nb::object difference = nb::none();
   // Whether it met a tensor that is not plain memory.
   bool has_unusual_tensor = false;
+  // Whether it holds an object that the state holds only weakly, and so must not be kept for long.
+  bool holds_weak_referent = false;
 
  protected:
   static constexpr int kStart = -1;
@@ -105,7 +109,8 @@ class Walk {
   uint64_t family_ = 0;
   size_t depth_ = 0;
   std::vector<Key> keys_;
-  std::unordered_map<PyObject*, int> positions_;  // once there are many objects
+  std::vector<std::pair<PyObject*, int>> weak_references_;  // with their paths
+  std::unordered_map<PyObject*, int> positions_;            // once there are many objects
 };
 
 }  // namespace kiln::python::guards

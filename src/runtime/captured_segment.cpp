@@ -1,4 +1,4 @@
-#include "runtime/recording.h"
+#include "runtime/captured_segment.h"
 
 #include <algorithm>
 #include <set>
@@ -8,9 +8,9 @@
 namespace kiln {
 
 // Runs the steps under capture, on bindings of its own, so that a failure leaves the call's alone.
-class Recording::Capture {
+class CapturedSegment::Capture {
  public:
-  Capture(Recording& made, const LoadedProgram& loaded, const Launch& copier,
+  Capture(CapturedSegment& made, const LoadedProgram& loaded, const Launch& copier,
           const std::vector<bool>& staged, const Bindings& values, CudaGraph& graph)
       : made_(made),
         program_(loaded.program),
@@ -119,7 +119,7 @@ class Recording::Capture {
                               {real.strides.begin(), real.strides.end()}});
   }
 
-  Recording& made_;
+  CapturedSegment& made_;
   const Program& program_;
   Host& host_;
   const SegmentUses& uses_;
@@ -131,11 +131,10 @@ class Recording::Capture {
   Bindings& values_;
 };
 
-std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Segment& segment,
-                                           const SegmentUses& uses, const std::vector<bool>& staged,
-                                           const Bindings& values, void* stream,
-                                           std::string& failure) {
-  std::unique_ptr<Recording> made(new Recording(*loaded.host, uses));
+std::unique_ptr<CapturedSegment> CapturedSegment::make(
+    const LoadedProgram& loaded, const Segment& segment, const SegmentUses& uses,
+    const std::vector<bool>& staged, const Bindings& values, void* stream, std::string& failure) {
+  std::unique_ptr<CapturedSegment> made(new CapturedSegment(*loaded.host, uses));
   const Launch& copier = segment.copier.value();
   const auto enqueue = [&](CudaGraph& graph) {
     Capture capture(*made, loaded, copier, staged, values, graph);
@@ -151,7 +150,7 @@ std::unique_ptr<Recording> Recording::make(const LoadedProgram& loaded, const Se
   return made->memory_ ? std::move(made) : nullptr;
 }
 
-void Recording::replay(Bindings& values, void* stream) {
+void CapturedSegment::replay(Bindings& values, void* stream) {
   variables_.assign(values.sizes().begin(), values.sizes().end());
   for (const SegmentUses::Outside& tensor : uses_.outside)
     variables_.push_back(as_parameter(values.data(tensor.id)));

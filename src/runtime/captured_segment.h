@@ -9,14 +9,15 @@
 
 namespace kiln {
 
-class Recording {
+class CapturedSegment {
  public:
   // `staged` marks the outside tensors that libraries reach through a copy, so that they may move.
   // Returns null if the capture fails, which sets `failure`, or cannot be made just now.
-  static std::unique_ptr<Recording> make(const LoadedProgram& loaded, const Segment& segment,
-                                         const SegmentUses& uses, const std::vector<bool>& staged,
-                                         const Bindings& values, void* stream,
-                                         std::string& failure);
+  static std::unique_ptr<CapturedSegment> make(const LoadedProgram& loaded, const Segment& segment,
+                                               const SegmentUses& uses,
+                                               const std::vector<bool>& staged,
+                                               const Bindings& values, void* stream,
+                                               std::string& failure);
 
   // The outside tensors must exist, and baked ones must be where they were. Binds escaping results.
   void replay(Bindings& values, void* stream);
@@ -35,7 +36,7 @@ class Recording {
     HostValue inert;  // serves every replay instead, if its content does not matter
   };
 
-  Recording(Host& host, const SegmentUses& uses) : host_(host), uses_(uses) {}
+  CapturedSegment(Host& host, const SegmentUses& uses) : host_(host), uses_(uses) {}
 
   Host& host_;
   const SegmentUses& uses_;

@@ -10,7 +10,7 @@ from kiln._compile import api
 from kiln._private import eager
 
 
-class Subject:
+class Inspected:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._given, self._making = function, api.making_of(function)
         traced = None if self._making else eager.behind_dynamo(function)
