@@ -1,6 +1,6 @@
 """Times the inference workloads with their weights taken for constants, under Inductor and Kiln.
 
-On a CPU, ONNX Runtime and OpenVINO run too. They need `pip install --group peers`.
+It runs on the CPU, beside ONNX Runtime and OpenVINO. They need `pip install --group peers`.
 """
 
 import argparse
@@ -62,27 +62,22 @@ def onnx_runners(work: workloads.Workload, folder: str) -> Runners:
     }
 
 
-def seconds(runner: Callable[[], Any], device: str) -> float:
-    repeats = 10 if device == "cuda" else 1
-    wait = torch.get_device_module(device).synchronize
-    time.sleep(PAUSE_SECONDS if device == "cpu" else 0)
+def seconds(runner: Callable[[], Any]) -> float:
+    time.sleep(PAUSE_SECONDS)
     runner()
-    wait()
     start = time.perf_counter()
-    for _ in range(repeats):
-        runner()
-    wait()
-    return (time.perf_counter() - start) / repeats
+    runner()
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
-def race(name: str, device: str, lock: int) -> Result:
-    work, frozen = workloads.build(name, device), {"freezing": True}
+def race(name: str, lock: int) -> Result:
+    work, frozen = workloads.build(name, "cpu"), {"freezing": True}
     expected = work.forward(*work.inputs)
-    result = Result(machine=describe_machine(device, expected.dtype))
+    result = Result(machine=describe_machine("cpu", expected.dtype))
     # Dynamo must know too, or it passes the weights as inputs.
     with tempfile.TemporaryDirectory() as folder, torch._inductor.config.patch(frozen):
-        runners = onnx_runners(work, folder) if device == "cpu" else {}
+        runners = onnx_runners(work, folder)
         forwards = {
             "inductor": torch.compile(work.forward, mode="reduce-overhead"),
             BACKEND: torch.compile(work.forward, backend="kiln", options=frozen),
@@ -94,32 +89,31 @@ def race(name: str, device: str, lock: int) -> Result:
                 difference = torch.as_tensor(runner()).float() - expected
             result.figures[key] = {"error": (difference.norm() / expected.float().norm()).item()}
         turns.take_over(lock)
-        rounds = [[seconds(runner, device) for runner in runners.values()] for _ in range(ROUNDS)]
+        rounds = [[seconds(runner) for runner in runners.values()] for _ in range(ROUNDS)]
     for key, times in zip(runners, zip(*rounds, strict=True), strict=True):
         result.figures[key]["ms"] = statistics.median(times) * 1e3
     print(name, {key: result.figures[key] for key in runners}, file=sys.stderr)
     return result
 
 
-def race_in_turn(name: str, device: str) -> Result:
+def race_in_turn(name: str) -> Result:
     with turns.sharing() as lock:
-        return race(name, device, lock)
+        return race(name, lock)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=NAMES, help=", ".join(NAMES))
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     args = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
-        races = pool.map(functools.partial(race_in_turn, device=args.device), args.workloads)
+        races = pool.map(race_in_turn, args.workloads)
         measured = dict(zip(args.workloads, races, strict=True))
     table = report.render(measured, {"Frozen": COLUMNS})
     print(table)
     if list(measured) == NAMES:
-        report.write_section(PAGE, f"{args.device} frozen", table)
+        report.write_section(PAGE, "cpu frozen", table)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,5 @@ EXCEPTIONS = {
     },
     "capture": {
         "__rmod__": "as above",
-        "addbmm": "`addbmm_` that resizes its operand is handed over, and Dynamo rejects it",
-        "linalg.matrix_rank": "under any dispatch mode, PyTorch leaves its `out` unwritten",
-        "linalg.matrix_rank.hermitian": "as above",
     },
 }

@@ -54,6 +54,7 @@ class PythonRecorder {
   PythonRecorder(const PythonRecorder&) = delete;
   PythonRecorder& operator=(const PythonRecorder&) = delete;
   ~PythonRecorder() {
+    const nb::error_scope pending;  // It may be dropped while an exception is on its way.
     for (const int64_t address : pinned_)
       Py_XDECREF(PyObject_CallFunction(free_weak_reference_.ptr(), "L", address));
   }

@@ -238,6 +238,18 @@ def test_state_that_only_the_backward_reads():
     assert (counts.compiled_runs, counts.eager_runs) == (8, 3)
 
 
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantized_layer_is_replayed_until_its_weight_is_replaced():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    compiled, x = kiln.compile(model, fullgraph=True), randn(4, 8)
+    for _ in range(2):
+        before = kiln.stats()
+        for _ in range(4):
+            torch.testing.assert_close(compiled(x), model(x))
+        assert Counts.since(before).compiled_runs >= 2
+        model[0].set_weight_bias(model[0].weight(), model[0].bias() + 1)
+
+
 def test_arguments_that_share_memory(machine):
     def function(a, b):
         a.add_(1)

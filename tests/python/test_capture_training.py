@@ -185,7 +185,8 @@ def test_gradients_do_not_share_memory(machine):
 
 
 def saved_bytes(compiled, *args):
-    compiled(*args).sum().backward()
+    for _ in range(2):  # The first checkpoint of a process changes PyTorch's own state.
+        compiled(*args).sum().backward()
     result = compiled(*args)
     saved = result.grad_fn.saved_tensors
     return sum(x.nbytes for x in saved if not any(x is given for given in args))

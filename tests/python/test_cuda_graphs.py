@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import THREADS, Counts
-from kiln._compile.api import parts_of
+from kiln._compile.api import making_of
 from kiln._programs import device_waits, graph_memory, host
 
 
@@ -340,7 +340,7 @@ def test_a_model_is_dropped_inside_the_users_capture(gpu):
     for _ in range(5):
         compiled(x)
     assert Counts.since(before).graph_replays > 0
-    [program] = parts_of(compiled).journal.programs.keyrefs()
+    [program] = making_of(compiled).journal.programs.keyrefs()
     with torch.cuda.graph(graph):
         del compiled
         gc.collect()

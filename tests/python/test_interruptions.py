@@ -63,14 +63,14 @@ def marked(x):
     return x.sin()
 
 
-def test_recording_leaves_pytorchs_profiler_running():
+def test_recording_leaves_pytorchs_profiler_running(tmp_path):
     compiled = kiln.compile(lambda x: x + 1, fullgraph=True)
     with torch.profiler.profile(with_stack=True) as profile:
         for _ in range(2):
             compiled(randn(2))
         marked(randn(2))
-    events = profile.profiler.kineto_results.events()
-    assert any(event.name().endswith(": marked") for event in events)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert ': marked"' in (tmp_path / "trace.json").read_text()
 
 
 def test_recording_leaves_cprofile_running():

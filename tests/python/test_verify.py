@@ -124,7 +124,8 @@ def test_a_write_to_an_expanded_view():
     recorded, *_, settled = (compiled(torch.zeros(2, 3)) for _ in range(6))
     verdict = kiln.verify(function)(torch.zeros(2, 3))
     assert [one.eager_error < 1e-7 for one in verdict.comparisons] == [True, True]
-    assert bool(verdict) == torch.allclose(settled, recorded), verdict
+    assert torch.equal(settled, recorded)
+    assert "Nothing was compiled" in str(verdict)
 
 
 class Quantizing(nn.Linear):

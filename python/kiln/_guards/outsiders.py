@@ -140,7 +140,12 @@ class Outsiders:
             for generator, before in self._generators.values():
                 if _state_of(generator) != before:
                     raise Refusal(f"it draws from NumPy's {type(generator).__name__}")
-        elif cls is not caches.Cached and cls not in _NAMING and not _is_only_written(value):
+        elif not (
+            cls in (caches.Cached, *_NAMING)
+            or _is_only_written(value)
+            or pytorch.is_packed_weight(value)
+            or pytorch.only_numbers_classes(value)
+        ):
             raise Refusal(f"it can reach a {cls.__name__}, whose state is native")
 
     def take_new_entries(self) -> tuple[bool, bool]:

@@ -15,8 +15,11 @@ from kiln._guards.bytecode import Kind
 from kiln._guards.expressions import UNKNOWN, calls_of, evaluate
 from kiln._guards.state import ABSENT, State
 from kiln._guards.uses import Import
+from kiln._private.natives import TRANSFORMS_MODULE
 
 _IMPORT_MODULE = importlib.import_module.__code__
+# These open only an object that they have just made.
+_EDIT_WHAT_THEY_MAKE = ("copy", TRANSFORMS_MODULE)
 _FIELD = re.compile(r"\{[^{}:!]*")
 
 
@@ -30,7 +33,7 @@ def _refuse_in_users_code(frame: types.FrameType, reason: str) -> None:
 def _open_object(state: State, owner: Any, frame: types.FrameType) -> None:
     if owner is not UNKNOWN:
         state.read_whole(owner)
-    elif frame.f_globals.get("__name__") != "copy":  # It fills in the object that it has made.
+    elif frame.f_globals.get("__name__") not in _EDIT_WHAT_THEY_MAKE:
         state.read_everything()
 
 

@@ -180,7 +180,8 @@ def is_written_in_python(cls: type) -> bool:
     if cls.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE) != _IS_HEAP_TYPE:
         return False
     return not type(cls).__name__.startswith(("pybind11_", "nb_type")) and not any(
-        type(member) in _NATIVE_METHODS and member.__objclass__ is cls
+        (type(member) in _NATIVE_METHODS and member.__objclass__ is cls)
+        or type(member).__name__ == "cython_function_or_method"
         for member in vars(cls).values()
     )
 

@@ -59,8 +59,12 @@ class Settings:
             for kind, (is_enabled, dtype) in settings.AUTOCASTS.items()
         }
 
-    def have_changed(self) -> bool:
-        return settings.read_all() != self.values or any(get() != was for get, was in self._always)
+    def have_changed(self, is_any_set: bool) -> bool:
+        """`is_any_set` says that the call has used a setter."""
+        now = settings.read_all()
+        if not is_any_set and settings.differing(now, self.values) == [settings.ATTENTION_ORDER]:
+            self.values, self._kernel_choices = now, _now(settings.KERNEL_CHOICES)
+        return now != self.values or any(get() != was for get, was in self._always)
 
     def needed(
         self, is_all_pointwise: bool, can_be_captured: bool, touches: bool

@@ -5,18 +5,18 @@ import linecache
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from kiln._inspection import ceilings
-from kiln._inspection.report import Report
 
 _HERE = Path(__file__).parent
 _CONTEXT_LINES = 2
 
 
-def _source_lines(report: Report) -> dict[str, dict[int, str]]:
-    ops = (op for program in report.programs for step in program.steps for op in step.ops)
+def _source_lines(steps: list[dict[str, Any]]) -> dict[str, dict[int, str]]:
+    ops = (op for step in steps for op in step["ops"])
     files: dict[str, dict[int, str]] = {}
-    for file, line in sorted({(op.file, op.line) for op in ops if op.file}):
+    for file, line in sorted({(op["file"], op["line"]) for op in ops if op["file"]}):
         for number in range(max(line - _CONTEXT_LINES, 1), line + _CONTEXT_LINES + 1):
             if (text := linecache.getline(file, number)) or number == line:
                 files.setdefault(file, {})[number] = text.rstrip()
@@ -29,11 +29,12 @@ def _short_name(file: str) -> str:
     return min((file.removeprefix(root) for root in roots), key=len)
 
 
-def save(report: Report, path: str | os.PathLike[str]) -> None:
-    devices = {step.device for program in report.programs for step in program.steps}
-    files = _source_lines(report)
-    data = report.as_dict() | {
-        "summary": str(report),
+def save(report: dict[str, Any], summary: str, path: str | os.PathLike[str]) -> None:
+    steps = [step for program in report["programs"] for step in program["steps"]]
+    devices = {step["device"] for step in steps}
+    files = _source_lines(steps)
+    data = report | {
+        "summary": summary,
         "files": files,
         "titles": {file: _short_name(file) for file in files},
         "ceilings": {device: ceilings.measure(device) for device in devices},

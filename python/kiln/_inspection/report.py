@@ -9,6 +9,7 @@ from typing import Any
 
 from kiln._base.journal import Event
 from kiln._base.places import Place
+from kiln._inspection import page
 
 _MOST_LINES = 8
 _SLOWEST = 3
@@ -113,9 +114,7 @@ class Report:
 
         It first measures the machine's ceilings, which takes a second or two.
         """
-        from kiln._inspection import page
-
-        page.save(self, path)
+        page.save(self.as_dict(), str(self), path)
 
     def __repr__(self) -> str:
         lines = [f"{self.name}: {_count(len(self.programs), 'program')}"]

@@ -3,15 +3,18 @@
 import functools
 import re
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._functorch import vmap
 from torch._library.custom_ops import CustomOpDef
 from torch.utils import _pytree
 
 _C: Any = torch._C
+# The transforms of torch.func end as plain ops too, and must be over when the call returns.
 _OP_MODULES = frozenset(
-    f"torch._C.{name}" for name in ("_nn", "_linalg", "_fft", "_special", "_sparse", "_nested")
+    f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested", "functorch")
 )
 
 
@@ -39,37 +42,28 @@ _UNSEEN = words(
 _FOLLOW_FROM_GUARDS = words(
     """
     __enter__ __exit__ __getitem__ __hash__ __index__ __int__ __reduce__
-    _accelerator_synchronizeDevice _add_batch_dim _after_autograd_keyset
-    _any_output_is_alias_to_input_or_output _any_requires_grad _are_functorch_transforms_active
-    _autocast_available _can_use_cudnn_attention _can_use_flash_attention
-    _can_use_mem_efficient_attention _cuda_exchangeDevice _cuda_maybeExchangeDevice
-    _cuda_synchronize _current_graph_task_id _disabled_torch_function_impl
+    _accelerator_synchronizeDevice _after_autograd_keyset _any_output_is_alias_to_input_or_output
+    _any_requires_grad _are_functorch_transforms_active _autocast_available _can_use_cudnn_attention
+    _can_use_flash_attention _can_use_mem_efficient_attention _cuda_exchangeDevice
+    _cuda_maybeExchangeDevice _cuda_synchronize _current_graph_task_id _disabled_torch_function_impl
     _dispatch_has_kernel_for_dispatch_key _dispatch_keys _enter_dual_level _exit_dual_level
-    _get_dispatch_mode _get_dispatch_mode_pre_dispatch _get_function_stack_at _get_tracing_state
-    _grad_decrement_nesting _grad_increment_nesting _group_tensors_by_device_and_dtype _has_storage
-    _has_torch_function _has_torch_function_unary _has_torch_function_variadic _increment_version
-    _infer_size _is_alias_of _is_any_autocast_enabled _is_autocast_available _is_checkpoint_valid
+    _get_device_properties _get_dispatch_mode _get_dispatch_mode_pre_dispatch _get_function_stack_at
+    _get_tracing_state _group_tensors_by_device_and_dtype _has_storage _has_torch_function
+    _has_torch_function_unary _has_torch_function_variadic _increment_version _infer_size
+    _is_alias_of _is_any_autocast_enabled _is_autocast_available _is_checkpoint_valid
     _is_fwd_grad_enabled _is_key_in_tls _is_torch_function_all_disabled _is_torch_function_enabled
-    _is_torch_function_mode_enabled _is_tracing _jvp_decrement_nesting _jvp_increment_nesting
-    _len_torch_dispatch_stack _len_torch_function_stack _log_api_usage_once _make_saved_tensor
-    _pop_saved_tensors_default_hooks _pop_torch_function_stack _push_on_torch_function_stack
-    _push_saved_tensors_default_hooks _remove_batch_dim _remove_obj_from_tls
-    _saved_tensors_hooks_disable _saved_tensors_hooks_enable
+    _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
+    _log_api_usage_once _make_saved_tensor _pop_saved_tensors_default_hooks
+    _pop_torch_function_stack _push_on_torch_function_stack _push_saved_tensors_default_hooks
+    _remove_obj_from_tls _saved_tensors_hooks_disable _saved_tensors_hooks_enable
     _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_is_enabled
     _set_fwd_grad_enabled _set_grad_enabled _set_multithreading_enabled _stash_obj_in_tls
-    _top_saved_tensors_default_hooks _unwrap_for_grad _vmap_decrement_nesting
-    _vmap_increment_nesting _vmapmode_decrement_nesting _vmapmode_increment_nesting _wrap_for_grad
-    apply autocast_decrement_nesting autocast_increment_nesting batchSize clear_autocast_cache
-    current_level get_autocast_cpu_dtype get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
-    get_inplace_requires_grad_allowed get_single_level_autograd_function_allowed get_state
-    get_unwrapped has highestPriorityTypeId is_anomaly_enabled is_autocast_cache_enabled
-    is_autocast_cpu_enabled is_autocast_enabled is_batchedtensor is_functorch_wrapped_tensor
-    is_grad_enabled is_gradtrackingtensor is_inference_mode_enabled is_legacy_batchedtensor key
-    level maybe_current_level maybe_get_bdim maybe_get_level numel peek_interpreter_stack
-    pop_dynamic_layer_stack prevFwdGradMode prevGradMode push_dynamic_layer_stack randomness rank
-    redispatch_boxed run_backward set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled
-    set_inplace_requires_grad_allowed set_single_level_autograd_function_allowed size unpack
-    unwrap_if_dead
+    _top_saved_tensors_default_hooks _vmapmode_decrement_nesting _vmapmode_increment_nesting apply
+    autocast_decrement_nesting autocast_increment_nesting call_boxed clear_autocast_cache
+    get_autocast_cpu_dtype get_autocast_dtype get_autocast_gpu_dtype get_default_dtype get_state has
+    highestPriorityTypeId is_anomaly_enabled is_autocast_cache_enabled is_autocast_cpu_enabled
+    is_autocast_enabled is_grad_enabled is_inference_mode_enabled numel rank redispatch_boxed
+    run_backward set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled size unpack
     """
 )
 # They write, or read by a key, what kiln._private.settings.SETTINGS holds.
@@ -125,8 +119,10 @@ INERT = (
     _C.FunctionSchema,
     _C._ImperativeEngine,
     type(_C._VariableFunctions),
+    getattr(_C, "_SafeKernelFunction", torch.dtype),
     *([_C._distributed_c10d.ProcessGroup] if torch.distributed.is_available() else []),
 )
+TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
 CustomOp = CustomOpDef
 TensorMeta = type(torch.Tensor)
 TensorBase = _C.TensorBase
@@ -138,6 +134,23 @@ without_overrides = _C.DisableTorchFunction
 def is_op_lookup(file: str) -> bool:
     """Whether the code finds or calls an op, and keeps tables only for that."""
     return file == torch._ops.__file__
+
+
+def only_registers_ops(code: CodeType) -> bool:
+    """The first vmap of a process loads the rules that it needs."""
+    return code is vmap.lazy_load_decompositions.__code__
+
+
+def is_packed_weight(value: Any) -> bool:
+    """A quantized layer's, which never changes: the layer is given another."""
+    return type(value) is _C.ScriptObject and bool(
+        re.fullmatch(r".*\.(quantized|rnn)\.\w+ParamsBase", value._type().qualified_name())
+    )
+
+
+def only_numbers_classes(value: Any) -> bool:
+    """Whether it is the counter that gives each new autograd function a name for Dynamo."""
+    return value is getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", None)
 
 
 def hides_ops(cls: type) -> bool:

@@ -88,6 +88,8 @@ PRECISIONS = (
     *(_precision("cuda", op, Reach.GPU_LIBRARIES) for op in ("matmul", "conv", "rnn")),
     *(_precision("mkldnn", op, Reach.CPU_LIBRARIES) for op in ("matmul", "conv", "rnn")),
 )
+# PyTorch itself changes it, just before its first attention on some GPUs.
+ATTENTION_ORDER = _named("sdp_priority_order", Reach.NO_KERNEL)
 SETTINGS = (
     *PRECISIONS,
     *(
@@ -105,7 +107,7 @@ SETTINGS = (
     _named("mkldnn_deterministic", Reach.CPU_LIBRARIES),
     *map(_attention, ("flash", "mem_efficient", "cudnn", "math", "overrideable")),
     _named("math_sdp_allow_fp16_bf16_reduction", Reach.NO_KERNEL),
-    _named("sdp_priority_order", Reach.NO_KERNEL),
+    ATTENTION_ORDER,
     Setting(
         lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
         lambda pair: functools.partial(

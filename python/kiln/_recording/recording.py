@@ -125,8 +125,10 @@ class Recording:
         return result
 
     def _check_nothing_changed(self) -> None:
-        if self._settings.have_changed():
-            raise Refusal("it leaves a setting of PyTorch changed", line=self._line())
+        if self._settings.have_changed(self.tape.settings.is_touched):
+            # The next call may find it as it leaves it.
+            refusal = Refusal("it leaves a setting of PyTorch changed", line=self._line())
+            self.tape.refuse(refusal, may_pass=True)
         reader, changed = self.watcher.reader, ""
         has_cached, has_cached_objects = reader.outsiders.take_new_entries() if reader else (0, 0)
         # The ops that filled a cache must not be replayed, unless they have no effect.

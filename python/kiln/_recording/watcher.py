@@ -1,5 +1,6 @@
 """Sees which code and which native functions a call runs, and holds each to the closed world."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from types import FrameType
@@ -16,12 +17,14 @@ from kiln._guards.reader import CodeReader
 from kiln._guards.settings import is_capturing
 from kiln._guards.state import State
 from kiln._private import eager
-from kiln._private.natives import is_op_lookup
+from kiln._private.natives import is_op_lookup, only_registers_ops
 from kiln._recording import values
 from kiln._recording.tape import Tape
 
 _Observer = _native.Observer
 _WARNING_MODULES = ("warnings", "_py_warnings")
+# It makes such as `Optional[int]`, and its caches hold half of the process's classes.
+_MAKES_TYPE_HINTS = "_tp_cache.<locals>.decorator.<locals>.inner"
 # Kiln's code that only passes a call on, and the one piece that is read like the user's.
 _PASSES_ON = tuple(places.KILN + file for file in ("_dispatch/function.py", "_compile/methods.py"))
 _READS_STATE = places.KILN + "_compile/late_binding.py"
@@ -31,16 +34,14 @@ def _probe() -> None:
     pass
 
 
-def _is_pytorchs_own_affair(function: Any, frame: FrameType) -> bool:
-    """Its locks protect its own tables, and the tape follows the generators that checkpointing
-    rewinds."""
+def _is_internal_affair(function: Any, frame: FrameType) -> bool:
+    """The locks of PyTorch and of `cached_property` protect their own tables, and the tape follows
+    the generators that checkpointing rewinds."""
     if function.__name__ == "set_state":
         return places.is_in_checkpointing()
-    return (
-        natives.name_of(function).startswith("_thread.")
-        and natives.is_method(function)
-        and places.is_pytorchs(frame.f_code.co_filename)
-    )
+    file = frame.f_code.co_filename
+    is_lock = natives.name_of(function).startswith("_thread.") and natives.is_method(function)
+    return is_lock and (places.is_pytorchs(file) or file == functools.__file__)
 
 
 class Watcher:
@@ -98,6 +99,8 @@ class Watcher:
         if file in _PASSES_ON or code is Watcher.call.__code__:
             return _Observer.KNOWN
         if file.startswith((places.KILN, "<frozen importlib")) and file != _READS_STATE:
+            return _Observer.MUTED
+        if code.co_qualname == _MAKES_TYPE_HINTS or only_registers_ops(code):
             return _Observer.MUTED
         if not is_looking:
             return _Observer.ASK_AGAIN
@@ -179,7 +182,7 @@ class Watcher:
         elif effect is Effect.READS_VALUES:
             if self._interceptor is None or self._interceptor.is_done:
                 self._interceptor = values.Interceptor(self.observer, frame, name)
-        elif not _is_pytorchs_own_affair(function, frame):
+        elif not _is_internal_affair(function, frame):
             raise Refusal(f"it calls {natives.name_of(function)}")
         return _Observer.ASK_AGAIN
 

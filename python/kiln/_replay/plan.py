@@ -51,7 +51,8 @@ class Transcript:
 
 
 def _are_alike(a: Any, b: Any) -> bool:
-    return a is b or bool(a == b)
+    """Comparing two of TorchScript's objects raises."""
+    return a is b or (not isinstance(a, torch.ScriptObject) and bool(a == b))
 
 
 def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
