@@ -1,7 +1,9 @@
 """Small programs as users write them. Each takes a compiler, and yields what it observes."""
 
 import builtins
+import collections
 import contextlib
+import copy
 import ctypes
 import enum
 import functools
@@ -660,3 +662,36 @@ def fill_of_an_expanded_view(compile_):
     for _ in STEPS:
         x = torch.zeros(2, 3)
         yield f(x), x
+
+
+@case
+def parameter_made_inside_the_call(compile_):
+    model = nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU())
+    nn.init.constant_(model[0].weight, -1.0)
+    nn.init.zeros_(model[0].bias)
+    f = compile_(lambda x: copy.deepcopy(model)(x).detach() * nn.Parameter(x, False))
+    yield from changing(f, lambda k: setattr(model[1], "negative_slope", k))
+
+
+@case
+def lazy_layers_used_and_unused(compile_):
+    layers = nn.ModuleList([nn.LazyLinear(2), nn.LazyLinear(3)])
+    f = compile_(lambda x: layers[0](x).tanh().detach())
+    torch.manual_seed(0)
+    for _ in STEPS:
+        yield f(ones())
+
+
+@case
+def attribute_of_an_ordered_dict(compile_):
+    table, seen = collections.OrderedDict(), set()
+    f = compile_(lambda x: x * getattr(table, "gain", 1) + len(seen))
+    yield from changing(f, lambda k: setattr(table, "gain", k) if k % 2 else seen.add(k))
+
+
+@case
+def module_of_an_exported_program(compile_):
+    model = torch.export.export(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), (ones(),)).module()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.fill_(0.1)
+    yield from changing(compile_(model), lambda k: model.get_parameter("0.bias").fill_(k))

@@ -113,7 +113,9 @@ class Observer final : public CallListener {
     if (answers_.contains(here)) return;
     const int answer = nb::cast<int>(nb::object(on_native_)(frame, function));
     if (answer == kKnown) remember(own, answer, function);
-    if (answer == kKnownMethod) remember(method, answer, nb::handle(owner).type());
+    // A static method has no owner.
+    if (answer == kKnownMethod)
+      remember(method, answer, owner != nullptr ? nb::handle(owner).type() : function);
     if (answer == kKnownHere) remember(here, answer, nb::make_tuple(function, code, globals));
   }
 

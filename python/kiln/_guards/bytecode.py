@@ -33,7 +33,7 @@ class Instruction(NamedTuple):
     offset: int
     opcode: int
     argument: int
-    marks_call: bool = False  # it is, or it starts, a callee
+    marks_call: bool  # it is, or it starts, a callee
 
 
 # From 3.13 on, the null follows the callee.
@@ -78,42 +78,52 @@ _IDLE = frozenset(
     for name in ("CACHE", "NOP", "PRECALL", "KW_NAMES", "NOT_TAKEN", "RESUME")
     if name in dis.opmap
 )
-_NAMED = (Kind.WRITE_ATTRIBUTE, Kind.WRITE_GLOBAL, Kind.IMPORT, Kind.IMPORT_FROM)
+# Which table each opcode's argument points into, and how many bits of flags come before the index.
+_NAMES, _VARIABLES, _CONSTANTS, _NUMBER = range(4)
+_NAMED = (Kind.ATTRIBUTE, Kind.GLOBAL, Kind.IMPORT, Kind.IMPORT_FROM, Kind.OF_SUPER)
+_FLAG_BITS = {"LOAD_GLOBAL": 1, "LOAD_ATTR": int(not _HAS_LOAD_METHOD), "LOAD_SUPER_ATTR": 2}
 
 
-def _value_of(code: CodeType, kind: Kind, name: str, argument: int) -> tuple[Any, bool]:
-    if name == "LOAD_GLOBAL" or (name == "LOAD_ATTR" and not _HAS_LOAD_METHOD):
-        return code.co_names[argument >> 1], bool(argument & 1)
-    if kind is Kind.VARIABLE or kind is Kind.WRITE_VARIABLE:
-        return code._varname_from_oparg(argument), False  # type: ignore[attr-defined]
-    if kind is Kind.ATTRIBUTE or kind is Kind.GLOBAL or kind in _NAMED:
-        return code.co_names[argument], name == "LOAD_METHOD"
-    if kind is Kind.OF_SUPER:
-        return code.co_names[argument >> 2], bool(argument & 1)
-    return code.co_consts[argument] if name == "LOAD_CONST" else argument, False
+def _table_of(kind: Kind, name: str) -> int:
+    if kind in (Kind.VARIABLE, Kind.WRITE_VARIABLE):
+        return _VARIABLES
+    if kind in (*_NAMED, Kind.WRITE_ATTRIBUTE, Kind.WRITE_GLOBAL):
+        return _NAMES
+    return _CONSTANTS if name == "LOAD_CONST" else _NUMBER
+
+
+_DECODING = {
+    opcode: (kind, _table_of(kind, dis.opname[opcode]), _FLAG_BITS.get(dis.opname[opcode], 0))
+    for opcode, kind in _KINDS.items()
+}
+_LOAD_METHOD, _BINARY_OP = dis.opmap.get("LOAD_METHOD"), dis.opmap["BINARY_OP"]
+# A first call decodes tens of thousands, and the class's own constructor is written in Python.
+_make = functools.partial(tuple.__new__, Instruction)
 
 
 @functools.lru_cache(maxsize=4096)
 def instructions(code: CodeType) -> list[Instruction]:
-    found, high, raw = [], 0, code.co_code
-    for offset in range(0, len(raw), 2):
-        if (opcode := raw[offset]) in _IDLE:
-            continue
+    found: list[Any] = []
+    high, raw, other = 0, code.co_code, Kind.OTHER
+    cells = (name for name in code.co_cellvars if name not in code.co_varnames)
+    variables = (*code.co_varnames, *cells, *code.co_freevars)
+    tables = code.co_names, variables, code.co_consts, range(sys.maxsize)
+    for offset, opcode in [(2 * k, one) for k, one in enumerate(raw[::2]) if one not in _IDLE]:
         argument, high = high | raw[offset + 1], 0
-        if opcode == dis.EXTENDED_ARG:
+        if decoding := _DECODING.get(opcode):
+            kind, table, bits = decoding
+            marks_call = bool(argument & 1) if bits else opcode == _LOAD_METHOD
+            value = tables[table][argument >> bits]
+            found.append((kind, value, offset, opcode, argument, marks_call))
+        elif opcode == dis.EXTENDED_ARG:
             high = argument << 8
-        elif kind := _KINDS.get(opcode):
-            value, marks_call = _value_of(code, kind, dis.opname[opcode], argument)
-            found.append(Instruction(kind, value, offset, opcode, argument, marks_call))
         elif opcode in _PAIRS:
             for kind, number in zip(_PAIRS[opcode], divmod(argument, 16), strict=True):
-                value, _ = _value_of(code, kind, "", number)
-                found.append(Instruction(kind, value, offset, opcode, number))
+                found.append((kind, variables[number], offset, opcode, number, False))
         else:
-            is_item = argument == _SUBSCRIPT and dis.opname[opcode] == "BINARY_OP"
-            kind = Kind.ITEM if is_item else Kind.OTHER
-            found.append(Instruction(kind, None, offset, opcode, argument))
-    return found
+            is_item = opcode == _BINARY_OP and argument == _SUBSCRIPT
+            found.append((Kind.ITEM if is_item else other, None, offset, opcode, argument, False))
+    return list(map(_make, found))
 
 
 def jump_target(code: CodeType, jump: Instruction) -> int:

@@ -6,6 +6,8 @@ import sys
 import types
 from typing import Any
 
+import torch
+
 from kiln._base import places
 from kiln._base.errors import Refusal
 from kiln._guards import natives, reflection, rules
@@ -19,6 +21,7 @@ from kiln._private import natives as pytorch
 # What they lead to is beyond the guards' reach.
 _LEAD_OUTSIDE = frozenset(("__globals__", "next_functions", "f_back", "f_globals", "f_locals"))
 _PARTS_OF_FUNCTIONS = ("__closure__", "__defaults__", "__kwdefaults__")
+_MAKES_MODULE = torch.nn.Module.__init__.__code__
 _OUTPUT_STREAMS = frozenset(("stdout", "stderr"))
 
 
@@ -32,7 +35,12 @@ class CodeReader:
 
     def enter(self, frame: types.FrameType) -> bool:
         """Says whether it must be told of each later start of that code too."""
-        code, uses = frame.f_code, uses_of(frame.f_code)
+        code = frame.f_code
+        if code is _MAKES_MODULE and not self.state.survey.has_reached(frame.f_locals["self"]):
+            # It names a dozen tables, which would then be guarded in every other module.
+            self.state.read_names(["call_super_init"])
+            return True
+        uses = uses_of(code)
         key = code, id(frame.f_globals)
         if key not in self._chains_with_keys:
             self._chains_with_keys[key] = [
@@ -66,7 +74,7 @@ class CodeReader:
         reads.inner_code.update(c for c in code.co_consts if isinstance(c, types.CodeType))
         reads.called |= uses.called
         reads.passed |= uses.passed
-        state.read_names([code, *uses.names])
+        state.read_names([code, *uses.names - pytorch.NAMED_IN_VAIN.get(code, frozenset())])
         for chain in uses.chains:
             self._follow(chain, frame)
         if uses.matches_classes:

@@ -179,10 +179,14 @@ def is_written_in_python(cls: type) -> bool:
     """Many native classes can be changed too, but only those have native methods of their own."""
     if cls.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE) != _IS_HEAP_TYPE:
         return False
-    return not type(cls).__name__.startswith(("pybind11_", "nb_type")) and not any(
-        (type(member) in _NATIVE_METHODS and member.__objclass__ is cls)
-        or type(member).__name__ == "cython_function_or_method"
-        for member in vars(cls).values()
+    if type(cls).__name__.startswith(("pybind11_", "nb_type")):
+        return False
+    members = vars(cls).values()
+    kinds = set(map(type, members))
+    if any(kind.__name__ == "cython_function_or_method" for kind in kinds):
+        return False
+    return kinds.isdisjoint(_NATIVE_METHODS) or not any(
+        type(member) in _NATIVE_METHODS and member.__objclass__ is cls for member in members
     )
 
 

@@ -11,6 +11,7 @@ from kiln._guards.expressions import Expression, operands_after
 # Native methods that reach an attribute by a computed name, and whose call raises no event.
 _BY_COMPUTED_NAME = frozenset(("__getattribute__", "__setattr__", "__delattr__"))
 _PROBES = ("getattr", "hasattr")
+_SAY_NOTHING = (Kind.OTHER, Kind.CONSTANT, Kind.CALL, Kind.WRITE_VARIABLE)
 _LINKS = (Kind.ATTRIBUTE, Kind.WRITE_ATTRIBUTE)
 _ROOTS = (Kind.GLOBAL, Kind.VARIABLE)
 
@@ -60,10 +61,11 @@ class _Reader:
 
     def read(self) -> Uses:
         steps, uses = self._steps, self.uses
-        for k, step in enumerate(steps):
+        telling = [(k, step) for k, step in enumerate(steps) if step.kind not in _SAY_NOTHING]
+        for k, step in telling:
             if step.kind is Kind.IMPORT:
                 self._read_import(k)
-        for k, step in enumerate(steps):
+        for k, step in telling:
             kind = step.kind
             if kind is Kind.GLOBAL or (kind is Kind.VARIABLE and step.value in self._imported):
                 self._read_chain(k)
@@ -189,14 +191,17 @@ class _Reader:
 
     def _read_computed_access(self, k: int) -> None:
         steps = self._steps
-        operands = [*operands_after(self._code, k)[1], None, None]
+        operands = list(operands_after(self._code, k)[1])
         is_of_super = steps[k].kind is Kind.OF_SUPER or (
             steps[k - 1].kind is Kind.CALL and "super" in (steps[k - 2].value, steps[k - 4].value)
         )
         owner = self._self if is_of_super else self._expression(k - 1)
-        if owner and owner.kind is Kind.GLOBAL:  # a class, which is given the object
+        own_count = 2 if steps[k].value == "__setattr__" else 1
+        if len(operands) == own_count + 1:  # It is a class's, and is given the object.
             owner = operands.pop(0)
-        self._open(owner, operands[0])
+        elif len(operands) != own_count and not is_of_super:
+            owner, operands = None, []
+        self._open(owner, operands[0] if operands else None)
 
     def _open(self, owner: Expression | None, name: Expression | None) -> None:
         if name and name.kind is Kind.CONSTANT and not name.steps and isinstance(name.root, str):

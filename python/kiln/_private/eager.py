@@ -78,6 +78,12 @@ def is_dynamos(code: CodeType) -> bool:
     return "/torch/_dynamo/" in code.co_filename or code.co_filename == torch._compile.__file__
 
 
+def links_to_wrapped(code: CodeType) -> list[Any]:
+    """What leads from a wrapper of Dynamo's to its function: an attribute, or the code's closure."""
+    is_unmarked = code.co_qualname.startswith("wrap_dunder_call_ctx_manager.")
+    return [code] if is_unmarked else ["__wrapped__"]
+
+
 def enters_dynamo(code: CodeType) -> bool:
     return is_dynamos(code) and code.co_name == "compile_wrapper"
 

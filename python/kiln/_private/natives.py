@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch._functorch import vmap
+from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
 from torch.utils import _pytree
 
 _C: Any = torch._C
 # The transforms of torch.func end as plain ops too, and must be over when the call returns.
 _OP_MODULES = frozenset(
-    f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested", "functorch")
+    f"torch._C._{name}"
+    for name in ("nn", "linalg", "fft", "special", "sparse", "nested", "functorch")
 )
 
 
@@ -51,19 +53,20 @@ _FOLLOW_FROM_GUARDS = words(
     _get_tracing_state _group_tensors_by_device_and_dtype _has_storage _has_torch_function
     _has_torch_function_unary _has_torch_function_variadic _increment_version _infer_size
     _is_alias_of _is_any_autocast_enabled _is_autocast_available _is_checkpoint_valid
-    _is_fwd_grad_enabled _is_key_in_tls _is_torch_function_all_disabled _is_torch_function_enabled
-    _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack _len_torch_function_stack
-    _log_api_usage_once _make_saved_tensor _pop_saved_tensors_default_hooks
-    _pop_torch_function_stack _push_on_torch_function_stack _push_saved_tensors_default_hooks
-    _remove_obj_from_tls _saved_tensors_hooks_disable _saved_tensors_hooks_enable
-    _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_is_enabled
-    _set_fwd_grad_enabled _set_grad_enabled _set_multithreading_enabled _stash_obj_in_tls
-    _top_saved_tensors_default_hooks _vmapmode_decrement_nesting _vmapmode_increment_nesting apply
-    autocast_decrement_nesting autocast_increment_nesting call_boxed clear_autocast_cache
-    get_autocast_cpu_dtype get_autocast_dtype get_autocast_gpu_dtype get_default_dtype get_state has
-    highestPriorityTypeId is_anomaly_enabled is_autocast_cache_enabled is_autocast_cpu_enabled
-    is_autocast_enabled is_grad_enabled is_inference_mode_enabled numel rank redispatch_boxed
-    run_backward set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled size unpack
+    _is_fake_tensor _is_fwd_grad_enabled _is_key_in_tls _is_torch_function_all_disabled
+    _is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack
+    _len_torch_function_stack _log_api_usage_once _make_saved_tensor
+    _pop_saved_tensors_default_hooks _pop_torch_function_stack _push_on_torch_function_stack
+    _push_saved_tensors_default_hooks _remove_obj_from_tls _saved_tensors_hooks_disable
+    _saved_tensors_hooks_enable _saved_tensors_hooks_get_disabled_error_message
+    _saved_tensors_hooks_is_enabled _set_fwd_grad_enabled _set_grad_enabled
+    _set_multithreading_enabled _stash_obj_in_tls _top_saved_tensors_default_hooks
+    _vmapmode_decrement_nesting _vmapmode_increment_nesting apply autocast_decrement_nesting
+    autocast_increment_nesting call_boxed clear_autocast_cache get_autocast_cpu_dtype
+    get_autocast_dtype get_autocast_gpu_dtype get_default_dtype get_state has highestPriorityTypeId
+    is_anomaly_enabled is_autocast_cache_enabled is_autocast_cpu_enabled is_autocast_enabled
+    is_grad_enabled is_inference_mode_enabled numel rank redispatch_boxed run_backward
+    set_autocast_cache_enabled set_autocast_dtype set_autocast_enabled size unpack
     """
 )
 # They write, or read by a key, what kiln._private.settings.SETTINGS holds.
@@ -102,6 +105,13 @@ TENSOR_FACTS: dict[str, Callable[[Any], Any]] = {
     "_cdata": lambda x: x._cdata,
 }
 
+# It reads these only after its inner function has run, which names them too.
+NAMED_IN_VAIN = {
+    torch.nn.Module._call_impl.__code__: words(
+        "_forward_hooks_with_kwargs _forward_hooks_always_called"
+    )
+}
+
 # Their objects hold nothing that a call could read or change, other than by calling a method.
 INERT = (
     torch._ops.OperatorBase,
@@ -123,6 +133,8 @@ INERT = (
     *([_C._distributed_c10d.ProcessGroup] if torch.distributed.is_available() else []),
 )
 TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
+_LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defined]
+_FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__
 CustomOp = CustomOpDef
 TensorMeta = type(torch.Tensor)
 TensorBase = _C.TensorBase
@@ -136,9 +148,9 @@ def is_op_lookup(file: str) -> bool:
     return file == torch._ops.__file__
 
 
-def only_registers_ops(code: CodeType) -> bool:
-    """The first vmap of a process loads the rules that it needs."""
-    return code is vmap.lazy_load_decompositions.__code__
+def only_keeps_rules(code: CodeType) -> bool:
+    """The first vmap loads some, and each op that a mode sees is looked up in others."""
+    return code is _LOADS_RULES or code is _FINDS_RULE
 
 
 def is_packed_weight(value: Any) -> bool:

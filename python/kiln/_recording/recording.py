@@ -34,13 +34,17 @@ class Subject:
     is_guarded_by_caller: bool
 
 
+def _pausing_collector() -> settings.Change:
+    return gc.disable, gc.enable if gc.isenabled() else tuple
+
+
 def _undisturbed() -> list[settings.Change]:
     """Keeps all of the call in sight, and nothing else.
 
     A finalizer's work is no part of it, nor are casts that autocast has kept.
     """
     return [
-        (gc.disable, gc.enable if gc.isenabled() else tuple),
+        _pausing_collector(),
         (torch.clear_autocast_cache, torch.clear_autocast_cache),
         scalars.MADE_VISIBLE,
         *settings.changes_to(((settings.BACKWARD_THREADS, False), (settings.SCRIPT_FUSION, False))),
@@ -288,8 +292,12 @@ class Recording:
     def seal(self) -> _native.Guards:
         tape = self.tape
         can_be_captured = not (tape.generators or tape.has_checks)
-        guards = self.state.guards(
-            self._settings.needed(tape.is_all_pointwise, can_be_captured, tape.settings.is_touched)
+        needed = self._settings.needed(
+            tape.is_all_pointwise, can_be_captured, tape.settings.is_touched
+        )
+        # All that the walk makes stays alive, so a collection would only visit it in vain.
+        guards: _native.Guards = _native.call_within(
+            [_pausing_collector()], self.state.guards, (needed,), {}
         )
         objects = [*self.arguments.objects, *guards.snapshot.objects]
         positions = {id(value): k for k, value in reversed(list(enumerate(objects)))}

@@ -101,7 +101,9 @@ class Tape(eager.Mode):
         elif unusual := [cls for cls in types if cls not in host.TENSOR_TYPES]:
             self.refuse(Refusal(f"it uses the tensor subclass {unusual[0].__name__}"))
         try:
-            op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
+            # A subclass may be asked for its layout or its device by an op that only Python has.
+            is_real = isinstance(overload, core.OpOverload) and overload.namespace != "prim"
+            op = ops.describe(overload) if is_real else None
             if op and op.is_opaque:
                 self._callers_modes = settings.callers_modes(overload.name())
             if op and not (self.refusal or self._is_paused):

@@ -8,6 +8,7 @@ import torch
 from kiln import _native
 from kiln._base.errors import Refusal
 from kiln._private import autograd, core, eager
+from kiln._private.natives import without_overrides
 
 
 class _Before(NamedTuple):
@@ -33,7 +34,10 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 class Tensors:
-    """Each becomes an input of the trace when an op first uses it. So does its `.grad`."""
+    """Each becomes an input of the trace when an op first uses it. So does its `.grad`.
+
+    Some are of subclasses, whose own code must not run for Kiln's questions.
+    """
 
     def __init__(self, recorder: _native.Recorder) -> None:
         self._recorder = recorder
@@ -44,10 +48,11 @@ class Tensors:
     def add(self, tensor: torch.Tensor, is_stable: bool = True) -> None:
         if id(tensor) in self.before:
             return
-        grad = tensor.grad if tensor.is_leaf else None
-        self.before[id(tensor)] = _Before(
-            tensor, _address(tensor), eager.version_of(tensor), tensor.grad_fn, grad
-        )
+        with without_overrides():
+            grad = tensor.grad if tensor.is_leaf else None
+            self.before[id(tensor)] = _Before(
+                tensor, _address(tensor), eager.version_of(tensor), tensor.grad_fn, grad
+            )
         self._recorder.unmet[id(tensor)] = is_stable
         if is_stable:
             self._stable.add(id(tensor))
@@ -63,13 +68,13 @@ class Tensors:
         return any(_address(old.tensor) != old.address for old in self.before.values())
 
     def are_written(self) -> bool:
-        return any(eager.version_of(old.tensor) != old.version for old in self.before.values())
+        with without_overrides():
+            return any(eager.version_of(old.tensor) != old.version for old in self.before.values())
 
     def with_new_grads(self) -> list[torch.Tensor]:
         olds = self.before.values()
-        return [
-            old.tensor for old in olds if old.tensor.is_leaf and old.tensor.grad is not old.grad
-        ]
+        with without_overrides():
+            return [x.tensor for x in olds if x.tensor.is_leaf and x.tensor.grad is not x.grad]
 
     def with_new_versions(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         changed = [

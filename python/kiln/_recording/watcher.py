@@ -17,7 +17,7 @@ from kiln._guards.reader import CodeReader
 from kiln._guards.settings import is_capturing
 from kiln._guards.state import State
 from kiln._private import eager
-from kiln._private.natives import is_op_lookup, only_registers_ops
+from kiln._private.natives import is_op_lookup, only_keeps_rules
 from kiln._recording import values
 from kiln._recording.tape import Tape
 
@@ -100,7 +100,7 @@ class Watcher:
             return _Observer.KNOWN
         if file.startswith((places.KILN, "<frozen importlib")) and file != _READS_STATE:
             return _Observer.MUTED
-        if code.co_qualname == _MAKES_TYPE_HINTS or only_registers_ops(code):
+        if code.co_qualname == _MAKES_TYPE_HINTS or only_keeps_rules(code):
             return _Observer.MUTED
         if not is_looking:
             return _Observer.ASK_AGAIN
@@ -113,8 +113,10 @@ class Watcher:
             with self.tape.paused():
                 if frame.f_globals.get("__name__") in _WARNING_MODULES:
                     return self._on_warnings_code(frame)
+                if eager.is_dynamos(code) and code.co_name in ("__enter__", "__exit__"):
+                    return _Observer.MUTED  # It changes Dynamo's own settings for a while.
                 if eager.is_dynamos(code):
-                    self._reading().state.read_names(["__wrapped__"])
+                    self._reading().state.read_names(eager.links_to_wrapped(code))
                     self._reading().meet_new_objects()
                     return _Observer.KNOWN
                 is_repeated = self._reading().enter(frame)

@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <deque>
 #include <unordered_map>
+#include <vector>
 
 namespace kiln::python::guards {
 
@@ -18,18 +20,41 @@ namespace {
 
 constexpr int kDeallocated = 5;  // PyDict_EVENT_DEALLOCATED
 
+// The counts lie side by side, since a check reads thousands of them.
+class Versions {
+ public:
+  const intptr_t* of(PyObject* dict) {
+    intptr_t*& count = by_dict_[dict];
+    if (count != nullptr) return count;
+    if (unused_.empty()) return count = &counts_.emplace_back();
+    count = unused_.back();
+    unused_.pop_back();
+    return count;
+  }
+
+  void note(PyObject* dict, bool is_gone) {
+    const auto found = by_dict_.find(dict);
+    if (found == by_dict_.end()) return;
+    ++*found->second;
+    if (!is_gone) return;
+    unused_.push_back(found->second);
+    by_dict_.erase(found);
+  }
+
+ private:
+  std::unordered_map<PyObject*, intptr_t*> by_dict_;
+  std::deque<intptr_t> counts_;
+  std::vector<intptr_t*> unused_;
+};
+
 // A watcher's callback takes no context. The GIL protects this, and it outlives the interpreter.
-std::unordered_map<PyObject*, intptr_t>& versions() {
-  static auto& all = *new std::unordered_map<PyObject*, intptr_t>;
+Versions& versions() {
+  static auto& all = *new Versions;
   return all;
 }
 
 int count_write(int event, PyObject* dict, PyObject* /*key*/, PyObject* /*value*/) {
-  if (event == kDeallocated) {
-    versions().erase(dict);
-  } else if (const auto found = versions().find(dict); found != versions().end()) {
-    ++found->second;
-  }
+  versions().note(dict, event == kDeallocated);
   return 0;
 }
 
@@ -54,7 +79,7 @@ class Watcher {
 
 const intptr_t* dict_version(PyObject* dict) {
   static const Watcher watcher;
-  return watcher.watch(dict) ? &versions()[dict] : nullptr;
+  return watcher.watch(dict) ? versions().of(dict) : nullptr;
 }
 
 #endif

@@ -15,7 +15,7 @@ struct Arguments final : Walk {
   // The Snapshot that last passed a check with these.
   nb::object state = nb::none();
 
-  int traverse(visitproc visit, void* arg) const;
+  int traverse(visitproc visit, void* arg) const override;
 };
 
 // The state is whatever the code of a call can read, starting from what is watched and from the

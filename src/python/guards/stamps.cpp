@@ -56,8 +56,8 @@ Stamps::Word Stamps::version_of(PyObject* dict) const {
 void Stamps::add_dict(PyObject* dict, const Items& items, PyObject* owner, int path) {
   const auto begin = static_cast<uint32_t>(items_.size());
   for (const auto& [key, value] : items) items_.insert(items_.end(), {key, value});
-  dicts_.push_back(
-      {version_of(dict), {dict, begin, static_cast<uint32_t>(items_.size()), path}, owner, false});
+  dicts_.push_back({{dict, begin, static_cast<uint32_t>(items_.size()), path}, owner, false});
+  dict_versions_.push_back(version_of(dict));
 }
 
 void Stamps::add_entry(PyObject* dict, PyObject* key, PyObject* value, int path) {
@@ -74,8 +74,9 @@ void Stamps::add_list(PyObject* list, int path) {
 void Stamps::add_contents(PyObject* object, PyObject* getter, PyObject* contents,
                           std::span<const int> fields, PyObject* source, int path) {
   for (const int field : fields) add_field(object, field, kNoPath);
-  (fields.empty() ? contents_ : contents_of_fields_)
-      .push_back({{object, contents, path}, getter, version_of(source)});
+  const bool is_empty_set = PySet_CheckExact(object) && PySet_Size(object) == 0;
+  auto& group = is_empty_set ? empty_sets_ : fields.empty() ? contents_ : contents_of_fields_;
+  group.push_back({{object, contents, path}, getter, version_of(source)});
 }
 
 void Stamps::add_tensor(PyObject* tensor, std::span<const int64_t> tokens, int path) {
@@ -146,9 +147,6 @@ bool Stamps::hold() {
     version.value = now;
     return true;
   };
-  const auto has_its_items = [&](Dict& dict) {
-    return holds_unless_written(dict.version, [&] { return has_items(dict); });
-  };
   const auto has_its_contents = [&](Contents& own) {
     return holds_unless_written(own.version, [&] {
       return is_same(nb::handle(own.getter)(nb::handle(own.held.object)).ptr(), own.held.held);
@@ -157,18 +155,23 @@ bool Stamps::hold() {
   const auto has_its_dict = [](const Held& own) {
     return nb::steal(PyObject_GenericGetDict(own.object, nullptr)).ptr() == own.held;
   };
-  if (!std::ranges::all_of(dicts_, has_its_items)) return false;
+  for (size_t k = 0; k < dict_versions_.size(); ++k) {
+    if (!holds_unless_written(dict_versions_[k], [&] { return has_items(dicts_[k]); }))
+      return false;
+  }
   if (!read_tensors() && !have_tokens(readable_)) {
     tensor_words_.clear();
     return false;
   }
+  const auto is_empty = [](const Contents& set) { return PySet_Size(set.held.object) == 0; };
   return std::ranges::all_of(attributes_, has_its_dict) &&
+         std::ranges::all_of(empty_sets_, is_empty) &&
          std::ranges::all_of(lists_, [&](const Range& list) { return has_items(list); }) &&
          std::ranges::all_of(contents_, has_its_contents) && have_tokens(unreadable_);
 }
 
 void Stamps::find_changes(const Dict& dict, const Judge& judge, std::vector<Change>& found) const {
-  if (dict.version.holds() || has_items(dict)) return;
+  if (has_items(dict)) return;
   const auto& [object, begin, end, path] = dict.range;
   const size_t earlier = found.size();
   const nb::set old_keys;
@@ -202,7 +205,9 @@ void Stamps::find_changes(const Range& list, const Judge& judge, std::vector<Cha
 
 std::vector<Change> Stamps::changes(const Judge& judge) const {
   std::vector<Change> found;
-  for (const Dict& dict : dicts_) find_changes(dict, judge, found);
+  for (size_t k = 0; k < dicts_.size(); ++k) {
+    if (!dict_versions_[k].holds()) find_changes(dicts_[k], judge, found);
+  }
   for (const Range& list : lists_) find_changes(list, judge, found);
   for (const auto& [cell, old, path] : cells_) {
     if (!judge.are_alike(old, nb::getattr(cell, "cell_contents", nb::handle()).ptr()))
@@ -214,7 +219,7 @@ std::vector<Change> Stamps::changes(const Judge& judge) const {
   for (const auto& [object, dict, path] : attributes_) {
     if (nb::steal(PyObject_GenericGetDict(object, nullptr)).ptr() != dict) found.push_back({path});
   }
-  for (const auto* group : {&contents_, &contents_of_fields_}) {
+  for (const auto* group : {&contents_, &contents_of_fields_, &empty_sets_}) {
     for (const auto& [own, getter, version] : *group) {
       if (!judge.are_alike(own.held, nb::handle(getter)(nb::handle(own.object)).ptr()))
         found.push_back({own.path});

@@ -62,7 +62,6 @@ class Stamps {
     int path;
   };
   struct Dict {
-    Word version;
     Range range;  // of keys and values in turn
     PyObject* owner;
     bool is_one_entry;
@@ -99,9 +98,12 @@ class Stamps {
   std::vector<Held> attributes_;
   std::vector<Held> cells_;
   std::vector<Dict> dicts_;
+  // Apart from the dicts, since most checks read nothing else of them.
+  std::vector<Word> dict_versions_;
   std::vector<Range> lists_;
   std::vector<PyObject*> items_;
   std::vector<Contents> contents_;
+  std::vector<Contents> empty_sets_;
   std::vector<Contents> contents_of_fields_;
   // Tensors whose fields can be read, with the words that those held; and the others.
   std::vector<Tensor> readable_;

@@ -17,7 +17,7 @@ class Survey final : public Walk {
   // Whether a function with this code has been reached, before the code was read.
   bool has_function_of(nb::handle code) const { return unread_keys_.contains(code); }
   using Walk::keys_to;
-  int traverse(visitproc visit, void* arg) const;
+  int traverse(visitproc visit, void* arg) const override;
 
   // For each arrival at an object whose rule asks for it: the object, the name of the attribute or
   // variable that holds it or else None, and the number of its path.

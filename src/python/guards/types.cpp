@@ -35,6 +35,7 @@ const Rule& Types::rule(PyTypeObject* type) {
             flag("is_reported"),
             flag("contents_are_order"),
             is_written_in_python(object.ptr()),
+            nb::cast<int>(object.attr("__dictoffset__")) / static_cast<int>(sizeof(intptr_t)),
             or_null("skipped"),
             or_null("contents"),
             or_null("changes_with"),

@@ -37,6 +37,7 @@ struct Rule {
   bool is_reported;
   bool contents_are_order;
   bool has_python_class;
+  int dict_word;  // where its objects point to their attributes, if that is positive
   PyObject* skipped;
   PyObject* contents;
   PyObject* changes_with;

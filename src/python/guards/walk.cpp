@@ -178,6 +178,11 @@ void Walk::finish() {
 }
 
 void Walk::visit_attributes(PyObject* object, const Rule& rule) {
+  // A model has thousands of ordered dicts. Asking for their attributes would make as many more.
+  if (rule.form == Form::kDict && rule.dict_word > 0 && words(object)[rule.dict_word] == 0) {
+    if (stamps_) stamps_->add_field(object, rule.dict_word, path_);
+    return emit(kEnd);
+  }
   const nb::object dict = dict_of(object);
   // A class's dict is never replaced, and a tensor's or a function's only by unpickling.
   if (stamps_ && rule.form != Form::kFunction && rule.form != Form::kTensor &&

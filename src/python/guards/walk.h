@@ -45,7 +45,7 @@ class Walk {
   Stamps& stamps() { return *stamps_; }
   // What is no longer as this walk found it: the keys that lead there, and the rest of a Change.
   nb::list changes(nb::handle absent);
-  int traverse(visitproc visit, void* arg) const;
+  virtual int traverse(visitproc visit, void* arg) const;
 
   // Those that have an identity, in the order that they were first reached.
   nb::list objects;
