@@ -695,3 +695,44 @@ def module_of_an_exported_program(compile_):
     for parameter in model.requires_grad_(False).parameters():
         parameter.fill_(0.1)
     yield from changing(compile_(model), lambda k: model.get_parameter("0.bias").fill_(k))
+
+
+@case
+def imports_probed_only_on_a_miss(compile_):
+    gains, names = {}, ["math", "kiln_absent"]
+
+    def gain():
+        if "known" in gains:
+            return gains["known"]
+        return sum(name.lower() in sys.modules for name in names)
+
+    def change(k):
+        gains.clear()
+        names.append("os" if k % 2 else "kiln_absent_too")
+
+    gains["known"] = 7
+    yield from changing(compile_(lambda x: x * gain()), change)
+
+
+@case
+def imports_probed_before_a_jump_back(compile_):
+    def count(x):
+        total, names = 0, ["kiln_probed"]
+        while True:
+            if not names:
+                return x * total
+            total += names.pop() in sys.modules
+
+    try:
+        yield from changing(compile_(count), lambda k: sys.modules.update(kiln_probed=types))
+    finally:
+        del sys.modules["kiln_probed"]
+
+
+@case
+def attention_kernel_chosen_inside(compile_):
+    def attend(x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return nn.functional.scaled_dot_product_attention(x, x, x).tanh()
+
+    yield from changing(compile_(attend), lambda k: None, ones(1, 2, 2))

@@ -19,6 +19,7 @@ NOT_REPLAYED = {
     "determinism_inside_the_call",
     "encoder_padding_mask",
     "fill_of_an_expanded_view",
+    "imports_probed_before_a_jump_back",
     "lock_tried",
     "native_iterator_in_a_for_loop",
     "native_state_ctypes_value",

@@ -11,7 +11,8 @@ import torch
 from kiln._base import places
 from kiln._base.errors import Refusal
 from kiln._guards import natives, reflection, rules
-from kiln._guards.bytecode import Kind
+from kiln._guards.branches import Doubts
+from kiln._guards.bytecode import Kind, instructions
 from kiln._guards.expressions import UNKNOWN, evaluate
 from kiln._guards.outsiders import NATIVE_CALLABLES, Outsiders
 from kiln._guards.state import ABSENT, State
@@ -27,7 +28,7 @@ _OUTPUT_STREAMS = frozenset(("stdout", "stderr"))
 
 class CodeReader:
     def __init__(self, state: State) -> None:
-        self.state, self.outsiders = state, Outsiders(state)
+        self.state, self.outsiders, self.doubts = state, Outsiders(state), Doubts()
         # Of attributes, in code other than PyTorch's optimizers.
         self.names_outside_optimizers: set[Any] = set()
         # For the code that has started, by its globals: what depends on the frame's variables.
@@ -60,7 +61,8 @@ class CodeReader:
             reflection.open_functions(self.state, frame)
         is_import = reflection.note_import(self.state, frame)
         self.meet_new_objects()
-        return bool(uses.computed or self._chains_with_keys[key] or reads_functions or is_import)
+        depends_on_frame = uses.computed or self._chains_with_keys[key] or reads_functions
+        return self.doubts.follow(frame) or bool(depends_on_frame or is_import)
 
     def meet_new_objects(self) -> None:
         self.outsiders.meet_new()
@@ -112,6 +114,14 @@ class CodeReader:
                 self.state.watch(frame.f_locals.get(name))
 
     def _follow(self, chain: Chain, frame: types.FrameType) -> None:
+        try:
+            self._watch_along(chain, frame)
+        except Refusal as refusal:
+            steps = instructions(frame.f_code)
+            starts = (x.offset for x in steps if x.kind is Kind.GLOBAL and x.value == chain.root)
+            self.doubts.add(frame.f_code, next(starts, 0), refusal)
+
+    def _watch_along(self, chain: Chain, frame: types.FrameType) -> None:
         state, names = self.state, list(chain.attributes)
         if isinstance(chain.root, Import):
             module = state.watch_import(chain.root, frame.f_globals.get("__package__"))

@@ -15,7 +15,7 @@ from kiln._guards.bytecode import Kind
 from kiln._guards.expressions import UNKNOWN, calls_of, evaluate
 from kiln._guards.state import ABSENT, State
 from kiln._guards.uses import Import
-from kiln._private.natives import TRANSFORMS_MODULE
+from kiln._private.natives import NATIVE_MODULE, TRANSFORMS_MODULE
 
 _IMPORT_MODULE = importlib.import_module.__code__
 # These open only an object that they have just made.
@@ -31,6 +31,8 @@ def _refuse_in_users_code(frame: types.FrameType, reason: str) -> None:
 
 
 def _open_object(state: State, owner: Any, frame: types.FrameType) -> None:
+    if owner is NATIVE_MODULE and places.is_pytorchs(frame.f_code.co_filename):
+        return  # It picks a function and calls it, and that call is seen.
     if owner is not UNKNOWN:
         state.read_whole(owner)
     elif frame.f_globals.get("__name__") not in _EDIT_WHAT_THEY_MAKE:

@@ -132,6 +132,7 @@ INERT = (
     getattr(_C, "_SafeKernelFunction", torch.dtype),
     *([_C._distributed_c10d.ProcessGroup] if torch.distributed.is_available() else []),
 )
+NATIVE_MODULE = _C
 TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
 _LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defined]
 _FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__

@@ -76,6 +76,7 @@ class Watcher:
             if interceptor and not interceptor.is_done:
                 raise Refusal("an op reads a tensor's values out of Kiln's sight")
             if self.reader:
+                self.reader.doubts.judge()
                 self.reader.outsiders.judge_all()
                 self.reader.state.answer_questions()
         except Refusal as refusal:
