@@ -103,7 +103,8 @@ def try_one(name: str, trains: bool) -> tuple[str, str, str]:
     library, _, own = name.partition(":")
     try:
         model, inputs = (from_timm if library == "timm" else from_transformers)(own)
-        expected = observe(model.train(trains), inputs, trains)
+        observe(model.train(trains), inputs, trains)  # Some rebuild their layers on a first call.
+        expected = observe(model, inputs, trains)
     except (Exception, KeyboardInterrupt):
         return name, "left out", ""
     try:

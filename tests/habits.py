@@ -683,7 +683,7 @@ def lazy_layers_used_and_unused(compile_):
 
 
 @case
-def attribute_of_an_ordered_dict(compile_):
+def first_attribute_and_first_member(compile_):
     table, seen = collections.OrderedDict(), set()
     f = compile_(lambda x: x * getattr(table, "gain", 1) + len(seen))
     yield from changing(f, lambda k: setattr(table, "gain", k) if k % 2 else seen.add(k))

@@ -79,7 +79,7 @@ def is_dynamos(code: CodeType) -> bool:
 
 
 def links_to_wrapped(code: CodeType) -> list[Any]:
-    """What leads from a wrapper of Dynamo's to its function: an attribute, or the code's closure."""
+    """What leads from a wrapper of Dynamo's to its function: an attribute, or its closure."""
     is_unmarked = code.co_qualname.startswith("wrap_dunder_call_ctx_manager.")
     return [code] if is_unmarked else ["__wrapped__"]
 
