@@ -29,7 +29,7 @@ class Method(rules.Wrapper):
         self._parts = parts
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or eager.mode_count():
+        if is_passing_through():
             return self.__wrapped__(*args, **kwargs)
         result = self._parts.run(self.__wrapped__, args, kwargs)
         return self._resumed(result) if inspect.isgenerator(result) else result

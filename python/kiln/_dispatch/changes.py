@@ -4,18 +4,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from kiln._base import places
 from kiln._base.errors import Complaint, Remedy
 from kiln._dispatch.variant import Variant
+from kiln._programs import host
 
 _DEEPEST, _MOST_ITEMS = 3, 64
 
 
 def _describe(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
     """It runs none of the user's code."""
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
+    if type(value) in host.TENSOR_TYPES:
         yield (
             name,
             f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} on {value.device}",

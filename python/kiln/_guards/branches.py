@@ -28,13 +28,13 @@ class Doubts:
     """Each is about one instruction and all after it. A frame tells where it has ended."""
 
     def __init__(self) -> None:
-        self._by_code: dict[CodeType, tuple[int, Refusal]] = {}
+        self._by_code: dict[CodeType, tuple[int, str, str]] = {}  # offset, reason and line
         self._frames: set[FrameType] = set()
 
     def add(self, code: CodeType, offset: int, refusal: Refusal) -> None:
         lowest = _lowest_reached_from(code, offset)
         if code not in self._by_code or lowest < self._by_code[code][0]:
-            self._by_code[code] = lowest, Refusal(str(refusal), line=_users_line(code, offset))
+            self._by_code[code] = lowest, str(refusal), _users_line(code, offset)
 
     def follow(self, frame: FrameType) -> bool:
         """Of one that starts. Says whether its code is in doubt."""
@@ -50,7 +50,7 @@ class Doubts:
         ended = self._frames if ended is None else ended
         self._frames = self._frames - ended
         for frame in ended:
-            lowest, refusal = self._by_code[frame.f_code]
+            lowest, reason, line = self._by_code[frame.f_code]
             last = dis.opname[frame.f_code.co_code[frame.f_lasti]]
             if frame.f_lasti >= lowest or not last.startswith("RETURN"):
-                raise Refusal(str(refusal), line=refusal.line)
+                raise Refusal(reason, line=line)

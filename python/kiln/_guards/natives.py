@@ -110,7 +110,7 @@ def is_known_class(cls: type) -> bool:
     if home.partition(".")[0] == "torch":
         return not pytorch.hides_ops(base)
     # An extension's classes are in builtins too, unless they say otherwise.
-    is_builtin = home == "builtins" and not base.__flags__ & (1 << 9)
+    is_builtin = home == "builtins" and not base.__flags__ & rules.IS_HEAP_TYPE
     return is_builtin or _is_pure_package(home) or rules.rule_for(base) is not rules.OPAQUE
 
 

@@ -25,7 +25,7 @@ from kiln._private import core, eager, natives
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
 PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, WEAK_REFERENCE, MODULE = range(10)
-_IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
+IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _WORD = struct.calcsize("P")
 # While any call is recorded, Tensor has other conversions to numbers: see _recording/scalars.py.
@@ -177,7 +177,7 @@ _NEVER_CHANGED = (
 
 def is_written_in_python(cls: type) -> bool:
     """Many native classes can be changed too, but only those have native methods of their own."""
-    if cls.__flags__ & (_IS_HEAP_TYPE | _IS_IMMUTABLE) != _IS_HEAP_TYPE:
+    if cls.__flags__ & (IS_HEAP_TYPE | _IS_IMMUTABLE) != IS_HEAP_TYPE:
         return False
     if type(cls).__name__.startswith(("pybind11_", "nb_type")):
         return False

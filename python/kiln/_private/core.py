@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 from torch.utils import _python_dispatch, _pytree
 
 OpOverload = torch._ops.OpOverload
-Operator = torch._ops.OperatorBase | torch._ops.OpOverloadPacket | CustomOpDef
 storage_address = torch._C._storage_id  # type: ignore[attr-defined]
 free_weak_reference = torch.UntypedStorage._free_weak_ref
 is_copy_on_write = torch._C._is_cow_tensor

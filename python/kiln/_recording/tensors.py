@@ -9,6 +9,7 @@ from kiln import _native
 from kiln._base.errors import Refusal
 from kiln._private import autograd, core, eager
 from kiln._private.natives import without_overrides
+from kiln._programs import host
 
 
 class _Before(NamedTuple):
@@ -21,7 +22,7 @@ class _Before(NamedTuple):
 
 def is_recordable(value: Any) -> bool:
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        type(value) in host.TENSOR_TYPES
         and eager.has_storage(value)
         and core.is_plain_tensor(value)
         and (value.is_cpu or value.is_cuda)
@@ -29,7 +30,7 @@ def is_recordable(value: Any) -> bool:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and eager.has_storage(tensor)
+    is_plain = type(tensor) in host.TENSOR_TYPES and eager.has_storage(tensor)
     return tensor.data_ptr() if is_plain else 0
 
 
