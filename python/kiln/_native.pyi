@@ -238,6 +238,30 @@ def call_within(
     /,
 ) -> Any: ...
 
+class InstructionKind(enum.Enum):
+    GLOBAL = 0
+    VARIABLE = 1
+    CONSTANT = 2
+    ATTRIBUTE = 3
+    OF_SUPER = 4
+    WRITE_ATTRIBUTE = 5
+    WRITE_GLOBAL = 6
+    WRITE_VARIABLE = 7
+    NULL = 8
+    ITEM = 9
+    CONTAINS = 10
+    IMPORT = 11
+    IMPORT_FROM = 12
+    MATCH_CLASS = 13
+    CALL = 14
+    OTHER = 15
+
+def decode(code: CodeType, /) -> list[tuple[InstructionKind, Any, int, int, int, bool]]: ...
+def find_calls(code: CodeType, name: str, expression: type, /) -> dict[int, Any]: ...
+def find_uses(
+    code: CodeType, chain: type, statement: type, expression: type, /
+) -> tuple[dict[Any, None], set[str], set[str], set[str], list[Any], set[str], bool]: ...
+
 class Fields:
     def __init__(self, specimens: Any, dlpack_api: Any, /) -> None: ...
 

@@ -13,6 +13,7 @@
 #include "python/bind_package.h"
 #include "python/bind_program.h"
 #include "python/bind_recorder.h"
+#include "python/bytecode/bind.h"
 #include "python/compiled.h"
 #include "python/guards/bind.h"
 #include "python/observer.h"
@@ -102,6 +103,7 @@ NB_MODULE(_native, module) {
   bind_importer(module);
   bind_recorder(module);
   bind_guards(module);
+  bind_bytecode(module);
   bind_observer(module);
   bind_scopes(module);
   bind_package(module);

@@ -1,6 +1,5 @@
 """Finds out what a running frame passes to a call, which no event of the interpreter tells."""
 
-import dis
 import functools
 import inspect
 import types
@@ -8,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kiln._guards.bytecode import NULL_COMES_FIRST, Instruction, Kind, instructions, jump_target
+from kiln import _native
+from kiln._guards.bytecode import Kind
 
 UNKNOWN: Any = object()
-_ROOTS = (Kind.GLOBAL, Kind.VARIABLE, Kind.CONSTANT)
 
 
 class Expression(NamedTuple):
@@ -21,71 +20,15 @@ class Expression(NamedTuple):
     root: Any
     steps: tuple["str | Expression", ...] = ()
 
-    def then(self, step: "str | Expression") -> "Expression":
-        return self._replace(steps=(*self.steps, step))
-
 
 # None stands for anything else.
 Operands = tuple[Expression | None, ...]
 
 
-def _apply(step: Instruction, stack: list[Expression | None]) -> None:
-    name = dis.opname[step.opcode]
-    if step.kind in _ROOTS:
-        stack += [None] * step.marks_call + [Expression(step.kind, step.value)]
-    elif step.kind is Kind.ATTRIBUTE:
-        owner = stack.pop()
-        stack += [None, None] if step.marks_call else [owner and owner.then(step.value)]
-    elif step.kind is Kind.ITEM:
-        key, owner = stack.pop(), stack.pop()
-        stack.append(owner and key and owner.then(key))
-    elif step.kind is Kind.CALL:
-        stack[-step.argument - (3 if name == "CALL_KW" else 2) :] = [None]
-    elif step.kind is Kind.WRITE_VARIABLE:
-        stack[:] = [None] * (len(stack) - 1)
-    else:
-        argument = step.argument if step.opcode >= dis.HAVE_ARGUMENT else None
-        depth = len(stack) + dis.stack_effect(step.opcode, argument, jump=name == "FOR_ITER")
-        kept = depth if name.startswith(("POP_", "JUMP")) else min(len(stack), depth - 1)
-        stack[:] = stack[: 0 if name == "SWAP" else max(kept, 0)]
-        stack += [None] * (depth - len(stack))
-
-
-def operands_after(code: types.CodeType, callee: int) -> tuple[int, Operands]:
-    """For the callee that ends with this instruction: the offset of its call, and its arguments."""
-    stack: list[Expression | None] = []
-    merges, resume = set(), 0
-    following = instructions(code)[callee + 1 :]
-    for step in (
-        following[1:] if following[0].kind is Kind.NULL and not NULL_COMES_FIRST else following
-    ):
-        if step.offset < resume:
-            continue
-        if step.offset in merges and stack:
-            stack[-1] = None
-        if step.kind is Kind.CALL and len(stack) <= step.argument + 1:
-            return step.offset, tuple(stack)
-        name = dis.opname[step.opcode]
-        if "BACKWARD" in name or name == "CALL_FUNCTION_EX" or name.startswith("RETURN"):
-            break
-        if step.opcode in dis.hasjrel:
-            merges.add(jump_target(code, step))
-            resume = jump_target(code, step) if name in ("JUMP_FORWARD", "FOR_ITER") else 0
-        try:
-            _apply(step, stack)
-        except IndexError:  # It was no callee after all.
-            break
-    return -1, ()
-
-
 @functools.lru_cache(maxsize=4096)
 def calls_of(code: types.CodeType, name: str) -> dict[int, Operands]:
     """The arguments of each call of the global with this name, by the call's offset."""
-    return dict(
-        operands_after(code, k)
-        for k, step in enumerate(instructions(code))
-        if step.kind is Kind.GLOBAL and step.value == name
-    )
+    return _native.find_calls(code, name, Expression)
 
 
 def _attribute(owner: Any, name: str) -> Any:
