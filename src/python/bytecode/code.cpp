@@ -40,10 +40,9 @@ Code::Code(nb::handle code)
   int high = 0;
   for (int offset = 0; offset + 1 < length; offset += 2) {
     const Opcode& opcode = opcode_of(raw[offset]);
-    if (opcode.is_idle) continue;
     const int argument = high | raw[offset + 1];
     high = opcode.extends_argument ? argument << 8 : 0;
-    if (!opcode.extends_argument) add(offset, raw[offset], argument);
+    if (!opcode.extends_argument && !opcode.is_idle) add(offset, raw[offset], argument);
   }
 }
 

@@ -66,9 +66,12 @@ Call call_after(const Code& code, int callee) {
   for (int k = callee + (has_null ? 2 : 1); k < code.size(); ++k) {
     const Instruction& step = code[k];
     if (step.offset < resume) continue;
-    if (merges.contains(step.offset) && !stack.empty()) stack.back() = nullptr;
+    // A jump may arrive at a prefix or an idle instruction, which the list leaves out.
+    const auto ahead = merges.upper_bound(step.offset);
+    if (ahead != merges.begin() && !stack.empty()) stack.back() = nullptr;
+    merges.erase(merges.begin(), ahead);
     if (step.kind == Kind::kCall && std::ssize(stack) <= step.argument + 1)
-      return {step.offset, std::move(stack)};
+      return {step.offset, std::move(stack), !merges.empty()};
     const Opcode& opcode = opcode_of(step.opcode);
     if (opcode.leaves_expression) break;
     if (opcode.jumps_forward) {
@@ -79,6 +82,12 @@ Call call_after(const Code& code, int callee) {
     if (!apply(step, stack)) break;
   }
   return {};
+}
+
+std::vector<Operand> operands_after(const Code& code, int callee) {
+  Call call = call_after(code, callee);
+  if (call.has_copies) std::ranges::fill(call.operands, nullptr);
+  return std::move(call.operands);
 }
 
 int start_of(const Code& code, int end) {

@@ -30,10 +30,15 @@ struct Expression {
 struct Call {
   int offset = -1;  // if there is none
   std::vector<Operand> operands;
+  // The compiler may end each branch of an operand with a call of its own.
+  bool has_copies = false;
 };
 
-// Of the callee that ends with this instruction.
+// The first call of the callee that ends with this instruction.
 Call call_after(const Code& code, int callee);
+
+// What holds for every call of that callee.
+std::vector<Operand> operands_after(const Code& code, int callee);
 
 // The first instruction of the chain of attributes that ends with this one.
 int start_of(const Code& code, int end);

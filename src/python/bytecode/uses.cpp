@@ -114,7 +114,7 @@ class Reader {
     if (end > start && code_[start + 1].is_named("modules")) {
       chain.operands = {key_of(start, start + 1)};
     } else if (chain.is_called && (last.is_named("attrgetter") || last.is_named("methodcaller"))) {
-      for (const Operand& operand : call_after(code_, end).operands)
+      for (const Operand& operand : operands_after(code_, end))
         chain.operands.push_back(known_on_entry(operand));
       if (chain.operands.empty()) chain.operands.emplace_back();
     }
@@ -136,7 +136,7 @@ class Reader {
   }
 
   void read_computed_access(int k) {
-    const std::vector<Operand> operands = call_after(code_, k).operands;
+    const std::vector<Operand> operands = operands_after(code_, k);
     const size_t own_count = code_[k].is_named("__setattr__") ? 2 : 1;
     // With one more, the method is a class's, and is given the object.
     if (operands.size() == own_count + 1) return open(operands[0], operands[1]);
@@ -178,7 +178,7 @@ class Reader {
     const Instruction& after = code_[end + 1];
     if (after.kind == kContains) return known_on_entry(expression_up_to(code_, start - 1));
     if (after.kind == kAttribute && after.is_named("get") && is_callee(end + 1))
-      return known_on_entry(first_of(call_after(code_, end + 1).operands));
+      return known_on_entry(first_of(operands_after(code_, end + 1)));
     if (!after.is_root()) return nullptr;
     int last = end + 1;
     while (code_[last + 1].kind == kAttribute) ++last;
