@@ -13,7 +13,7 @@ from kiln._base.places import Place
 from kiln._private import autograd
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
-_BACKWARD_CALLS = (id(torch.autograd.backward.__code__), id(torch.autograd.grad.__code__))
+_BACKWARD, _GRAD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
 
 
 def running_modules() -> list[torch.nn.Module]:
@@ -30,46 +30,55 @@ class Locator:
         self._graph = owner if isinstance(owner, GraphModule) else None
         self._graph_lines: list[torch.fx.Node | None] = []
         self._paths: dict[int, str] = {}  # by id of a module
-        self._made_at: dict[int, Place] = {}  # by an autograd node's sequence number
+        self._made_at: dict[int, tuple[str, int, str]] = {}  # by an autograd node's sequence number
         self._caller = Place()
-        self._outermost = 0  # the id of the frame that calls the function
+        self._outermost: FrameType | None = None  # the frame that calls the function
+        self._other_files: set[str] = set()  # than the user's
 
     def start(self, frame: FrameType) -> None:
         if self._graph is None:
-            self._caller = self._search(frame)
-        self._outermost = id(frame)
+            self._caller = Place(*self._search(frame))
+        self._outermost = frame
 
     def stop(self) -> None:
-        self._outermost = 0
+        self._outermost = None
 
     def here(self) -> int:
-        place = self._search(sys._getframe(1))
+        file, line, module, is_backward = self._search(sys._getframe(1))
         node = autograd.current_node()
-        if node is not None and not place.file:
-            place = self._made_at.get(autograd.sequence_number(node), place)
-            place = place._replace(is_backward=True)
-        elif node is None:
-            if not (place.file and place.module):
-                file, line = (place if place.file else self._caller)[:2]
-                place = Place(file, line, place.module or self._caller.module)
+        if node is None:
+            if not (file and module):
+                caller, is_backward = self._caller, False
+                file, line = (file, line) if file else (caller.file, caller.line)
+                module = module or caller.module
             # Autograd has made the op's node already, if it needs one.
-            self._made_at.setdefault(autograd.next_sequence_number() - 1, place)
-        return self.places.setdefault(place, len(self.places))
+            self._made_at.setdefault(autograd.next_sequence_number() - 1, (file, line, module))
+        elif not file:
+            number, is_backward = autograd.sequence_number(node), True
+            file, line, module = self._made_at.get(number, (file, line, module))
+        key: Any = file, line, module, is_backward  # It equals its Place, and is cheaper to make.
+        if key not in self.places:
+            self.places[Place(*key)] = len(self.places)
+        return self.places[key]
 
-    def _search(self, frame: FrameType | None) -> Place:
+    def _search(self, frame: FrameType | None) -> tuple[str, int, str, bool]:
+        """It avoids calls, since each one raises an event while a call is observed."""
         file, line, module = "", 0, ""
         while frame is not None and not (file and module):
             code = frame.f_code
             if code is _MODULE_CALL and not module:
                 module = self._path_of(frame.f_locals["self"])
-            elif id(frame) == self._outermost or id(code) in _BACKWARD_CALLS:
+            elif frame is self._outermost or code is _BACKWARD or code is _GRAD:
                 break
-            elif not file and places.is_the_users(code.co_filename):
-                if self._graph is not None and code is self._graph.forward.__code__:
+            elif not file and code.co_filename not in self._other_files:
+                if not places.is_the_users(code.co_filename):
+                    self._other_files.add(code.co_filename)
+                elif self._graph is not None and code is self._graph.forward.__code__:
                     return self._in_graph(self._graph, frame.f_lineno)
-                file, line = code.co_filename, frame.f_lineno or 0
+                else:
+                    file, line = code.co_filename, frame.f_lineno or 0
             frame = frame.f_back
-        return Place(file, line, module)
+        return file, line, module, False
 
     def _path_of(self, module: torch.nn.Module) -> str:
         if id(module) not in self._paths:
