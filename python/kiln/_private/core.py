@@ -1,5 +1,6 @@
 """Ops, tensors, settings and memory pools."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,9 +16,6 @@ is_profiling = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
-
-
-without_modes = _python_dispatch._disable_current_modes
 
 # Within this, ops skip autograd and the tracking of views and versions, which AOTAutograd has done.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -46,11 +44,12 @@ class Signature(NamedTuple):
 def signature(op: OpOverload) -> Signature:
     schema = op._schema
     is_builtin = op.namespace in ("aten", "prims")
-    names = [argument.name for argument in schema.arguments]
+    arguments = schema.arguments  # Each read makes the list anew.
+    names = [argument.name for argument in arguments]
     return Signature(
         name=str(op),
-        parameters=[(argument.name, argument.default_value) for argument in schema.arguments],
-        keywords=tuple(argument.name for argument in schema.arguments if argument.kwarg_only),
+        parameters=[(argument.name, argument.default_value) for argument in arguments],
+        keywords=tuple(argument.name for argument in arguments if argument.kwarg_only),
         may_have_effect=torch.Tag.nondeterministic_seeded in op.tags
         or not is_builtin
         or not schema.returns
@@ -60,8 +59,15 @@ def signature(op: OpOverload) -> Signature:
         mutates=schema.is_mutable,
         shares_memory=not is_builtin
         or "unsafe" in schema.name
-        or any(argument.alias_info for argument in schema.arguments),
+        or any(argument.alias_info for argument in arguments),
     )
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's own way imports modules, even if there is no mode to leave."""
+    if torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return _python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
 
 
 def impl_address(tensor: torch.Tensor) -> int:
