@@ -19,6 +19,7 @@ READS = [
     "owner.__dict__.get('first' if no else 'second')",
     "owner.__dict__.get(name or 'first', 0.25)",
     "owner.__getattribute__('first' if no else 'second')",
+    "object.__getattribute__(owner, 'first' if no else 'second')",
     "object.__getattribute__(owner, name or 'first')",
 ]
 

@@ -1,7 +1,7 @@
 #include "python/bytecode/operands.h"
 
 #include <algorithm>
-#include <set>
+#include <map>
 #include <utility>
 
 namespace kiln::python::bytecode {
@@ -60,23 +60,26 @@ bool apply(const Instruction& step, Stack& stack) {
 
 Call call_after(const Code& code, int callee) {
   Stack stack;
-  std::set<int> merges;
+  std::multimap<int, Stack> jumps;  // those that have not arrived, by their targets
   int resume = 0;
   const bool has_null = !null_comes_first() && code[callee + 1].kind == Kind::kNull;
   for (int k = callee + (has_null ? 2 : 1); k < code.size(); ++k) {
     const Instruction& step = code[k];
     if (step.offset < resume) continue;
     // A jump may arrive at a prefix or an idle instruction, which the list leaves out.
-    const auto ahead = merges.upper_bound(step.offset);
-    if (ahead != merges.begin() && !stack.empty()) stack.back() = nullptr;
-    merges.erase(merges.begin(), ahead);
-    if (step.kind == Kind::kCall && std::ssize(stack) <= step.argument + 1)
-      return {step.offset, std::move(stack), !merges.empty()};
+    const auto ahead = jumps.upper_bound(step.offset);
+    if (ahead != jumps.begin() && !stack.empty()) stack.back() = nullptr;
+    jumps.erase(jumps.begin(), ahead);
+    if (step.kind == Kind::kCall && std::ssize(stack) <= step.argument + 1) {
+      Call call{step.offset, std::move(stack)};
+      for (auto& [target, fork] : jumps) call.forks.push_back(std::move(fork));
+      return call;
+    }
     const Opcode& opcode = opcode_of(step.opcode);
     if (opcode.leaves_expression) break;
     if (opcode.jumps_forward) {
       const int target = code.target_of(step);
-      merges.insert(target);
+      jumps.emplace(target, stack);
       resume = opcode.is_always_taken || opcode.is_loop_head ? target : 0;
     }
     if (!apply(step, stack)) break;
@@ -86,7 +89,9 @@ Call call_after(const Code& code, int callee) {
 
 std::vector<Operand> operands_after(const Code& code, int callee) {
   Call call = call_after(code, callee);
-  if (call.has_copies) std::ranges::fill(call.operands, nullptr);
+  for (const Stack& fork : call.forks) {
+    std::fill(std::ranges::mismatch(call.operands, fork).in1, call.operands.end(), nullptr);
+  }
   return std::move(call.operands);
 }
 

@@ -30,8 +30,9 @@ struct Expression {
 struct Call {
   int offset = -1;  // if there is none
   std::vector<Operand> operands;
-  // The compiler may end each branch of an operand with a call of its own.
-  bool has_copies = false;
+  // The compiler may end each branch of an operand with a call of its own. These are the operands
+  // that there were at each jump to another such branch.
+  std::vector<std::vector<Operand>> forks;
 };
 
 // The first call of the callee that ends with this instruction.
