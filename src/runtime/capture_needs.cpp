@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/captured_segment.h"
+#include "runtime/room.h"
+#include "runtime/segment_uses.h"
 
 namespace kiln {
 namespace {
@@ -25,8 +26,9 @@ std::vector<Event> events_in(const Program& program, const Segment& segment,
   std::vector<int64_t> geometry;
   for (const auto& [id, lifetime] : uses.lifetimes) {
     const Buffer& buffer = program.buffers[id];
-    const int64_t bytes =
+    const int64_t needed =
         span_bytes(values.evaluate_type(buffer, buffer.sizes, buffer.strides, geometry));
+    const int64_t bytes = lifetime.elastic >= 0 ? room_for(needed) : needed;
     if (lifetime.outside >= 0 || bytes <= kSmallestLarge) continue;
     ordered.insert({{lifetime.first, false, id}, {id, bytes}});
     ordered.insert({{lifetime.last, true, id}, {id, -bytes}});

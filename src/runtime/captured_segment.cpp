@@ -54,14 +54,20 @@ class CapturedSegment::Capture {
       sources.push_back(is_staged(id) ? CudaGraph::kFixed : variable_of(id));
     for (const Expr size : launch->sizes)
       sources.push_back(size.constant() ? CudaGraph::kFixed : static_cast<int>(size->value));
-    graph_.add(runner_.prepare_launch(k), std::move(sources));
+    graph_.add(runner_.prepare_launch(k), std::move(sources), variable_of(launch->work));
   }
+
+  int first_address() const { return static_cast<int>(outer_.sizes().size() + uses_.grids.size()); }
 
   int position_of(int id) const { return uses_.lifetimes.at(id).outside; }
   bool is_staged(int id) const { return position_of(id) >= 0 && staged_[position_of(id)]; }
   int variable_of(int id) const {
-    return position_of(id) < 0 ? CudaGraph::kFixed
-                               : static_cast<int>(outer_.sizes().size()) + position_of(id);
+    return position_of(id) < 0 ? CudaGraph::kFixed : first_address() + position_of(id);
+  }
+  int variable_of(Expr grid) const {
+    const ptrdiff_t position = std::ranges::find(uses_.grids, grid) - uses_.grids.begin();
+    return grid.constant() ? CudaGraph::kFixed
+                           : static_cast<int>(std::ssize(outer_.sizes()) + position);
   }
 
   // Between a tensor in the graph's memory and the one whose address is `variable`.
@@ -86,6 +92,13 @@ class CapturedSegment::Capture {
         copy(values_.original(id), variable_of(id), false);
     } else if (position_of(id) >= 0) {
       values_.share(id, outer_);
+    } else if (const int kind = uses_.lifetimes.at(id).elastic; kind >= 0) {
+      const int64_t stride = 1;
+      values_.assign(id, host_.allocate({nullptr,
+                                         DType::kU8,
+                                         program_.buffers[id].device,
+                                         {&made_.room_[kind], 1},
+                                         {&stride, 1}}));
     } else if (program_.buffers[id].storage == Buffer::Storage::kScratch) {
       values_.create(id);
     }
@@ -108,7 +121,7 @@ class CapturedSegment::Capture {
           {.id = id, .from = call.name, .inert = host_.share(values_.original(id))});
       return;
     }
-    const size_t variable = outer_.sizes().size() + uses_.outside.size() + made_.escapes_.size();
+    const size_t variable = first_address() + uses_.outside.size() + made_.escapes_.size();
     copy(values_.tensor(id), static_cast<int>(variable), true);
     const TensorInfo real = host_.describe(values_.tensor(id));
     made_.escapes_.push_back({id,
@@ -133,8 +146,9 @@ class CapturedSegment::Capture {
 
 std::unique_ptr<CapturedSegment> CapturedSegment::make(
     const LoadedProgram& loaded, const Segment& segment, const SegmentUses& uses,
-    const std::vector<bool>& staged, const Bindings& values, void* stream, std::string& failure) {
-  std::unique_ptr<CapturedSegment> made(new CapturedSegment(*loaded.host, uses));
+    const std::vector<bool>& staged, std::vector<int64_t> room, const Bindings& values,
+    void* stream, std::string& failure) {
+  std::unique_ptr<CapturedSegment> made(new CapturedSegment(*loaded.host, uses, std::move(room)));
   const Launch& copier = segment.copier.value();
   const auto enqueue = [&](CudaGraph& graph) {
     Capture capture(*made, loaded, copier, staged, values, graph);
@@ -152,11 +166,13 @@ std::unique_ptr<CapturedSegment> CapturedSegment::make(
 
 void CapturedSegment::replay(Bindings& values, void* stream) {
   variables_.assign(values.sizes().begin(), values.sizes().end());
+  for (const Expr grid : uses_.grids) variables_.push_back(evaluate(grid, values.sizes()));
+  const size_t first_address = variables_.size();
   for (const SegmentUses::Outside& tensor : uses_.outside)
     variables_.push_back(as_parameter(values.data(tensor.id)));
   // A tensor that only libraries use has not been asked for its address yet.
   for (const int id : staged_) {
-    variables_[values.sizes().size() + uses_.lifetimes.at(id).outside] =
+    variables_[first_address + uses_.lifetimes.at(id).outside] =
         as_parameter(host_.describe(values.original(id)).data);
   }
   std::vector<HostValue> results;

@@ -12,14 +12,18 @@ namespace kiln {
 class CapturedSegment {
  public:
   // `staged` marks the outside tensors that libraries reach through a copy, so that they may move.
+  // `room` is the bytes to set aside for each kind of elastic buffer.
   // Returns null if the capture fails, which sets `failure`, or cannot be made just now.
   static std::unique_ptr<CapturedSegment> make(const LoadedProgram& loaded, const Segment& segment,
                                                const SegmentUses& uses,
                                                const std::vector<bool>& staged,
-                                               const Bindings& values, void* stream,
-                                               std::string& failure);
+                                               std::vector<int64_t> room, const Bindings& values,
+                                               void* stream, std::string& failure);
 
-  // The outside tensors must exist, and baked ones must be where they were. Binds escaping results.
+  const std::vector<int64_t>& room() const { return room_; }
+
+  // The outside tensors must exist, and baked ones must be where they were. Baked sizes must be
+  // what they were, and the same grids empty. Binds escaping results.
   void replay(Bindings& values, void* stream);
 
  private:
@@ -36,15 +40,17 @@ class CapturedSegment {
     HostValue inert;  // serves every replay instead, if its content does not matter
   };
 
-  CapturedSegment(Host& host, const SegmentUses& uses) : host_(host), uses_(uses) {}
+  CapturedSegment(Host& host, const SegmentUses& uses, std::vector<int64_t> room)
+      : host_(host), uses_(uses), room_(std::move(room)) {}
 
   Host& host_;
   const SegmentUses& uses_;
+  std::vector<int64_t> room_;
   HostValue memory_;
   std::unique_ptr<CudaGraph> graph_;
   std::vector<Escape> escapes_;
   std::vector<int> staged_;
-  // The graph's variables: the sizes, the outside tensors' addresses, and the escapes'.
+  // The graph's variables: the sizes, the grids, the outside tensors' addresses, and the escapes'.
   std::vector<int64_t> variables_;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/cuda_graph.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -59,12 +60,14 @@ void CudaGraph::follow(std::vector<void*> nodes) {
                "branching a graph");
 }
 
-void CudaGraph::add(const GpuLaunch& launch, std::vector<int> sources) {
+void CudaGraph::add(const GpuLaunch& launch, std::vector<int> sources, int grid) {
   device_.launch(launch, capture_stream_);
-  if (launch.blocks <= 0 || std::ranges::count(sources, kFixed) == std::ssize(sources)) return;
+  const bool is_fixed =
+      grid == kFixed && std::ranges::count(sources, kFixed) == std::ssize(sources);
+  if (launch.blocks <= 0 || is_fixed) return;
   const std::vector<void*> nodes = last_nodes();
   KILN_CHECK(nodes.size() == 1, "a captured launch left ", nodes.size(), " nodes open");
-  kernels_.push_back({nodes[0], launch, std::move(sources)});
+  kernels_.push_back({nodes[0], launch, std::move(sources), grid});
 }
 
 void CudaGraph::add_branches(int count, const std::function<void(int)>& enqueue) {
@@ -84,11 +87,12 @@ void CudaGraph::add_branches(int count, const std::function<void(int)>& enqueue)
 void CudaGraph::patch(Patchable& kernel, const std::vector<int64_t>& variables) const {
   GpuLaunch& launch = kernel.launch;
   bool changed = false;
-  for (size_t k = 0; k < kernel.sources.size(); ++k) {
-    if (kernel.sources[k] == kFixed) continue;
-    changed |= launch.parameters[k] != variables[kernel.sources[k]];
-    launch.parameters[k] = variables[kernel.sources[k]];
-  }
+  const auto update = [&](int64_t& value, int source) {
+    if (source != kFixed) changed |= std::exchange(value, variables[source]) != variables[source];
+  };
+  for (size_t k = 0; k < kernel.sources.size(); ++k)
+    update(launch.parameters[k], kernel.sources[k]);
+  update(launch.blocks, kernel.grid);
   if (!changed) return;
   std::vector<void*> addresses = launch.parameter_addresses();
   const CudaKernelNode node{.function = launch.kernel,

@@ -1,4 +1,4 @@
-// A captured CUDA graph, in which the parameters of Kiln's own launches can be changed.
+// A captured CUDA graph, in which the parameters and grids of Kiln's own launches can be changed.
 #pragma once
 
 #include <functional>
@@ -21,8 +21,9 @@ class CudaGraph {
   CudaGraph& operator=(const CudaGraph&) = delete;
   ~CudaGraph();
 
-  // While capturing. In each replay, parameter k will be variable number sources[k].
-  void add(const GpuLaunch& launch, std::vector<int> sources);
+  // While capturing. In each replay, parameter k will be variable number sources[k], and the
+  // number of blocks will be variable number `grid`. A launch without blocks is left out for good.
+  void add(const GpuLaunch& launch, std::vector<int> sources, int grid = kFixed);
   // While capturing. Each branch follows what came before, and what comes next follows them all.
   void add_branches(int count, const std::function<void(int)>& enqueue);
 
@@ -33,6 +34,7 @@ class CudaGraph {
     void* node;
     GpuLaunch launch;
     std::vector<int> sources;
+    int grid;
   };
 
   // Those that the next captured node would follow.

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "runtime/room.h"
 
 namespace kiln {
 namespace {
 
 constexpr size_t kMostSizeClassesWatched = 256;
-constexpr ptrdiff_t kMostSizeClassesCaptured = 32;
+constexpr ptrdiff_t kMostSizeClassesCaptured = 64;
 // A block that is compiled once and called for each layer needs a graph for each layer's weights.
 constexpr size_t kMostGraphs = 128;
 // A graph gives up its place after this many calls without a use.
@@ -57,7 +58,8 @@ bool SegmentGraphs::try_replay(Bindings& values) {
   SizeClass& size_class = find_size_class(values, stream);
   budget_.note_call();
   // A first run lets libraries choose their kernels. Sizes that vary must show that they recur.
-  if (size_class.calls++ < (uses_.shaping_sizes.empty() ? 1 : 2)) return false;
+  if (size_class.calls++ < (uses_.baked_sizes.empty() ? 1 : 2)) return false;
+  if (!measure_elastic_buffers(values)) return false;
   for (const SegmentUses::Outside& tensor : uses_.outside) {
     if (tensor.is_created) values.create(tensor.id);
   }
@@ -74,7 +76,13 @@ bool SegmentGraphs::try_replay(Bindings& values) {
 
 SegmentGraphs::SizeClass& SegmentGraphs::find_size_class(const Bindings& values, void* stream) {
   key_ = {as_parameter(stream), uses_.calls_library ? loaded_.host->library_settings() : 0};
-  for (const Expr size : uses_.shaping_sizes) key_.push_back(values.sizes()[size->value]);
+  for (const Expr size : uses_.baked_sizes) key_.push_back(evaluate(size, values.sizes()));
+  // A launch without blocks has no node, and one with too many is left to report that itself.
+  for (const Expr grid : uses_.grids) {
+    if (grid->lo > 0 && grid->hi <= INT32_MAX) continue;
+    const int64_t blocks = evaluate(grid, values.sizes());
+    key_.push_back(blocks > INT32_MAX ? blocks : std::clamp<int64_t>(blocks, 0, 1));
+  }
   if (size_classes_.size() >= kMostSizeClassesWatched && !size_classes_.contains(key_)) {
     size_classes_.erase(std::ranges::min_element(size_classes_, {}, [](const auto& entry) {
       return std::pair(!entry.second.graphs.empty(), entry.second.last_call);
@@ -83,6 +91,18 @@ SegmentGraphs::SizeClass& SegmentGraphs::find_size_class(const Bindings& values,
   SizeClass& size_class = size_classes_[key_];
   size_class.last_call = ++calls_;
   return size_class;
+}
+
+// Returns false if one is too large for a graph to hold.
+bool SegmentGraphs::measure_elastic_buffers(const Bindings& values) {
+  elastic_bytes_.clear();
+  for (const int id : uses_.elastic) {
+    const Buffer& buffer = loaded_.program.buffers[id];
+    elastic_bytes_.push_back(
+        span_bytes(values.evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_)));
+    if (elastic_bytes_.back() > kLargestHeldBytes) return false;
+  }
+  return true;
 }
 
 // Attention returns its unused seed on the CPU, though tracing says otherwise, except when
@@ -147,13 +167,41 @@ bool SegmentGraphs::make_room(SizeClass& size_class) {
           std::ranges::count_if(size_classes_, is_captured) < kMostSizeClassesCaptured);
 }
 
+std::unique_ptr<CapturedSegment> SegmentGraphs::capture(const Graph* outgrown,
+                                                        const Bindings& values, void* stream) {
+  std::vector<int64_t> room;
+  room.reserve(elastic_bytes_.size());
+  // Room never shrinks, or sizes that are large in turn would keep replacing the graph.
+  for (size_t k = 0; k < elastic_bytes_.size(); ++k) {
+    room.push_back(std::max(room_for(elastic_bytes_[k]),
+                            outgrown != nullptr ? outgrown->captured->room()[k] : 0));
+  }
+  failure_.clear();
+  auto captured = CapturedSegment::make(loaded_, segment_, uses_, staged_, std::move(room), values,
+                                        stream, failure_);
+  if (!failure_.empty()) ++failures_;
+  if (!captured) return nullptr;
+  failures_ = 0;
+  budget_.note_capture();
+  ++counts_->captures;
+  if (!std::exchange(has_captured_, true)) ++counts_->segments;
+  return captured;
+}
+
 CapturedSegment* SegmentGraphs::find_or_capture(SizeClass& size_class, const Bindings& values,
                                                 void* stream) {
   if (!find_addresses(values)) return nullptr;
   if (const auto found = std::ranges::find(size_class.graphs, key_, &Graph::addresses);
       found != size_class.graphs.end()) {
     found->last_call = calls_;
-    budget_.note_replay();
+    if (std::ranges::equal(elastic_bytes_, found->captured->room(), std::less_equal())) {
+      budget_.note_replay();
+      return found->captured.get();
+    }
+    if (failures_ >= kMostFailures || !budget_.allows_capture()) return nullptr;
+    auto larger = capture(&*found, values, stream);
+    if (!larger) return nullptr;
+    found->captured = std::move(larger);
     return found->captured.get();
   }
   stage_tensors_that_keep_moving(values);
@@ -161,21 +209,13 @@ CapturedSegment* SegmentGraphs::find_or_capture(SizeClass& size_class, const Bin
   uint64_t hash = as_parameter(&size_class);
   for (const int64_t part : key_) hash = mix(hash, part);
   const bool recurs = misses_.note(static_cast<int64_t>(hash));
-  const bool is_affordable = uses_.shaping_sizes.empty() || budget_.allows_capture();
+  const bool is_affordable = uses_.baked_sizes.empty() || budget_.allows_capture();
   if (failures_ >= kMostFailures || (!recurs && size_class.captures >= kCapturesOnTrust) ||
       !is_affordable || !make_room(size_class))
     return nullptr;
-
-  failure_.clear();
-  auto captured =
-      CapturedSegment::make(loaded_, segment_, uses_, staged_, values, stream, failure_);
-  if (!failure_.empty()) ++failures_;
+  auto captured = capture(nullptr, values, stream);
   if (!captured) return nullptr;
-  failures_ = 0;
   ++size_class.captures;
-  budget_.note_capture();
-  ++counts_->captures;
-  if (!std::exchange(has_captured_, true)) ++counts_->segments;
   return size_class.graphs.emplace_back(key_, std::move(captured), calls_).captured.get();
 }
 

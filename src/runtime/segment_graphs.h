@@ -1,8 +1,9 @@
 // Decides when a segment is captured, and which of its graphs serves a call.
 //
-// A graph is for one stream, one set of sizes, and one set of addresses of the tensors that
-// libraries touch. PyTorch's allocator repeats itself, so in a steady loop those recur. A tensor
-// whose address keeps changing all the same is staged through a copy.
+// A graph is for one stream, and for one set of the sizes and addresses that libraries see.
+// PyTorch's allocator repeats itself, so in a steady loop the addresses recur. A tensor whose
+// address keeps changing all the same is staged through a copy. Other sizes may vary until scratch
+// memory runs out.
 #pragma once
 
 #include <deque>
@@ -48,7 +49,7 @@ class SegmentGraphs {
     int64_t last_call;
   };
 
-  // One stream, and one set of sizes and settings.
+  // One stream, and one set of baked sizes and settings.
   struct SizeClass {
     int64_t calls = 0;
     int64_t last_call = 0;
@@ -62,10 +63,13 @@ class SegmentGraphs {
   };
 
   SizeClass& find_size_class(const Bindings& values, void* stream);
+  bool measure_elastic_buffers(const Bindings& values);
   bool can_copy(const Bindings& values, int id, const TensorInfo& tensor) const;
   bool find_addresses(const Bindings& values);
   void stage_tensors_that_keep_moving(const Bindings& values);
   bool make_room(SizeClass& size_class);
+  std::unique_ptr<CapturedSegment> capture(const Graph* outgrown, const Bindings& values,
+                                           void* stream);
   CapturedSegment* find_or_capture(SizeClass& size_class, const Bindings& values, void* stream);
 
   const LoadedProgram& loaded_;
@@ -83,6 +87,8 @@ class SegmentGraphs {
   int failures_ = 0;
   std::string failure_;
   Key key_;
+  std::vector<int64_t> elastic_bytes_;
+  std::vector<int64_t> geometry_;
 
   // By outside tensor.
   std::vector<bool> staged_;

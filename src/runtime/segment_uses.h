@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+// The varying expressions whose values a library's kernels hold, where they cannot be changed.
+Exprs sizes_baked_by(const Program& program, const Step& step);
+
 struct SegmentUses {
   SegmentUses(const Program& program, const Segment& segment);
 
@@ -23,6 +26,7 @@ struct SegmentUses {
     int first;  // stages
     int last;
     int outside = -1;      // its position there, if it has one
+    int elastic = -1;      // likewise
     bool escapes = false;  // a library's result that is used after the segment
   };
 
@@ -31,8 +35,14 @@ struct SegmentUses {
   std::vector<int> stages;
   std::vector<Outside> outside;
   std::unordered_map<int, Lifetime> lifetimes;  // by buffer
-  Exprs shaping_sizes;  // that decide the shapes of buffers and launches, or reach a library
+  // A scratch buffer of each type whose size varies. A graph leaves them room to grow.
+  std::vector<int> elastic;
+  Exprs baked_sizes;  // a graph serves only one value of each
+  Exprs grids;        // the launches' numbers of blocks that vary, which a graph patches
   bool calls_library = false;
+
+ private:
+  void add_buffer(const Program& program, const Step& step, int id, Lifetime& lifetime);
 };
 
 }  // namespace kiln
