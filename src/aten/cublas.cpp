@@ -8,12 +8,15 @@
 namespace kiln::aten {
 namespace {
 
-// Only a product with few tiles is worth splitting along its inner dimension, which takes room.
-Argument workspace(const Args& a, const Shape& result) {
+// Only a deep product with few tiles is worth splitting along its depth, which takes room.
+Argument workspace(const Args& a, const Shape& result, Expr depth) {
   constexpr int64_t kMebibyte = 1 << 20;
   constexpr int64_t kBytesForEachElement = 32;
+  constexpr int64_t kShallowestSplit = 512;
   const int64_t elements = element_count(a.context(), result)->hint;
-  const int64_t wanted = elements <= 4 * kMebibyte ? elements * kBytesForEachElement : 0;
+  const int64_t wanted = depth->hi >= kShallowestSplit && elements <= 4 * kMebibyte
+                             ? elements * kBytesForEachElement
+                             : 0;
   const Shape shape{a.number(std::clamp<int64_t>(wanted / kMebibyte, 1, 32) * kMebibyte)};
   const ir::Value memory = a.importer().graph().add({.prim = ir::Prim::kEmpty,
                                                      .dtype = DType::kU8,
@@ -35,11 +38,14 @@ Call cublas_call(const Args& a, CublasOperands operands, const Shape& result) {
                     .expr = a.number(std::bit_cast<int64_t>(value))};
   };
   const bool uses_tf32 = a.dtype() == DType::kF32 && a.settings().allows_tf32;
+  const Argument& left = operands.left;
+  const Expr depth =
+      (left.layout ? left.layout->sizes : a.importer().graph().nodes()[left.number]->shape).back();
   return {.name = std::string(builtin::kProduct),
           .arguments = {std::move(operands.left),
                         std::move(operands.right),
                         std::move(operands.addend),
-                        workspace(a, result),
+                        workspace(a, result, depth),
                         real(operands.alpha),
                         real(operands.beta),
                         {.kind = Argument::Kind::kBool, .expr = a.number(uses_tf32 ? 1 : 0)}},

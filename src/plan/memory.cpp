@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "plan/plan.h"
+#include "plan/rounded_rows.h"
 
 namespace kiln::plan {
 namespace {
@@ -122,6 +123,9 @@ std::vector<int> confine_to_segments(Program& program, const Targets& targets) {
 void plan_memory(Program& program, const Targets& targets) {
   find_lifetimes(program);
   const std::vector<int> homes = confine_to_segments(program, targets);
+  for (const Segment& segment : program.segments) {
+    if (segment.copier) round_rows(program, segment);
+  }
   SlotAllocator slots(program);
   for (const Step& step : program.steps) {
     for (const int id : step.creates) {

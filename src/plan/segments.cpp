@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "plan/plan.h"
+#include "plan/rounded_rows.h"
+#include "runtime/room.h"
 
 namespace kiln::plan {
 namespace {
@@ -16,9 +18,6 @@ constexpr int kMostParts = 6;
 constexpr int kFewestStepsInPart = 16;
 constexpr int64_t kFewestBytesInPart = int64_t{64} << 20;
 
-// A graph's memory is held between calls. A step that works through a buffer this large takes far
-// longer than its launch, so it stays outside, and the memory is PyTorch's again after it.
-constexpr int64_t kLargestHeldBytes = int64_t{128} << 20;
 // In training, what the graphs hold comes on top of all that is saved, so they hold less.
 constexpr int64_t kHeavyTurnoverBytes = int64_t{1} << 30;
 
@@ -97,6 +96,32 @@ void add_parts(Program& program, const Segment& run, const std::vector<int64_t>&
   }
 }
 
+// A few steps at the ends of a run, such as a model's head, must not tie all of it to exact sizes.
+// Returns the steps between them, or else the whole run.
+std::pair<int, int> find_elastic_middle(const Program& program, int begin, int end) {
+  const int most_at_an_end = (end - begin) / kFewestStepsInPart * 2;
+  std::pair middle(begin, end);
+  for (int k = begin; k < end; ++k) {
+    if (!needs_exact_sizes(program, program.steps[k])) continue;
+    if (k < begin + most_at_an_end) {
+      middle.first = k + 1;
+    } else if (k >= end - most_at_an_end) {
+      middle.second = std::min(middle.second, k);
+    } else {
+      return {begin, end};
+    }
+  }
+  return middle;
+}
+
+void add_uncaptured(Program& program, int begin, int end) {
+  if (!program.segments.empty() && !program.segments.back().copier) {
+    program.segments.back().end = end;
+  } else {
+    program.segments.push_back({begin, end});
+  }
+}
+
 }  // namespace
 
 std::vector<std::string_view> capture_obstacles(const Program& program) {
@@ -120,12 +145,18 @@ void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
   for (int begin = 0, end = 0; begin < count; begin = end) {
     const std::optional<Device> device = capturable_on(begin);
     while (end < count && capturable_on(end) == device) ++end;
-    if (device && copiers.contains(*device) && end - begin >= kFewestSteps) {
-      add_parts(program, {begin, end, copiers.at(*device)}, bytes);
-    } else if (!program.segments.empty() && !program.segments.back().copier) {
-      program.segments.back().end = end;
-    } else {
-      program.segments.push_back({begin, end});
+    if (!device || !copiers.contains(*device)) {
+      add_uncaptured(program, begin, end);
+      continue;
+    }
+    const auto [first, last] = find_elastic_middle(program, begin, end);
+    for (const auto& [from, to] : {std::pair(begin, first), {first, last}, {last, end}}) {
+      // An end would need a graph for each size, which only many steps repay.
+      if (to - from >= (from == first ? kFewestSteps : kFewestStepsInPart)) {
+        add_parts(program, {from, to, copiers.at(*device)}, bytes);
+      } else if (from < to) {
+        add_uncaptured(program, from, to);
+      }
     }
   }
 }

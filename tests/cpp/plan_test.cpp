@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "base/error.h"
 #include "runtime/host.h"
@@ -142,6 +143,69 @@ TEST(Segments, SmallIndependentProductsRunAtOnceAndKeepTheirBuffers) {
   const SegmentUses uses(program, {0, 8});
   EXPECT_EQ(uses.stages, (std::vector{0, 2, 5, 6, 7, 8}));
   EXPECT_EQ(uses.lifetimes.at(small).last, uses.lifetimes.at(second).first);
+}
+
+// Kernels and products in turn, each on the one before's `rows` by 64 result.
+struct Chain {
+  explicit Chain(int pairs) {
+    program.arguments = {add(Storage::kArgument, rows), add(Storage::kArgument, width)};
+    int last = program.arguments[0];
+    for (int k = 0; k < pairs; ++k) {
+      const int made = add(Storage::kScratch, rows);
+      program.steps.push_back({Launch{.device = kGpu, .work = rows, .cost = rows}, {last, made}});
+      last = add(k + 1 == pairs ? Storage::kTensor : Storage::kScratch, rows);
+      const Call call{
+          .name = std::string(builtin::kProduct),
+          .arguments = {{Argument::Kind::kTensor}, {.kind = Argument::Kind::kTensor, .number = 1}},
+          .borrows = true,
+          .writes_out = true};
+      program.steps.push_back({call, {made, program.arguments[1]}, {last}});
+    }
+    program.steps.push_back({Call{}, {last}});
+    plan::cut_segments(program, {{kGpu, Launch{.device = kGpu}}});
+    plan::plan_memory(program, {{kGpu, Target{.is_gpu = true}}});
+    verify(program);
+  }
+
+  int add(Storage storage, Expr height) {
+    const Shape sizes{height, width};
+    program.buffers.push_back({storage, DType::kF32, kGpu, sizes, contiguous_strides(sizes)});
+    return static_cast<int>(program.buffers.size()) - 1;
+  }
+
+  Program program{.context = std::make_shared<sym::Context>()};
+  Expr rows = program.context->new_size(2, sym::kInfinity, 100);
+  Expr width = program.context->constant(64);
+};
+
+TEST(Segments, RoundedRowsHaveRoomAndTakeFewValues) {
+  const Chain chain(10);
+  const Program& program = chain.program;
+  // The last product writes the caller's tensor, which has no spare rows.
+  ASSERT_EQ(program.segments.size(), 2);
+  EXPECT_EQ(program.segments[0].end, 19);
+  const SegmentUses uses(program, program.segments[0]);
+  ASSERT_EQ(uses.baked_sizes.size(), 1);
+  EXPECT_EQ(uses.grids, Exprs{chain.rows});
+  std::set<int64_t> seen;
+  for (std::array<int64_t, 1> sizes{2}; sizes[0] <= 1024; ++sizes[0]) {
+    const int64_t rounded = evaluate(uses.baked_sizes[0], sizes);
+    ASSERT_TRUE(rounded >= sizes[0] && rounded < sizes[0] + (sizes[0] <= 256 ? 16 : 128));
+    seen.insert(rounded);
+    for (const int id : {program.steps[1].operands[0], program.steps[1].results[0]}) {
+      int64_t room = 0;
+      for (const Expr bytes : program.slots[program.buffers[id].slot].bytes)
+        room = std::max(room, evaluate(bytes, sizes));
+      ASSERT_GE(room, rounded * 64 * 4);
+    }
+  }
+  EXPECT_EQ(seen.size(), 16 + 6);
+}
+
+TEST(Segments, RowsStayExactBesideAStepThatNeedsThemSo) {
+  const Chain chain(3);
+  ASSERT_EQ(chain.program.segments.size(), 1);
+  EXPECT_EQ(SegmentUses(chain.program, chain.program.segments[0]).baked_sizes, Exprs{chain.rows});
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,6 +160,84 @@ def test_only_sizes_that_recur_get_graphs_and_not_too_many(gpu):
         x = batch(rows)
         assert_close(compiled(x), eager(x))
     assert 32 <= Counts.since(before).graph_captures <= 128
+
+
+def replays_of(gpu, function, calls, tolerance=1e-4):
+    """Holds each call to eager, and to the very bits of the same program without graphs."""
+    plain = gpu.compile(function, dynamic=True, options={"triton.cudagraphs": False})
+    unchanged = [plain(*args) for args in calls]
+    torch.compiler.reset()
+    before, compiled = kiln.stats(), gpu.compile(function, dynamic=True)
+    for args, expected in zip(calls, unchanged, strict=True):
+        actual = compiled(*args)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        torch.testing.assert_close(actual, function(*args), rtol=tolerance, atol=tolerance)
+    return Counts.since(before)
+
+
+@torch.no_grad()
+def test_one_graph_serves_a_growing_cache(gpu):
+    layer = torch.nn.Linear(256, 256).cuda()
+
+    def step(x, cache):
+        query = layer(x + 1).view(1, 4, 3, 64)
+        cache = torch.cat([cache, query[:, :, :1]], 2)
+        return layer(
+            F.scaled_dot_product_attention(query, cache, cache).reshape(3, 256)
+        ).tanh(), cache
+
+    x = torch.randn(3, 256, device="cuda")
+    calls = [(x, torch.randn(1, 4, length, 64, device="cuda")) for length in range(5, 205)]
+    torch._dynamo.mark_static(x)
+    for _, cache in calls:
+        torch._dynamo.mark_static(cache, (1, 3))
+    counts = replays_of(gpu, step, calls)
+    assert counts.graph_captures == 1 and counts.graph_replays == len(calls) - 1
+
+
+@torch.no_grad()
+def test_a_graph_is_replaced_when_its_scratch_memory_runs_out(gpu):
+    def function(x):
+        y = x.cumsum(0)
+        return y.flip(0).cumsum(1) + y
+
+    # Two sizes take turns in being large, and at last the scratch memory is too large to hold.
+    sizes = [(40 + k, 3 + 2 * k)[:: 1 if k % 2 else -1] for k in range(0, 600, 3)] + [(6000, 6001)]
+    calls = [(torch.randint(3, size, device="cuda").int(),) for size in sizes]
+    counts = replays_of(gpu, function, calls)
+    assert (
+        2 <= counts.graph_captures <= 12 and len(calls) - 8 <= counts.graph_replays < len(calls) - 1
+    )
+
+
+@torch.no_grad()
+def test_a_launch_that_was_empty_when_captured_runs_later(gpu):
+    def function(x, y):
+        return x.cumsum(0).flip(0).cumsum(0), y.cumsum(0)
+
+    calls = [(batch(9).int(), batch(rows).int()) for rows in (4, 0, 0, 0, 0, 7, 5, 0, 3, 2, 0, 1)]
+    for _, y in calls:
+        torch._dynamo.decorators.mark_unbacked(y, 0)
+    assert replays_of(gpu, function, calls).graph_replays >= 8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@torch.no_grad()
+def test_products_whose_rows_never_repeat_share_graphs(gpu, dtype):
+    layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(11)).to("cuda", dtype)
+
+    def function(x):
+        x = layers[0](x)
+        for layer in layers[1:-1]:
+            x = F.layer_norm(x + layer(x.relu()), (256,))
+        return layers[-1](x)
+
+    # The extra rows then hold NaNs.
+    torch.full((1 << 24,), torch.nan, device="cuda")
+    rows = random.Random(0).sample(range(230, 640), 400)
+    calls = [(torch.randn(count, 256, device="cuda", dtype=dtype),) for count in rows]
+    counts = replays_of(gpu, function, calls, 0.1 if dtype == torch.bfloat16 else 1e-4)
+    assert counts.graph_captures <= 6 and counts.graph_replays >= 350
 
 
 @torch.no_grad()
