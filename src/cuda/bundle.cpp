@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/index_width.h"
 #include "cuda/launch_shape.h"
 #include "cuda/rows.h"
 #include "kernel/windows.h"
@@ -14,8 +15,8 @@ using kernel::Kernel;
 using kernel::Source;
 
 constexpr int kThreads = 256;
-// Parameters have 4 KiB, and the rest is left for sizes.
-constexpr size_t kMostAccesses = 256;
+// Parameters have 4 KiB, and the rest is left for the last member and for the sizes of shapes.
+constexpr size_t kMostParameters = 256;
 constexpr size_t kMostMembers = 64;
 // NVRTC compiles a bundle on one core.
 constexpr size_t kLongestMember = 200;
@@ -84,11 +85,13 @@ bool Bundle::add(const Kernel& kernel) {
   const auto conflicts = [&](const Kernel* member) {
     return member->device != kernel.device || kernel::must_take_turns(*member, kernel);
   };
-  if (size() == kMostMembers || access_count_ > kMostAccesses ||
+  if (size() == kMostMembers || parameter_count_ > kMostParameters ||
       std::ranges::any_of(members_, conflicts) || !can_share_a_launch(kernel, target_))
     return false;
   members_.push_back(&kernel);
-  access_count_ += std::ranges::count_if(kernel.body, &Instruction::is_access);
+  // Each member may have numbers of its own, as an optimizer's have their steps.
+  parameter_count_ += std::ranges::count_if(
+      kernel.body, [](const Instruction& own) { return own.is_access() || is_plain_number(own); });
   return true;
 }
 

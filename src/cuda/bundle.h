@@ -18,7 +18,7 @@ class Bundle {
  private:
   const Target& target_;
   std::vector<const kernel::Kernel*> members_;
-  size_t access_count_ = 0;
+  size_t parameter_count_ = 0;
 };
 
 }  // namespace kiln::cuda

@@ -30,7 +30,7 @@ class Rows {
       Names names(kernel_.body.size());
       wait();
       out_.line("const ", int_, " row = (", int_, ")block * ", shape_.threads(), " + threadIdx.x;");
-      out_.line("if (row >= ", index(rows), ") return;");
+      out_.line("if (", int_ == "i32" ? "(u32)" : "", "row >= ", index(rows), ") return;");
       statements_.locate("row", shape_.row_digits);
       if (shape_.turns > 1) {
         take_turns(names);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/index_width.h"
+
 namespace kiln::cuda {
 namespace {
 
@@ -42,31 +44,6 @@ bool is_exactly(const Kernel& kernel, int id, DType dtype, int depth = 0) {
          is_exactly(kernel, own.arguments[first + 1], dtype, depth + 1);
 }
 
-// A value made of sizes alone, such as a seed, is 64 bits wide whatever the indices are.
-bool is_plain_number(const Instruction& instruction) {
-  return instruction.code == Code::kIndex && !instruction.expr.uses_indices();
-}
-
-bool fits_32_bits(const Kernel& kernel, const LaunchShape& shape) {
-  constexpr int64_t kLimit = INT32_MAX / 2;  // leaves room for the threads past the end
-  bool fits = true;
-  const auto inspect = [&](Expr e) {
-    double reach = std::max(static_cast<double>(e->hi), -static_cast<double>(e->lo));
-    for (const auto& [factor, term] : e->terms) {
-      const double size = std::max(static_cast<double>(term->hi), -static_cast<double>(term->lo));
-      if (factor < 0) reach -= static_cast<double>(factor) * size;
-    }
-    fits &= reach < kLimit;
-  };
-  for (const Instruction& instruction : kernel.body) {
-    if (instruction.expr && !is_plain_number(instruction)) sym::visit(instruction.expr, inspect);
-  }
-  for (const kernel::Axis& axis : kernel.axes) sym::visit(axis.extent, inspect);
-  inspect(count(*kernel.context, shape.row_digits));
-  inspect(count(*kernel.context, shape.element_digits));
-  return fits;
-}
-
 }  // namespace
 
 Statements::Statements(const Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape,
@@ -90,6 +67,20 @@ std::string Statements::index(Expr e, const Names& names, bool per_lane) {
     return per_lane && variable->value == shape_.axis ? "at" : "";
   };
   return out_.index(e, variables, narrow_);
+}
+
+// With the lane's number apart, so that lanes whose values agree are seen to share what follows.
+std::string Statements::number_in_lane(Expr e, const Names& names) {
+  sym::Context& context = *kernel_.context;
+  const Expr lane = context.index(sym::Role::kLane, 0, context.constant(shape_.lanes));
+  const Expr unit = context.index(sym::Role::kLane, 1, units(kernel_, shape_, shape_.axis));
+  const auto variables = [&](Expr variable) -> std::string {
+    if (variable->role == sym::Role::kIndirect) return names[variable->value];
+    if (variable == unit) return cat("(a", shape_.axis, " / ", shape_.lanes, ')');
+    return variable == lane ? "l" : "";
+  };
+  return out_.index(substitute(e, kernel_.axes[shape_.axis].variable, unit * shape_.lanes + lane),
+                    variables, narrow_);
 }
 
 void Statements::locate(const std::string& position, const std::vector<Digit>& digits) {
@@ -168,6 +159,8 @@ std::string Statements::expression(int id, const Names& names) {
     return instruction.mask == kNone ? value : cat(names[instruction.mask], " ? ", value, " : 0");
   }
   if (is_plain_number(instruction)) return out_.index(instruction.expr);
+  if (instruction.code == Code::kIndex && shape_.packed && varies(id))
+    return number_in_lane(instruction.expr, names);
   return index(instruction.expr, names, varies(id)) +
          (instruction.code == Code::kCondition ? " >= 0" : "");
 }

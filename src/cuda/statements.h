@@ -51,6 +51,7 @@ class Statements {
   bool is_packed(int id) const { return varies(id) && lanes_.is_aligned(id); }
   bool is_staged(int id) const;
   std::string index(Expr e, const Names& names, bool per_lane);
+  std::string number_in_lane(Expr e, const Names& names);
   bool is_in_pairs(int id) const;
   std::string pack_type(int id) const;
   std::string lane_of_pack(int id, const std::string& pack) const;

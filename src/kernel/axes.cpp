@@ -10,6 +10,7 @@ using sym::Role;
 
 // A scattered store costs more than a scattered load.
 constexpr double kStoreWeight = 4;
+constexpr int64_t kMostLanes = 8;
 
 // The distinct expressions that depend on the axes.
 Exprs indices_of(const Kernel& kernel) {
@@ -57,10 +58,14 @@ void split_axis(Kernel& kernel, int which, Expr outer, Expr inner) {
 
 bool split_one_axis(Kernel& kernel) {
   Exprs divisions;
-  for (const Expr index : indices_of(kernel)) {
-    sym::visit(index, [&](Expr e) {
+  for (const Instruction& own : kernel.body) {
+    if (!own.expr || !own.expr.uses(Role::kAxis)) continue;
+    sym::visit(own.expr, [&](Expr e) {
       const bool divides = e->kind == sym::Kind::kFloorDiv || e->kind == sym::Kind::kMod;
-      if (divides && e.uses(Role::kAxis) && !e->operand(1).uses_indices()) divisions.push_back(e);
+      if (!divides || !e.uses(Role::kAxis) || e->operand(1).uses_indices()) return;
+      // A short axis would leave few lanes, for the sake of a mere number such as dropout's.
+      if (own.code == Code::kIndex && e->operand(1)->hi <= kMostLanes) return;
+      if (std::ranges::count(divisions, e) == 0) divisions.push_back(e);
     });
   }
   for (const Expr division : divisions) {
