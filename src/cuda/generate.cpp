@@ -1,5 +1,6 @@
 #include "cuda/generate.h"
 
+#include "cuda/cases.h"
 #include "cuda/product.h"
 #include "cuda/rows.h"
 #include "kernel/column_sums.h"
@@ -11,7 +12,7 @@ namespace kiln::cuda {
 kernel::Source write_body(const kernel::Kernel& kernel, const Target& target) {
   if (kernel.is_product()) return write_product(kernel, target);
   return has_windows(kernel) ? write_rows(unroll_windows(kernel), target)
-                             : write_rows(kernel, target);
+                             : write_cases(kernel, target);
 }
 
 kernel::Source finish(kernel::Source body) {

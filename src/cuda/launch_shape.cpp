@@ -22,6 +22,7 @@ constexpr int kMaxUnrolled = 8;
 // combining their results would otherwise be much of the work.
 constexpr int kUnitsToKeep = 3;
 constexpr int kUnitsToStream = 4;
+constexpr int64_t kGrowth = 8;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
 
 void choose_lanes(const Kernel& kernel, const kernel::Sweeps& sweeps, const Target& target,
@@ -101,20 +102,26 @@ void tile_transposition(const Kernel& kernel, const Target& target, LaunchShape&
   shape.row_digits.insert(shape.row_digits.begin(), low.begin(), low.end());
 }
 
-void shape_rows(int64_t rows, int64_t length, int64_t units_each, const Target& target,
+// Threads that would be idle anyway may as well be ready for rows far longer than the example's.
+int64_t longest_expected(Expr length) { return std::min(length->hi, length->hint * kGrowth); }
+
+void shape_rows(int64_t rows, Expr units, int64_t units_each, const Target& target,
                 LaunchShape& shape) {
+  const int64_t length = units->hint;
   // A thread gets fewer units if the rows alone cannot fill the device.
   int64_t threads = power_of_two(ceil_div(length, units_each), 1, kLargestBlock);
   threads = std::max(threads, power_of_two(ceil_div(length, kUnitsToKeep), 1, 32));
-  const int64_t most = power_of_two(length, 1, kLargestBlock);
+  const int64_t most =
+      power_of_two(std::max(length, std::min(longest_expected(units), kBlock)), 1, kLargestBlock);
   while (threads < most && rows * threads < target.processors * 512L) threads *= 2;
   if (threads == kLargestBlock && length <= 4 * threads && rows > target.processors) threads /= 2;
   shape.threads_per_row = static_cast<int>(threads);
   shape.rows_per_block = static_cast<int>(std::max<int64_t>(128 / threads, 1));
 }
 
-void shape_columns(int64_t rows, int64_t across, int64_t length, int64_t reductions,
+void shape_columns(int64_t rows, int64_t across, Expr units, int64_t reductions,
                    const Target& target, LaunchShape& shape) {
+  const int64_t length = rows < target.processors * kBlock ? longest_expected(units) : units->hint;
   shape.row_is_fastest = true;
   const bool fills_device = rows * reductions >= target.processors * 1024L || length <= 4;
   if (fills_device && length <= 512) {
@@ -189,12 +196,12 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const kernel::Sweeps& swee
     shape.rows_per_block = std::max<int>(rows < target.processors * kBlock ? 128 : kBlock, threads);
     return shape;
   }
-  const int64_t length = count(*kernel.context, shape.element_digits)->hint;
+  const Expr length = count(*kernel.context, shape.element_digits);
   if (kernel.parts != 0) {
     const kernel::Carriers carriers(kernel.row_length()->hint);
     shape.threads_per_row = carriers.in_a_row;
     shape.rows_per_block = carriers.in_a_block / carriers.in_a_row;
-    shape.unrolled = static_cast<int>(ceil_div(length, carriers.in_a_row));
+    shape.unrolled = static_cast<int>(ceil_div(length->hint, carriers.in_a_row));
     shape.starts_early = false;
     return shape;
   }
