@@ -23,8 +23,11 @@ constexpr int kChunkBytes = 16;
 constexpr int kChunksInAStep = 4;
 constexpr int kSharedBytes = 48 << 10;
 constexpr int kMostStages = 4;
+// With more, fewer blocks would fit a multiprocessor and fill each other's waits.
+constexpr int kStagesInABurst = 2;
 constexpr int kColumnsOfAThread = 8;
 constexpr int kColumnsOfAWarp = 32;
+constexpr int kLinesOfAThread = 4;
 
 struct Tile {
   int rows;
@@ -35,18 +38,25 @@ struct Tile {
   int chunks() const { return (rows + columns) * kChunksInAStep; }
 };
 
-constexpr std::array<Tile, 6> kTiles{
-    {{128, 128, 8}, {128, 64, 8}, {64, 64, 4}, {128, 32, 4}, {32, 64, 2}, {64, 32, 2}}};
+// By falling turns.
+constexpr std::array<Tile, 7> kTiles{{{128, 128, 8},
+                                      {128, 64, 8},
+                                      {64, 64, 4},
+                                      {128, 32, 4},
+                                      {32, 64, 2},
+                                      {64, 32, 2},
+                                      {16, 128, 2}}};
 
 // By the cycles that the busiest multiprocessor takes. A step is bound by reading the L2 cache.
-Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps,
+Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps, int most_turns,
                  const Target& target) {
   constexpr int64_t kBytesInACycle = 32;
   constexpr int64_t kResultsInACycle = 8;
   // Few of the largest tiles fit a multiprocessor, so little else runs while one stores its
   // results.
   constexpr int64_t kFewestStepsOfLargest = 32;
-  const auto tiles = std::span(kTiles).subspan(steps > kFewestStepsOfLargest ? 0 : 1);
+  auto tiles = std::span(kTiles).subspan(steps > kFewestStepsOfLargest ? 0 : 1);
+  while (tiles[0].turns > most_turns) tiles = tiles.subspan(1);
   return std::ranges::min(tiles, {}, [&](const Tile& tile) {
     const int64_t count = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns);
     return ceil_div(count, target.processors) *
@@ -75,7 +85,7 @@ class Product {
         in_chunk_(kChunkBytes / bytes_of(element_)),
         steps_(sym::ceil_div(kernel.row_length(), int64_t{in_chunk_} * kChunksInAStep)),
         tile_(choose_tile(extent(axes_.batch)->hint, extent(rows())->hint, extent(columns())->hint,
-                          steps_->hint, target)),
+                          steps_->hint, most_turns(), target)),
         out_(kernel),
         scalar_shape_(shape_along({}, 1)),
         scalars_(kernel, sweeps_, scalar_shape_, out_),
@@ -111,6 +121,23 @@ class Product {
     return left == narrowest_type(kernel_, sum_.arguments[1]) ? left : DType::kF32;
   }
 
+  // A shallow product is mostly what follows it, and if that is long it needs the registers.
+  int most_turns() const {
+    constexpr int64_t kMostShallowSteps = 2;
+    constexpr int kMostLightWork = 24;
+    const auto varies_along = [&](int id, const Axes& axes) {
+      return std::ranges::any_of(axes, [&](int axis) { return sweeps_.depends_on(id, axis); });
+    };
+    int work = 0;
+    for (const int id : sweeps_.needed(sweeps_.row_goals(), [](int) { return false; })) {
+      const Instruction& own = kernel_.body[id];
+      if (own.code == Code::kApply && varies_along(id, rows()) && varies_along(id, columns()))
+        work += traits(own.op).cost;
+    }
+    const bool is_heavy = work > kMostLightWork || element_ == DType::kF32;
+    return (steps_->hi <= kMostShallowSteps && is_heavy ? kTiles.back() : kTiles.front()).turns;
+  }
+
   std::string_view element_name() const {
     if (element_ == DType::kF32) return sum_.allows_tf32 ? "kTf32" : "kF32";
     return element_ == DType::kF16 ? "kF16" : "kBf16";
@@ -131,7 +158,9 @@ class Product {
       shape.lanes = most;
       while (!sym::is_multiple(kernel_.axes[shape.axis].extent, shape.lanes)) shape.lanes /= 2;
     }
-    shape.row_digits = {{kNone, kernel_.row_count()}};
+    // These only decide how wide indices are.
+    shape.row_digits = {
+        {kNone, sym::max(extent(axes_.batch), sym::max(extent(rows()), extent(columns())))}};
     shape.element_digits = {{kNone, kernel_.row_length()}};
     return shape;
   }
@@ -172,45 +201,117 @@ class Product {
   void compute_chunk(int factor) {
     const std::string type = cat("Pack<", kernel::memory_type(element_), ", ", in_chunk_, '>');
     out_.line(type, " made;");
-    unrolled("k", in_chunk_, [&] {
-      const std::string is_inside = locate(scalars_, "unit", cat("chunk * ", in_chunk_, " + k"),
-                                           digits(axes_.depth, scalar_shape_));
+    const LaunchShape shape = shape_along(axes_.depth, in_chunk_);
+    Statements lanes(kernel_, sweeps_, shape, out_);
+    const int count = in_chunk_ / shape.lanes;
+    unrolled("k", count, [&] {
+      const std::string is_inside =
+          locate(lanes, "unit", cat("chunk * ", count, " + k"), digits(axes_.depth, shape));
       Names names(kernel_.body.size());
-      scalars_.write({factor}, names, {});
-      out_.line("made.lane[k] = ", is_inside, " ? ", kernel::to_memory(element_, names[factor]),
-                " : 0;");
+      lanes.hoist({factor}, names, [](int) { return false; });
+      unrolled("l", shape.lanes, [&] {
+        out_.line("made.lane[k * ", shape.lanes, " + l] = ", is_inside, " ? ",
+                  kernel::to_memory(element_, names[factor]), " : 0;");
+      });
     });
     out_.line("*(", type, "*)to = made;");
   }
 
-  void fetch(bool is_across) {
-    const int lines_at_once = tile_.threads() / kChunksInAStep;
-    unrolled("turn", (is_across ? tile_.columns : tile_.rows) / lines_at_once, [&] {
-      out_.line("const int own = threadIdx.x / 4 + turn * ", lines_at_once, ';');
-      out_.line("Chunk* const to = stage + chunk_at(",
-                is_across ? cat(tile_.rows, " + line_of_column(own)") : "own",
-                ", threadIdx.x % 4);");
-      locate(scalars_, "line", is_across ? "first_column + own" : "first_row + own",
-             digits(is_across ? columns() : rows(), scalar_shape_));
-      const int factor = sum_.arguments[is_across ? across_ : 1 - across_];
-      if (!copy_chunk(factor)) compute_chunk(factor);
+  // Whether the factor reads neighbours in memory along the last of `axes`.
+  bool runs_along(int factor, const Axes& axes) const {
+    if (axes.empty()) return false;
+    const kernel::Lanes lanes(kernel_, axes.back(), 2);
+    return std::ranges::any_of(sweeps_.needed({factor}, [](int) { return false; }), [&](int id) {
+      return kernel_.body[id].code == Code::kLoad && lanes.is_contiguous(id);
     });
   }
 
+  std::string place_of(bool is_across, const std::string& line) const {
+    return cat("stage[chunk_at(",
+               is_across ? cat(tile_.rows, " + line_of_column(", line, ')') : line, ", piece)]");
+  }
+
+  // Shares out `count` slots among the threads.
+  void each_slot(int count, const std::function<void()>& inside) {
+    unrolled("turn", std::max(count / tile_.threads(), 1), [&] {
+      if (count < tile_.threads()) out_.line("if (threadIdx.x >= ", count, ") continue;");
+      out_.line("const u32 slot = threadIdx.x + turn * ", tile_.threads(), ';');
+      inside();
+    });
+  }
+
+  // Neighbouring threads take neighbouring lines, a few each, and turn them in their registers.
+  void fetch_transposed(bool is_across, int factor, const Axes& axes, int lines) {
+    int most = 1;
+    while (most < kLinesOfAThread && 2 * most * tile_.threads() <= lines * kChunksInAStep)
+      most *= 2;
+    const LaunchShape shape = shape_along(axes, most);
+    Statements lanes(kernel_, sweeps_, shape, out_);
+    const int units = lines / shape.lanes;
+    const std::string type = cat("Pack<", kernel::memory_type(element_), ", ", in_chunk_, '>');
+    each_slot(units * kChunksInAStep, [&] {
+      out_.line("const int own = slot % ", units, ", piece = slot / ", units, ';');
+      locate(lanes, "line",
+             cat(is_across ? "first_column / " : "first_row / ", shape.lanes, " + own"),
+             digits(axes, shape));
+      out_.line(type, " made[", shape.lanes, "];");
+      unrolled("k", in_chunk_, [&] {
+        const std::string is_inside =
+            locate(lanes, "unit", cat("(4 * step + piece) * ", in_chunk_, " + k"),
+                   digits(axes_.depth, scalar_shape_));
+        Names names(kernel_.body.size());
+        lanes.hoist({factor}, names, [](int) { return false; });
+        unrolled("l", shape.lanes, [&] {
+          out_.line("made[l].lane[k] = ", is_inside, " ? ",
+                    kernel::to_memory(element_, names[factor]), " : 0;");
+        });
+      });
+      unrolled("l", shape.lanes, [&] {
+        out_.line("*(", type, "*)&", place_of(is_across, cat("own * ", shape.lanes, " + l")),
+                  " = made[l];");
+      });
+    });
+  }
+
+  // Returns whether it only copies.
+  bool fetch(bool is_across) {
+    const int factor = sum_.arguments[is_across ? across_ : 1 - across_];
+    const Axes& axes = is_across ? columns() : rows();
+    const int lines = is_across ? tile_.columns : tile_.rows;
+    if (runs_along(factor, axes) && !runs_along(factor, axes_.depth)) {
+      fetch_transposed(is_across, factor, axes, lines);
+      return false;
+    }
+    bool copies = false;
+    each_slot(lines * kChunksInAStep, [&] {
+      out_.line("const int own = slot / 4, piece = threadIdx.x % 4;");
+      out_.line("const ", int_, " chunk = 4 * step + piece;");
+      out_.line("Chunk* const to = &", place_of(is_across, "own"), ';');
+      locate(scalars_, "line", is_across ? "first_column + own" : "first_row + own",
+             digits(axes, scalar_shape_));
+      copies = copy_chunk(factor);
+      if (!copies) compute_chunk(factor);
+    });
+    return copies;
+  }
+
   void multiply() {
-    const int stages = std::min(kMostStages, kSharedBytes / (tile_.chunks() * kChunkBytes));
-    out_.line("__shared__ Chunk stages[",
-              std::clamp<int64_t>(steps_->hi, 1, stages) * tile_.chunks(), "];");
     out_.line("f32 sums[", tile_.turns, "][8] = {};");
     out_.line("wait_for_earlier_kernels();");
+    bool copies = true;
     out_.block(cat("const auto fetch = [&](", int_, " step, Chunk* stage)"), [&] {
-      out_.line("const ", int_, " chunk = 4 * step + threadIdx.x % 4;");
-      fetch(false);
-      fetch(true);
+      for (const bool is_across : {false, true}) copies &= fetch(is_across);
     });
     out_.line(';');
-    out_.line("multiply_tile<", element_name(), ", ", tile_.rows, ", ", tile_.columns, ", ", stages,
-              ">(sums, stages, (", int_, ")(", index(steps_), "), fetch);");
+    // A convolution's addresses, or a large tile's sums, leave too few registers for a burst.
+    const bool bursts = !copies && axes_.depth.size() == 1 && tile_.turns < kTiles[0].turns;
+    const int most = bursts ? kStagesInABurst
+                            : std::min(kMostStages, kSharedBytes / (tile_.chunks() * kChunkBytes));
+    const int64_t used = std::clamp<int64_t>(steps_->hi, 1, most);
+    out_.line("__shared__ Chunk stages[", used * tile_.chunks(), "];");
+    out_.line(bursts ? "multiply_tile_in_bursts<" : "multiply_tile<", element_name(), ", ",
+              tile_.rows, ", ", tile_.columns, ", ", bursts ? used : most, ">(sums, stages, (",
+              int_, ")(", index(steps_), "), fetch);");
   }
 
   void finish_columns(Statements& lanes, const std::string& is_column, Names& names) {

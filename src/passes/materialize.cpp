@@ -159,24 +159,45 @@ std::vector<const Node*> from_narrow_source(const Node& node) {
   return widens ? path : std::vector{&node};
 }
 
-// A product fetches each element several times.
-std::vector<bool> find_factors(const ir::Graph& graph) {
-  std::vector<bool> is_factor(graph.size());
+// How often the products that multiply a value fetch each of its elements.
+enum class Fetched : uint8_t { kNever, kOnce, kRepeatedly };
+
+std::vector<Fetched> find_factors(const ir::Graph& graph, const Targets& targets) {
+  std::vector<Fetched> fetched(graph.size());
   for (const auto& node : graph.nodes()) {
-    if (node->prim != Prim::kProduct) continue;
-    for (const Node* operand : node->operands) {
-      const Node* factor = ir::factor_behind(operand);
-      is_factor[factor->id] = !factor->operands.empty();
+    for (size_t k = 0; node->prim == Prim::kProduct && k < 2; ++k) {
+      const Node* factor = ir::factor_behind(node->operands[k]);
+      if (factor->operands.empty()) continue;
+      const bool once = targets.at(node->device).is_gpu && is_fetched_once(*node, k);
+      fetched[factor->id] =
+          std::max(fetched[factor->id], once ? Fetched::kOnce : Fetched::kRepeatedly);
     }
   }
-  return is_factor;
+  return fetched;
+}
+
+// A product copies a kept factor faster than it computes one, unless that takes fewer bytes.
+bool is_cheaper_than_reading(const Node& node, const Cost& cost) {
+  return cost.total(&Cost::Part::work) <= kCheap &&
+         cost.total(&Cost::Part::bytes) < bytes_of(node.dtype);
 }
 
 }  // namespace
 
+bool is_fetched_once(const Node& product, size_t k) {
+  constexpr double kNarrowestTile = 32;
+  const Node& own = *product.operands[k];
+  double other_lines = 1;
+  for (int dim = 0; dim < product.rank(); ++dim) {
+    if (own.shape[dim].is(1)) other_lines *= static_cast<double>(product.shape[dim]->hi);
+  }
+  // A convolution's windows overlap.
+  return other_lines <= kNarrowestTile && count(own) < 2 * count(*ir::factor_behind(&own));
+}
+
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets) {
   const std::vector<Demand> demands = find_demands(graph);
-  const std::vector<bool> is_multiplied = find_factors(graph);
+  const std::vector<Fetched> fetched = find_factors(graph, targets);
   std::vector<bool> kept(graph.size());
   std::vector<Cost> costs(graph.size());
   const auto keep = [&](const Node& node) {
@@ -188,11 +209,15 @@ std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& tar
   };
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;
-    if (is_forced(*node) || demands[node->id].is_returned || is_multiplied[node->id]) {
+    const bool is_copied_into_tiles = fetched[node->id] == Fetched::kRepeatedly ||
+                                      (fetched[node->id] == Fetched::kOnce &&
+                                       !is_cheaper_than_reading(*node, cost_of(*node, costs)));
+    if (is_forced(*node) || demands[node->id].is_returned || is_copied_into_tiles) {
       keep(*node);
       continue;
     }
     costs[node->id] = cost_of(*node, costs);
+    if (fetched[node->id] == Fetched::kOnce) continue;
     if (!is_worth_keeping(*node, demands[node->id], costs[node->id], targets.at(node->device)))
       continue;
     const std::vector<const Node*> path = from_narrow_source(*node);

@@ -39,6 +39,10 @@ std::vector<Storing> how_inputs_are_stored(const ir::Graph& graph);
 // Lays out the constant operands of products in panels of this many rows. `is_constant` is by id.
 void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width);
 
+// Whether a GPU's kernel reads each element of a product's operand `k` only once, since one tile
+// covers the other operand.
+bool is_fetched_once(const ir::Node& product, size_t k);
+
 // Which values to compute once, by id; the others are recomputed wherever they are used.
 std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets);
 

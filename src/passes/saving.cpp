@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/min_cut.h"
+#include "passes/passes.h"
 #include "passes/split.h"
 
 namespace kiln::passes {
@@ -69,6 +70,7 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
     }
     for (size_t k = 0; user->prim == Prim::kProduct && k < 2; ++k) {
       const Node* factor = ir::factor_behind(user->operands[k]);
+      if (user->device.is_cuda() && is_fetched_once(*user, k)) continue;
       if (factor->id < end) needs_memory[factor->id] = true;
     }
   }

@@ -1,9 +1,10 @@
 // Matrix products. A CPU has generated kernels for them, and cuBLASLt does the work on a GPU,
-// except for a product with a vector, which is a reduction like any other.
+// except for a product with a vector, which is a reduction like any other, and for a thin one.
 #include <algorithm>
 
 #include "aten/compose.h"
 #include "aten/cublas.h"
+#include "aten/thin_product.h"
 
 namespace kiln::aten {
 namespace {
@@ -50,32 +51,33 @@ bool is_column_major(const Layout& layout) {
 }
 
 // Padding for the rows, the inner dimension and the columns. Tensor cores need each matrix's
-// contiguous dimension to be a multiple of 16 bytes.
-std::array<int64_t, 3> choose_padding(const Args& a, Form form) {
+// contiguous dimension to be a multiple of 16 bytes. A size that varies is padded only if the
+// example's needs it, since data that is padded already should not pay for copies.
+std::array<Expr, 3> choose_padding(const Args& a, Form form) {
   const Layout& left = a.importer().layout(a.at(form.left).number);
   const Layout& right = a.importer().layout(a.at(form.right).number);
   const std::array sizes{left.sizes.end()[-2], left.sizes.back(), right.sizes.back()};
   const bool uses_tensor_cores =
       is_half(a.dtype()) || (a.dtype() == DType::kF32 && a.settings().allows_tf32);
-  std::array<int64_t, 3> padding{};
+  std::array padding{a.number(0), a.number(0), a.number(0)};
   if (!a.targets_gpu() || !uses_tensor_cores ||
       std::ranges::any_of(sizes, [](Expr size) { return size->hint < kSmallestPadded; })) {
     return padding;
   }
   const int64_t unit = 16 / bytes_of(a.dtype());
   for (const int contiguous : {is_column_major(left) ? 0 : 1, is_column_major(right) ? 1 : 2, 2}) {
-    if (const auto size = sizes[contiguous].constant())
-      padding[contiguous] = (unit - *size % unit) % unit;
+    const Expr size = sizes[contiguous];
+    if (size->hint % unit != 0) padding[contiguous] = sym::ceil_div(size, unit) * unit - size;
   }
   return padding;
 }
 
 // Argument `i` with zeros after its rows and columns, in the memory order that it has.
-Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
+Argument padded(const Args& a, size_t i, Expr rows, Expr columns) {
   Term x = a.tensor(i);
-  if (x->rank() < 2 || x->shape.end()[-2].is(1)) rows = 0;
-  if (x->rank() < 1 || x->shape.back().is(1)) columns = 0;
-  if (rows == 0 && columns == 0) return a.importer().in_memory(a.at(i).number, false);
+  if (x->rank() < 2 || x->shape.end()[-2].is(1)) rows = a.number(0);
+  if (x->rank() < 1 || x->shape.back().is(1)) columns = a.number(0);
+  if (rows.is(0) && columns.is(0)) return a.importer().in_memory(a.at(i).number, false);
   // Transposed first, so that a matrix and its transpose share one padded copy.
   const bool transposes = x->rank() >= 2 && is_column_major(a.importer().layout(a.at(i).number));
   if (transposes) {
@@ -86,8 +88,8 @@ Argument padded(const Args& a, size_t i, int64_t rows, int64_t columns) {
   }
   const Exprs before(x->rank(), a.number(0));
   Exprs after = before;
-  after.back() = a.number(columns);
-  if (rows != 0) after.end()[-2] = a.number(rows);
+  after.back() = columns;
+  if (!rows.is(0)) after.end()[-2] = rows;
   x = pad(x, before, after);
   Argument operand = contiguous_operand(x);
   if (transposes && operand.layout) {
@@ -143,6 +145,10 @@ Term product(const Args& a, Form form) {
   const bool has_vector =
       a.shape().end()[-2].is(1) || a.shape().back().is(1) || left->shape.back().is(1);
   if ((has_vector && is_float(a.dtype())) || a.multiplies_itself()) return in_own_kernel(a, form);
+  if (is_thin_and_varies(a, left, a.tensor(form.right))) {
+    const Term total = thin_product(a, a.operand(form.left), a.operand(form.right));
+    return form.adds ? add_term(a, total) : total;
+  }
 
   const auto [rows, inner, columns] = choose_padding(a, form);
   Call call = a.call();

@@ -119,14 +119,75 @@ KILN_INLINE void multiply_stage_exactly(f32 (&sums)[TURNS][8], const Chunk* rows
   }
 }
 
+// With two rows, a lane would spend longer loading than multiplying. So until the end it has a
+// square of four rows and four columns instead. Lanes that share loads lie side by side, which
+// halves them.
+KILN_INLINE void multiply_stage_in_squares(f32 (&sums)[2][8], const Chunk* rows,
+                                           const Chunk* columns) {
+  const int lane = threadIdx.x % 32;
+  const int row = (lane >> 1 & 1) | (lane >> 3 & 2), line = (lane & 1) | (lane >> 1 & 6);
+#pragma unroll 1
+  for (int chunk = 0; chunk < 4; ++chunk) {
+    Chunk a[4], b[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      a[k] = rows[chunk_at(row + 4 * k, chunk)];
+      b[k] = columns[chunk_at(line + 8 * k, chunk)];
+    }
+#pragma unroll
+    for (int k = 0; k < 64; ++k) {
+      f32& sum = sums[k / 8 % 2][k % 8];
+      sum =
+          fmaf(f32_from_bits(a[k / 4 % 4].lane[k / 16]), f32_from_bits(b[k % 4].lane[k / 16]), sum);
+    }
+  }
+}
+
+// Gives each lane its usual sums. A square has every second of their columns, so two lanes' squares
+// hold those of two lanes, which take from them in turn.
+template <Element ELEMENT, int TURNS>
+KILN_INLINE void leave_squares(f32 (&sums)[TURNS][8]) {
+  if constexpr (ELEMENT == kF32 && TURNS == 2) {
+    const int lane = threadIdx.x % 32;
+    const bool is_odd = lane & 1, is_lower = lane >= 16;
+    const int pair = (lane >> 1 & 2) | (lane & 3) << 2 | (lane << 1 & 16);
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      f32 square[8];
+#pragma unroll
+      for (int k = 0; k < 8; ++k) square[k] = sums[turn][k];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const f32 first =
+            __shfl_sync(0xffffffff, is_odd ? square[4 + k] : square[k], pair + is_lower);
+        const f32 second =
+            __shfl_sync(0xffffffff, is_odd ? square[k] : square[4 + k], pair + !is_lower);
+        sums[turn][2 * k] = is_lower ? second : first;
+        sums[turn][2 * k + 1] = is_lower ? first : second;
+      }
+    }
+  }
+}
+
+template <Element ELEMENT, int ROWS, int COLUMNS, int TURNS>
+KILN_INLINE void multiply_step(f32 (&sums)[TURNS][8], const Chunk* stage) {
+  const int warp = threadIdx.x / 32;
+  const Chunk* const rows = stage + warp / (COLUMNS / 32) * TURNS * 8 * 4;
+  const Chunk* const columns = stage + (ROWS + warp % (COLUMNS / 32) * 32) * 4;
+  if constexpr (ELEMENT == kF32 && TURNS == 2) {
+    multiply_stage_in_squares(sums, rows, columns);
+  } else if constexpr (ELEMENT == kF32) {
+    multiply_stage_exactly(sums, rows, columns);
+  } else {
+    multiply_stage<ELEMENT>(sums, rows, columns);
+  }
+}
+
 // `fetch(step, stage)` fills a stage, by copies or by stores. It runs up to STAGES - 1 steps ahead.
 template <Element ELEMENT, int ROWS, int COLUMNS, int STAGES, int TURNS, typename Index,
           typename Fetch>
 KILN_INLINE void multiply_tile(f32 (&sums)[TURNS][8], Chunk* stages, Index steps, Fetch fetch) {
   constexpr int kChunks = 4 * (ROWS + COLUMNS);
-  const int warp = threadIdx.x / 32;
-  const Chunk* const rows = stages + warp / (COLUMNS / 32) * TURNS * 8 * 4;
-  const Chunk* const columns = stages + (ROWS + warp % (COLUMNS / 32) * 32) * 4;
   int filling = 0;
 #pragma unroll 1
   for (Index step = 1 - STAGES; step < steps; ++step) {
@@ -138,11 +199,28 @@ KILN_INLINE void multiply_tile(f32 (&sums)[TURNS][8], Chunk* stages, Index steps
     end_copies();
     // The stage to be filled next is the oldest, and so this step's.
     filling = filling == STAGES - 1 ? 0 : filling + 1;
-    if (step < 0) continue;
-    if constexpr (ELEMENT == kF32) {
-      multiply_stage_exactly(sums, rows + filling * kChunks, columns + filling * kChunks);
-    } else {
-      multiply_stage<ELEMENT>(sums, rows + filling * kChunks, columns + filling * kChunks);
-    }
+    if (step >= 0) multiply_step<ELEMENT, ROWS, COLUMNS>(sums, stages + filling * kChunks);
   }
+  leave_squares<ELEMENT>(sums);
+}
+
+// A thread that computes a factor waits for its loads, so it starts those of all stages together.
+template <Element ELEMENT, int ROWS, int COLUMNS, int STAGES, int TURNS, typename Index,
+          typename Fetch>
+KILN_INLINE void multiply_tile_in_bursts(f32 (&sums)[TURNS][8], Chunk* stages, Index steps,
+                                         Fetch fetch) {
+  constexpr int kChunks = 4 * (ROWS + COLUMNS);
+#pragma unroll 1
+  for (Index first = 0; first < steps; first += STAGES) {
+    if (first > 0) __syncthreads();
+#pragma unroll
+    for (int stage = 0; stage < STAGES; ++stage) fetch(first + stage, stages + stage * kChunks);
+    end_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES && first + stage < steps; ++stage)
+      multiply_step<ELEMENT, ROWS, COLUMNS>(sums, stages + stage * kChunks);
+  }
+  leave_squares<ELEMENT>(sums);
 }
