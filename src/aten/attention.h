@@ -13,6 +13,8 @@ struct AttentionForm {
   size_t mask;
   size_t dropout;  // whether it is causal follows it
   size_t scale;
+  // The library that serves the op takes many milliseconds over each shape that is new to it.
+  bool plans_each_shape = false;
 };
 
 // Tensors are [batch, heads, rows, width]. Throws Unsupported for dropout, and for shapes that do
@@ -39,7 +41,9 @@ struct Attention {
 // Argument `i` as eager lays it out, with that layout spelled out.
 Argument as_in_eager(const Args& a, size_t i);
 
-// The first result of an op that a GPU's libraries would otherwise serve.
-Term attend_on_gpu(const Args& a, AttentionForm form);
+// The first results of an op that a GPU's libraries would otherwise serve.
+Results attend_on_gpu(const Args& a, AttentionForm form);
+// Its operands start with the gradient, query, keys, values, result and log-sum-exp.
+Results attend_backward_on_gpu(const Args& a, AttentionForm form);
 
 }  // namespace kiln::aten

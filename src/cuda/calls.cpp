@@ -2,6 +2,7 @@
 #include "cuda/calls.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/integers.h"
 #include "ir/kernel_calls.h"
@@ -29,45 +30,95 @@ Source finish_call(SourceWriter& out, std::string_view kind, int threads, Expr b
   return source;
 }
 
-Source attention(const ir::Node& call, SourceWriter& out) {
-  constexpr int kThreads = 128;
-  const std::vector<Argument>& arguments = call.call->arguments;
-  const Shape& query = arguments[0].layout.value().sizes;
-  const Shape& key = arguments[1].layout.value().sizes;
-  const bool has_mask = arguments[3].layout.has_value();
-  const ir::Node& result = result_of(call);
-  if (const Expr values = arguments[2].layout.value().sizes[2]; values != key[2])
-    require(out, call, out.index(values - key[2]) + " == 0",
-            "the keys and the values differ in length");
-  const auto rows = [&](const ir::Node* value, const Layout& layout) {
-    const std::string pointer = out.add_pointer(value, value == &result);
-    const Expr group = layout.sizes[1].is(1) ? query[1] : query[1] / layout.sizes[1];
-    return cat('{', pointer, " + (", out.index(layout.offset), ") + sample * (",
-               out.index(layout.strides[0]), ") + number / (", out.index(group), ") * (",
-               out.index(layout.strides[1]), "), ", out.index(layout.strides[2]), '}');
-  };
-  std::array<std::string, 4> operands{"", "", "", "{}"};
-  for (size_t k = 0; k < operands.size(); ++k) {
-    if (const auto& layout = arguments[k].layout)
-      operands[k] = rows(call.operands[arguments[k].number], *layout);
+// A block works on one part of one head of one sample.
+class Attention {
+ public:
+  Attention(const ir::Node& call, SourceWriter& out)
+      : call_(call),
+        arguments_(call.call->arguments),
+        query_(arguments_[0].layout.value().sizes),
+        key_(arguments_[1].layout.value().sizes),
+        out_(out) {}
+
+  Source write() {
+    constexpr int kThreads = 128;
+    constexpr int64_t kWidestInFewRegisters = 64;
+    if (const Expr values = arguments_[2].layout.value().sizes[2]; values != key_[2])
+      require(out_, call_, out_.index(values - key_[2]) + " == 0",
+              "the keys and the values differ in length");
+    const Expr heads = query_[0] * query_[1];
+    out_.line("const i64 number = block % (u32)(", out_.index(query_[1]),
+              "), sample = block % (u32)(", out_.index(heads), ") / (u32)(", out_.index(query_[1]),
+              "), part = block / (u32)(", out_.index(heads), ");");
+    out_.line("const Head<", mask_type(), "> head{", operands({0, 1, 2}), ", ", mask(3), ", (i32)(",
+              out_.index(query_[2]), "), (i32)(", out_.index(key_[2]), "), (f32)",
+              kernel::literal({arguments_[4].expr->value}, DType::kF64), "};");
+    Expr parts = sym::ceil_div(query_[2], ir::attention::kQueriesInABlock);
+    const bool is_backward = call_.call->name == ir::attention::kBackward;
+    if (is_backward) {
+      out_.line("AttentionBackward", parameters(), "{head, ", operands({6, 7, 8}), ", ", mask(9),
+                "}.run(part, ", results(3), ");");
+      parts = parts + sym::ceil_div(key_[2], ir::attention::kQueriesInABlock);
+    } else {
+      // Under a causal mask the last queries take longest, so they go first.
+      out_.line("Attention", parameters(), "{head}.run((", out_.index(parts - 1), " - part) * ",
+                ir::attention::kQueriesInABlock, ", ", results(2), ");");
+    }
+    Source source = finish_call(out_, "attention", kThreads, heads * parts);
+    // Twice as many blocks then fit a multiprocessor, and narrow heads spill little.
+    source.limits_registers = is_backward && query_[3]->hi <= kWidestInFewRegisters;
+    return source;
   }
-  const std::string_view mask_type =
-      kernel::memory_type(call.operands[has_mask ? arguments[3].number : 0]->dtype);
-  const Expr heads = query[0] * query[1];
-  const Expr parts = sym::ceil_div(query[2], ir::attention::kQueriesInABlock);
-  // Under a causal mask the last queries take longest, so they go first.
-  out.line("const i64 number = block % (u32)(", out.index(query[1]), "), sample = block % (u32)(",
-           out.index(heads), ") / (u32)(", out.index(query[1]), "), part = ", out.index(parts - 1),
-           " - block / (u32)(", out.index(heads), ");");
-  out.line("const Head<", mask_type, "> head{", join(std::span(operands).first(3)), ", ",
-           rows(&result, {result.shape, result.strides.value(), heads * 0}), ", ", operands[3],
-           ", (i32)(", out.index(query[2]), "), (i32)(", out.index(key[2]), "), (f32)",
-           kernel::literal({arguments[4].expr->value}, DType::kF64), "};");
-  out.line("Attention<", result.dtype == DType::kF16 ? "kF16" : "kBf16", ", ", query[3], ", ",
-           has_mask ? 1 : 0, ", ", arguments[5].expr, ", ", mask_type, ">{head}.run(part * ",
-           ir::attention::kQueriesInABlock, ");");
-  return finish_call(out, "attention", kThreads, heads * parts);
-}
+
+ private:
+  bool has_mask() const { return arguments_[3].layout.has_value(); }
+
+  std::string_view mask_type() const {
+    return kernel::memory_type(call_.operands[has_mask() ? arguments_[3].number : 0]->dtype);
+  }
+
+  std::string parameters() const {
+    return cat('<', call_.operands[0]->dtype == DType::kF16 ? "kF16" : "kBf16", ", ", query_[3],
+               ", ", has_mask() ? 1 : 0, ", ", arguments_[5].expr, ", ", mask_type(), '>');
+  }
+
+  std::string rows(const ir::Node* value, const Layout& layout, bool is_written) {
+    const std::string pointer = out_.add_pointer(value, is_written);
+    const Expr group = layout.sizes[1].is(1) ? query_[1] : query_[1] / layout.sizes[1];
+    return cat('{', pointer, " + (", out_.index(layout.offset), ") + sample * (",
+               out_.index(layout.strides[0]), ") + number / (", out_.index(group), ") * (",
+               out_.index(layout.strides[1]), "), ", out_.index(layout.strides[2]), '}');
+  }
+
+  std::string operands(const std::vector<size_t>& positions) {
+    return join(positions, ", ", [&](size_t k) {
+      return rows(call_.operands[arguments_[k].number], arguments_[k].layout.value(), false);
+    });
+  }
+
+  std::string mask(size_t k) {
+    if (!has_mask()) return "{}";
+    const std::string start = operands({k});
+    return cat('{', start, ", (i32)(", out_.index(arguments_[k].layout.value().sizes[3]), ")}");
+  }
+
+  // Those that nothing reads have left the graph.
+  std::string results(size_t count) {
+    std::vector<std::string> all(count, "{}");
+    for (const auto& node : call_.graph->nodes() | std::views::drop(call_.id + 1)) {
+      if (node->prim != ir::Prim::kResult || node->operands[0] != &call_) break;
+      all.at(node->number) =
+          rows(node.get(), {node->shape, node->strides.value(), query_[0] * 0}, true);
+    }
+    return join(all);
+  }
+
+  const ir::Node& call_;
+  const std::vector<Argument>& arguments_;
+  const Shape& query_;
+  const Shape& key_;
+  SourceWriter& out_;
+};
 
 Source selection(const ir::Node& call, SourceWriter& out) {
   const Layout& rows = call.call->arguments[0].layout.value();
@@ -88,7 +139,7 @@ Source selection(const ir::Node& call, SourceWriter& out) {
 Source write_call(const ir::Node& call) {
   SourceWriter out({.context = &context_of(&call)});
   out.line("wait_for_earlier_kernels();");
-  return (call.call->name == ir::kSelect ? selection : attention)(call, out);
+  return call.call->name == ir::kSelect ? selection(call, out) : Attention(call, out).write();
 }
 
 }  // namespace kiln::cuda

@@ -8,9 +8,12 @@ namespace attention {
 
 // (query, key, value, mask or None, scale, is causal) -> the result, and each row's log-sum-exp.
 // Tensors are float32 [batch, heads, rows, width] with a last stride of 1. Keys may have fewer
-// heads. A GPU takes 16-bit floats whose rows are aligned to 16 bytes, and gives only the result.
+// heads. A GPU takes 16-bit floats whose rows are aligned to 16 bytes, and a mask whose rows are
+// padded to a multiple of that.
 inline constexpr std::string_view kForward = "kiln.attention";
 // (the same, result, log-sum-exp, the result's gradient) -> the gradients of the first three.
+// In place of the result, a GPU takes each row's sum of the result times its gradient, and it
+// takes the transposed mask last. It gives the keys' and the values' gradients for each query head.
 inline constexpr std::string_view kBackward = "kiln.attention_backward";
 
 // As in cpu/prelude/attention.c and cuda/prelude/heads.cu.

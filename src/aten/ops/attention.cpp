@@ -7,12 +7,18 @@
 namespace kiln::aten {
 namespace {
 
-constexpr AttentionForm kForCpu{.query = 0, .mask = 5, .dropout = 3, .scale = 6};
-constexpr AttentionForm kBackwardForCpu{.query = 1, .mask = 8, .dropout = 6, .scale = 9};
+// On the emulator, these two stand in for cuDNN's.
+constexpr AttentionForm kForCpu{
+    .query = 0, .mask = 5, .dropout = 3, .scale = 6, .plans_each_shape = true};
+constexpr AttentionForm kBackwardForCpu{
+    .query = 1, .mask = 8, .dropout = 6, .scale = 9, .plans_each_shape = true};
 constexpr AttentionForm kFlash{
     .query = 0, .mask = AttentionForm::kAbsent, .dropout = 3, .scale = 6};
 constexpr AttentionForm kEfficient{.query = 0, .mask = 3, .dropout = 5, .scale = 7};
-constexpr AttentionForm kCudnn{.query = 0, .mask = 3, .dropout = 5, .scale = 8};
+constexpr AttentionForm kCudnn{
+    .query = 0, .mask = 3, .dropout = 5, .scale = 8, .plans_each_shape = true};
+constexpr AttentionForm kCudnnBackward{
+    .query = 1, .mask = 8, .dropout = 13, .scale = 15, .plans_each_shape = true};
 
 Argument widened(Term x) { return contiguous_operand(widen(x)); }
 
@@ -57,6 +63,7 @@ Results forward(const Args& a) {
 }
 
 Results backward(const Args& a) {
+  if (a.targets_gpu()) return attend_backward_on_gpu(a, kBackwardForCpu);
   const Attention own(a, kBackwardForCpu);
   std::vector<Argument> tensors = operands(a, own, kBackwardForCpu);
   tensors.insert(tensors.end(), {heads(a, 4), heads(a, 5), heads(a, 0)});
@@ -79,6 +86,8 @@ void add_attention(Registry& ops) {
                   [](const Args& a) { return attend_on_gpu(a, kEfficient); });
   ops.add_partial("_scaled_dot_product_cudnn_attention",
                   [](const Args& a) { return attend_on_gpu(a, kCudnn); });
+  ops.add("_scaled_dot_product_cudnn_attention_backward",
+          [](const Args& a) { return attend_backward_on_gpu(a, kCudnnBackward); });
   for (const char* kind :
        {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
     // What follows the result and its log-sum-exp only describes dropout, for the backward op.

@@ -86,6 +86,16 @@ KILN_INLINE u16 narrow_f16(f32 x) { return __builtin_bit_cast(u16, (_Float16)x);
 #endif
 KILN_INLINE f32 round_f16(f32 x) { return widen_f16(narrow_f16(x)); }
 
+// One instruction, which gives zero in place of a denormal.
+KILN_INLINE f32 quick_exp2(f32 x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
 KILN_INLINE void atomic_add(f32* to, f32 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(f64* to, f64 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(i32* to, i32 x) { atomicAdd(to, x); }
@@ -184,12 +194,7 @@ struct Exponentials {
 
   __device__ __forceinline__ void add(f32 x) {
     const f32 rise = x - peak;
-    f32 ratio = fabsf(rise) * -1.44269504f;
-#ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(ratio));
-#else
-    ratio = exp2f(ratio);
-#endif
+    const f32 ratio = quick_exp2(fabsf(rise) * -1.44269504f);
     total = rise > 0 ? fmaf(total, ratio, 1) : total + ratio;
     peak = fmaxf(peak, x);
   }
