@@ -1,5 +1,6 @@
 // A run of steps that only enqueue work on one GPU can be a CUDA graph.
 #include <algorithm>
+#include <climits>
 #include <numeric>
 
 #include "plan/plan.h"
@@ -96,19 +97,50 @@ void add_parts(Program& program, const Segment& run, const std::vector<int64_t>&
   }
 }
 
+using Range = std::pair<int, int>;
+
+// By buffer, from its first use to just past its last.
+std::vector<Range> find_uses(const Program& program) {
+  std::vector<Range> uses(program.buffers.size(), {INT_MAX, 0});
+  for (int k = 0; k < std::ssize(program.steps); ++k) {
+    for (const auto* used : {&program.steps[k].operands, &program.steps[k].results}) {
+      for (const int id : *used) {
+        if (id != kNoBuffer) uses[id] = {std::min(uses[id].first, k), k + 1};
+      }
+    }
+  }
+  return uses;
+}
+
+// A buffer that outlives its segment will be a tensor, which has no spare rows.
+bool is_exact_within(const Program& program, const Step& step, const std::vector<Range>& uses,
+                     Range segment) {
+  const auto crosses = [&](int id) {
+    return id != kNoBuffer &&
+           !element_count(*program.context, program.buffers[id].sizes).constant() &&
+           (uses[id].first < segment.first || uses[id].second > segment.second);
+  };
+  return std::holds_alternative<Call>(step.action) &&
+         (needs_exact_sizes(program, step) || std::ranges::any_of(step.operands, crosses) ||
+          std::ranges::any_of(step.results, crosses));
+}
+
 // A few steps at the ends of a run, such as a model's head, must not tie all of it to exact sizes.
 // Returns the steps between them, or else the whole run.
-std::pair<int, int> find_elastic_middle(const Program& program, int begin, int end) {
-  const int most_at_an_end = (end - begin) / kFewestStepsInPart * 2;
-  std::pair middle(begin, end);
-  for (int k = begin; k < end; ++k) {
-    if (!needs_exact_sizes(program, program.steps[k])) continue;
-    if (k < begin + most_at_an_end) {
-      middle.first = k + 1;
-    } else if (k >= end - most_at_an_end) {
-      middle.second = std::min(middle.second, k);
-    } else {
-      return {begin, end};
+Range find_elastic_middle(const Program& program, const std::vector<Range>& uses, Range run) {
+  const int most_at_an_end = (run.second - run.first) / kFewestStepsInPart * 2;
+  Range middle = run;
+  // A cut may leave more steps exact.
+  for (Range tried; std::exchange(tried, middle) != middle;) {
+    for (int k = tried.first; k < tried.second; ++k) {
+      if (!is_exact_within(program, program.steps[k], uses, tried)) continue;
+      if (k < run.first + most_at_an_end) {
+        middle.first = k + 1;
+      } else if (k >= run.second - most_at_an_end) {
+        middle.second = std::min(middle.second, k);
+      } else {
+        return run;
+      }
     }
   }
   return middle;
@@ -141,6 +173,7 @@ void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
     return obstacles[step].empty() ? std::optional(device_of(program, program.steps[step]))
                                    : std::nullopt;
   };
+  const std::vector<Range> uses = find_uses(program);
   const int count = static_cast<int>(program.steps.size()) - 1;
   for (int begin = 0, end = 0; begin < count; begin = end) {
     const std::optional<Device> device = capturable_on(begin);
@@ -149,8 +182,8 @@ void cut_segments(Program& program, const std::map<Device, Launch>& copiers) {
       add_uncaptured(program, begin, end);
       continue;
     }
-    const auto [first, last] = find_elastic_middle(program, begin, end);
-    for (const auto& [from, to] : {std::pair(begin, first), {first, last}, {last, end}}) {
+    const auto [first, last] = find_elastic_middle(program, uses, {begin, end});
+    for (const auto& [from, to] : {Range(begin, first), {first, last}, {last, end}}) {
       // An end would need a graph for each size, which only many steps repay.
       if (to - from >= (from == first ? kFewestSteps : kFewestStepsInPart)) {
         add_parts(program, {from, to, copiers.at(*device)}, bytes);

@@ -147,12 +147,14 @@ TEST(Segments, SmallIndependentProductsRunAtOnceAndKeepTheirBuffers) {
 
 // Kernels and products in turn, each on the one before's `rows` by 64 result.
 struct Chain {
-  explicit Chain(int pairs) {
+  explicit Chain(int pairs, bool has_early_effect = false) {
     program.arguments = {add(Storage::kArgument, rows), add(Storage::kArgument, width)};
     int last = program.arguments[0];
     for (int k = 0; k < pairs; ++k) {
       const int made = add(Storage::kScratch, rows);
       program.steps.push_back({Launch{.device = kGpu, .work = rows, .cost = rows}, {last, made}});
+      if (has_early_effect && k == 0)
+        program.steps.push_back({Call{.name = "effect", .has_effect = true}});
       last = add(k + 1 == pairs ? Storage::kTensor : Storage::kScratch, rows);
       const Call call{
           .name = std::string(builtin::kProduct),
@@ -200,6 +202,14 @@ TEST(Segments, RoundedRowsHaveRoomAndTakeFewValues) {
     }
   }
   EXPECT_EQ(seen.size(), 16 + 6);
+}
+
+TEST(Segments, AProductOfAnEarlierSegmentsBufferIsCutOff) {
+  const Chain chain(10, true);
+  ASSERT_EQ(chain.program.segments.size(), 3);
+  EXPECT_EQ(chain.program.segments[1].begin, 3);
+  const Exprs baked = SegmentUses(chain.program, chain.program.segments[1]).baked_sizes;
+  EXPECT_TRUE(baked.size() == 1 && baked[0] != chain.rows);
 }
 
 TEST(Segments, RowsStayExactBesideAStepThatNeedsThemSo) {
