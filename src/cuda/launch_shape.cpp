@@ -144,6 +144,9 @@ int choose_unrolling(const Kernel& kernel, const kernel::Sweeps& sweeps, const L
     return 0;
   }
   const int turns = static_cast<int>((length->hi - 1) / shape.threads_per_row) + 1;
+  // A loose bound would have every row pay for the longest.
+  if (length.uses(sym::Role::kSize) && turns > ceil_div(length->hint, shape.threads_per_row))
+    return 0;
   int bytes = 0;
   for (int id = 0; id < std::ssize(kernel.body); ++id) {
     const Instruction& load = kernel.body[id];

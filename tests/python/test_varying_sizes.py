@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 
 import kiln
 import pytest
@@ -148,8 +149,8 @@ def test_rows_about_as_long_as_the_examples_stay_in_registers(any_gpu, example):
     calls = [(randn(8500, example),), *((randn(9, length),) for length in lengths)]
     assert any_gpu.check_calls(function, calls, dynamic=True).programs == 1
     torch.compiler.reset()
-    given = varying(any_gpu, calls[0][0], d0=2**15, d1=2**15)
-    assert "kept" in "".join(sources(any_gpu, function, given))
+    given = varying(any_gpu, calls[0][0], d0=2**15, d1=1024)
+    assert set(re.findall(r"kept\d+\[(\d+)\]", "".join(sources(any_gpu, function, given)))) == {"2"}
 
 
 @pytest.mark.parametrize("seed", range(6))
