@@ -8,15 +8,16 @@
 namespace kiln::aten {
 namespace {
 
-// Only a deep product with few tiles is worth splitting along its depth, which takes room.
+// Only a product with few tiles is worth splitting along its depth, which takes room. Where sizes
+// vary, scratch memory is rounded up and so costs more, and a shallow product does without.
 Argument workspace(const Args& a, const Shape& result, Expr depth) {
   constexpr int64_t kMebibyte = 1 << 20;
   constexpr int64_t kBytesForEachElement = 32;
   constexpr int64_t kShallowestSplit = 512;
-  const int64_t elements = element_count(a.context(), result)->hint;
-  const int64_t wanted = depth->hi >= kShallowestSplit && elements <= 4 * kMebibyte
-                             ? elements * kBytesForEachElement
-                             : 0;
+  const Expr count = element_count(a.context(), result);
+  const bool may_split =
+      count->hint <= 4 * kMebibyte && (count.constant() || depth->hi >= kShallowestSplit);
+  const int64_t wanted = may_split ? count->hint * kBytesForEachElement : 0;
   const Shape shape{a.number(std::clamp<int64_t>(wanted / kMebibyte, 1, 32) * kMebibyte)};
   const ir::Value memory = a.importer().graph().add({.prim = ir::Prim::kEmpty,
                                                      .dtype = DType::kU8,
