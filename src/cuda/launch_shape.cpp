@@ -134,7 +134,8 @@ void shape_columns(int64_t rows, int64_t across, Expr units, int64_t reductions,
   const bool is_short_of_blocks = width <= 8 && rows / width < target.processors;
   const int64_t threads = is_short_of_blocks && shape.lanes <= 2 ? kLargestBlock : kBlock;
   shape.rows_per_block = static_cast<int>(width);
-  shape.threads_per_row = static_cast<int>(power_of_two(length, 32 / width, threads / width));
+  const int64_t wanted = std::max(units->hint, std::min(length, kBlock / width));
+  shape.threads_per_row = static_cast<int>(power_of_two(wanted, 32 / width, threads / width));
 }
 
 int choose_unrolling(const Kernel& kernel, const kernel::Sweeps& sweeps, const LaunchShape& shape) {

@@ -8,7 +8,7 @@ import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Counts, laid_out, randn
+from harness import Counts, Machine, laid_out, randn
 from kiln._programs.compiler import ProgramCompiler
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -151,6 +151,14 @@ def test_rows_about_as_long_as_the_examples_stay_in_registers(any_gpu, example):
     torch.compiler.reset()
     given = varying(any_gpu, calls[0][0], d0=2**15, d1=1024)
     assert set(re.findall(r"kept\d+\[(\d+)\]", "".join(sources(any_gpu, function, given)))) == {"2"}
+
+
+def test_readiness_for_longer_rows_does_not_cost_a_shared_launch():
+    def function(x, y):
+        return x.sum(0), y.exp()
+
+    calls = [(randn(rows, 40), randn(700)) for rows in (9, 300)]
+    Machine("wide emulator").check_calls(function, calls, dynamic=True, kernels=1, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(6))
