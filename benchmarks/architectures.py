@@ -2,6 +2,9 @@
 
 Each is shrunk, and called five times in a process of its own. One counts if its last call runs a
 program and agrees with eager. Those that cannot be built or run small in eager are left out.
+
+With --shapes, each is called at eight batch sizes and lengths, twice over. One counts if each call
+of the second round runs a program, and there are at most four, or eight in training.
 """
 
 import argparse
@@ -21,7 +24,9 @@ import transformers as hf
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-MOST_PARAMETERS, MOST_SECONDS = 40_000_000, 120
+MOST_PARAMETERS, MOST_SECONDS, MOST_PROGRAMS = 40_000_000, 120, 4
+SHAPES = ((2, 8), (3, 11), (4, 6), (2, 13), (5, 9), (3, 16), (6, 7), (4, 12))
+Inputs = dict[str, Any]
 SMALL = {
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth "
     "num_decoder_layers num_encoder_layers num_experts_per_tok num_attention_heads n_head n_heads "
@@ -78,6 +83,18 @@ def from_timm(name: str) -> tuple[torch.nn.Module, dict[str, Any]]:
     return model, {first: torch.randn(1, *model.pretrained_cfg["input_size"])}
 
 
+def reshaped(inputs: Inputs, batch: int, length: int) -> Inputs:
+    """An image keeps its sides, which most models fix."""
+    lengths = {"input_ids": length, "decoder_input_ids": length - 3}
+    made = {name: torch.randn(batch, *x.shape[1:]) for name, x in inputs.items()}
+    made |= {name: torch.randint(3, 30, (batch, n)) for name, n in lengths.items() if name in made}
+    if "attention_mask" in made:
+        made["attention_mask"] = (
+            torch.arange(length) < length - torch.arange(batch)[:, None] % 3
+        ).long()
+    return made
+
+
 def smallest_of_each_timm_family() -> list[str]:
     hints = ("test", "atto", "xxs", "pico", "nano", "tiny", "_t", "b0", "18", "small", "_s", "")
 
@@ -97,43 +114,52 @@ def observe(model: Any, inputs: dict[str, Any], trains: bool) -> list[torch.Tens
     return results
 
 
-def try_one(name: str, trains: bool) -> tuple[str, str, str]:
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(MOST_SECONDS)
-    library, _, own = name.partition(":")
-    try:
-        model, inputs = (from_timm if library == "timm" else from_transformers)(own)
-        observe(model.train(trains), inputs, trains)  # Some rebuild their layers on a first call.
-        expected = observe(model, inputs, trains)
-    except (Exception, KeyboardInterrupt):
-        return name, "left out", ""
-    try:
-        compiled = kiln.compile(model, fullgraph=True)
-        for _ in range(5):
-            before, actual = kiln.stats(), observe(compiled, inputs, trains)
-            if kiln.stats()["eager_runs"] == before["eager_runs"]:
-                break
-        else:
-            return name, "not replayed", "its last call was eager"
-    except (Exception, KeyboardInterrupt) as error:
-        return name, "not replayed", repr(error)[:400]
+def agree(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     pairs = (
         map(torch.nan_to_num, map(torch.Tensor.double, both))
         for both in zip(actual, expected, strict=True)
     )
-    is_right = all((a - b).norm() <= 1e-3 * b.norm() + 1e-6 for a, b in pairs)
-    return name, "replayed" if is_right else "wrong", ""
+    return all(a.shape == b.shape and (a - b).norm() <= 1e-3 * b.norm() + 1e-6 for a, b in pairs)
+
+
+def try_one(name: str, trains: bool, varies: bool) -> tuple[str, str, str]:
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(MOST_SECONDS)
+    library, _, own = name.partition(":")
+    try:
+        model, first = (from_timm if library == "timm" else from_transformers)(own)
+        observe(model.train(trains), first, trains)  # Some rebuild their layers on a first call.
+        batches = [reshaped(first, *shape) for shape in SHAPES] if varies else [first]
+        calls = [(inputs, observe(model, inputs, trains)) for inputs in batches]
+    except (Exception, KeyboardInterrupt):
+        return name, "left out", ""
+    try:
+        compiled = kiln.compile(model, fullgraph=True)
+        for _ in range(2 if varies else 5):
+            before = kiln.stats()["eager_runs"]
+            if not all(agree(observe(compiled, x, trains), expected) for x, expected in calls):
+                return name, "wrong", ""
+            if kiln.stats()["eager_runs"] == before:
+                break
+        else:
+            return name, "not replayed", "its last calls were eager"
+    except (Exception, KeyboardInterrupt) as error:
+        return name, "not replayed", repr(error)[:400]
+    if (programs := kiln.stats()["programs"]) > MOST_PROGRAMS * (1 + trains):
+        return name, "not replayed", f"it takes {programs} programs"
+    return name, "replayed", ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as transformers:bert or timm:resnet18")
     parser.add_argument("--train", action="store_true")
+    parser.add_argument("--shapes", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
     names = given.names or [
         *(f"transformers:{kind}" for kind in MODEL_MAPPING_NAMES),
-        *(f"timm:{name}" for name in smallest_of_each_timm_family()),
+        *(f"timm:{name}" for name in smallest_of_each_timm_family() if not given.shapes),
     ]
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -141,7 +167,9 @@ def main() -> None:
     hf.LlamaModel, hf.AutoModel  # noqa: B018 (each child would otherwise import all of this)
     counts: collections.Counter[str] = collections.Counter()
     with multiprocessing.get_context("fork").Pool(given.jobs, maxtasksperchild=1) as pool:
-        for name, verdict, why in pool.imap(functools.partial(try_one, trains=given.train), names):
+        for name, verdict, why in pool.imap(
+            functools.partial(try_one, trains=given.train, varies=given.shapes), names
+        ):
             counts[verdict] += 1
             print(name, verdict, why, flush=True)
     tried = counts.total() - counts["left out"]

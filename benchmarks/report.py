@@ -140,7 +140,7 @@ def problems(result: Result) -> list[str]:
         found.append(f"{eager_runs} calls ran eagerly")
     if kiln["late_eager_runs"]:
         found.append("a call that was timed or compared ran eagerly")
-    found += [f"it was handed over, since {reason}" for reason in kiln["stats"]["hand_overs"]]
+    found += [f"it was not replayed, since {reason}" for reason in kiln["stats"]["not_replayed"]]
     found += [f"Kiln imported {module}" for module in kiln.get("imported", ())]
     for op, count in kiln["stats"]["fallbacks"].items():
         if not ALLOWED_FALLBACK.fullmatch(op):

@@ -36,12 +36,7 @@ def with_lora(model: hf.PreTrainedModel, checkpointing: str | None = None) -> hf
                 setattr(module, name, LoRA(getattr(module, name)))
     model.config.use_cache = False
     if checkpointing:
-        # transformers sets and resets a variable in each layer. Without this, Dynamo would leave
-        # checkpointed layers to eager.
-        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
-    if checkpointing == "non-reentrant":
-        model.disable_input_require_grads()  # Only the other kind needs it, and it cuts the graph.
     return model.train()
 
 
@@ -57,7 +52,7 @@ def sums(tokenizer: Any, count: int) -> Iterator[Batch]:
 def train(model: Any, batches: Sequence[Batch], autocast: bool = True) -> Iterator[float]:
     """Gives each batch's loss."""
     parameters = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=1e-3, fused=True)
+    optimizer = torch.optim.AdamW(parameters, lr=1e-3)
     schedule = hf.get_linear_schedule_with_warmup(optimizer, 2, len(batches) // ACCUMULATION)
     for count, batch in enumerate(batches, 1):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):

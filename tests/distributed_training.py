@@ -71,5 +71,5 @@ def main(rank, meeting_file):
     expected, actual = (train(data_parallel, mesh, way) for way in (lambda m: m, kiln.compile))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
     counts = Counts.since(before)
-    assert (counts.compiled_runs, counts.eager_runs, counts.hand_overs) == (38, 1, {}), counts
+    assert (counts.compiled_runs, counts.eager_runs, counts.not_replayed) == (38, 1, {}), counts
     dist.destroy_process_group()

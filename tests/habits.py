@@ -310,13 +310,13 @@ def argument_after_an_error(compile_):
 
 
 @case
-def unused_draw_after_hand_over(compile_):
+def unused_draw_at_changing_sizes(compile_):
     f = compile_(lambda x: (torch.rand(3), x + torch.rand(1))[1])
     yield from (f(ones(k + 2)) for k in STEPS)
 
 
 @case
-def unused_result_gradient_after_hand_over(compile_):
+def unused_result_gradient_at_changing_sizes(compile_):
     w = ones(1, grad=True)
     f = compile_(lambda x: (x * 2, x * w))
     for k in STEPS:
@@ -325,7 +325,7 @@ def unused_result_gradient_after_hand_over(compile_):
 
 
 @case
-def second_derivative_after_hand_over(compile_):
+def second_derivative_at_changing_sizes(compile_):
     f = compile_(lambda x: (x**3).sum())
     for k in STEPS:
         x = ones(k + 2, grad=True)

@@ -48,7 +48,6 @@ class Counts:
     graph_captures: int
     graph_replays: int
     fallbacks: Counter
-    hand_overs: Counter
     not_replayed: Counter
 
     @staticmethod
@@ -82,6 +81,17 @@ def finish(process):
 
 def run_python(source, **environment):
     return finish(start_python(source, **environment))
+
+
+def pretrained(name):
+    """Skips only when downloads are turned off on purpose, so that one which fails still shows."""
+    import huggingface_hub
+    import pytest
+
+    is_cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    if huggingface_hub.is_offline_mode() and not is_cached:
+        pytest.skip(f"HF_HUB_OFFLINE is set, and {name} has not been downloaded")
+    return name
 
 
 def line_with(comment):

@@ -27,6 +27,8 @@ Node external(Prim prim, const TensorType& type, int number) {
           .strides = type.layout.strides};
 }
 
+Argument integer(Expr e) { return {.kind = Kind::kInt, .expr = e}; }
+
 Shape without_ones(Shape shape) {
   std::erase_if(shape, [](Expr size) { return size.is(1); });
   return shape;
@@ -177,11 +179,12 @@ bool Importer::add_write(const Call& call) {
   return true;
 }
 
-void Importer::read_number(int handle, Expr size) {
+void Importer::read_number(int handle, Expr size, bool may_miss) {
   emit_call({.name = std::string(builtin::kRead),
              .arguments = {in_memory(handle, false)},
              .has_effect = true,
-             .borrows = true},
+             .borrows = true,
+             .checks = may_miss},
             {TensorType{.number = size}});
 }
 
@@ -208,13 +211,31 @@ void Importer::add_check(Call call, int64_t bits) {
   const Expr actual = graph_.context().new_size(-sym::kInfinity, sym::kInfinity, 0);
   add_site(call);
   translate(std::move(call), {TensorType{.number = actual}}, false, false);
-  const auto number = [](Expr e) { return Argument{.kind = Kind::kInt, .expr = e}; };
+  expect(actual, graph_.context().constant(bits));
+  graph_.set_origin({});
+}
+
+void Importer::add_read(Call call, Expr size) {
+  add_site(call);
+  read_number(call.arguments[0].number, size, size->hi < sym::kInfinity);
+  graph_.set_origin({});
+}
+
+void Importer::add_arithmetic(Arithmetic op, Expr left, Expr right, Expr result) {
+  emit_call({.name = std::string(builtin::kCompute),
+             .arguments = {integer(graph_.context().constant(static_cast<int>(op))), integer(left),
+                           integer(right)},
+             .has_effect = true,
+             .checks = true},
+            {TensorType{.number = result}});
+}
+
+void Importer::expect(Expr actual, Expr wanted) {
   emit_call({.name = std::string(builtin::kExpect),
-             .arguments = {number(actual), number(graph_.context().constant(bits))},
+             .arguments = {integer(actual), integer(wanted)},
              .has_effect = true,
              .checks = true},
             {});
-  graph_.set_origin({});
 }
 
 void Importer::add_site(const Call& call) {

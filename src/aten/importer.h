@@ -9,6 +9,7 @@
 #include <map>
 
 #include "ir/build.h"
+#include "runtime/arithmetic.h"
 
 namespace kiln::aten {
 
@@ -62,6 +63,11 @@ class Importer {
                             bool may_lower);
   // The call gives one number, and the run stops as a miss unless that has these bits.
   void add_check(Call call, int64_t bits);
+  // The call reads a tensor's one element, which binds `size`. Like the next two, it makes the run
+  // stop as a miss if it cannot.
+  void add_read(Call call, Expr size);
+  void add_arithmetic(Arithmetic op, Expr left, Expr right, Expr result);
+  void expect(Expr actual, Expr wanted);
   // A tensor with a storage of its own, and one that shares the storage of `base`.
   int add_owner(ir::Value value, const Layout& layout, bool is_in_memory);
   int add_view(int base, ir::Value value, const Layout& layout);
@@ -83,7 +89,7 @@ class Importer {
   // Makes a call whose tensor arguments have the ids of nodes as their numbers.
   std::vector<ir::Value> emit_call(Call call, const ResultTypes& results);
   // Binds `size` to a tensor's one element; a float gives its bits as a float64.
-  void read_number(int handle, Expr size);
+  void read_number(int handle, Expr size, bool may_miss = false);
   void note_channels_last() { uses_channels_last_ = true; }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "capture/late_numbers.h"
 #include "capture/overwrite.h"
 
 namespace kiln::capture {
@@ -12,19 +13,35 @@ using Kind = Argument::Kind;
 
 Argument tensor_argument(int handle) { return {.kind = Kind::kTensor, .number = handle}; }
 
+Solution solve(std::span<const Recorded> traces, aten::Importer& importer) {
+  std::vector<const Trace*> all;
+  for (const Recorded& own : traces) all.push_back(own.trace.get());
+  const bool uses_gpu = importer.settings().emulates_gpu ||
+                        std::ranges::any_of(all[0]->storages, &Device::is_cuda, &Storage::device);
+  return {all, importer.graph().shared_context(), uses_gpu};
+}
+
 class TraceImporter {
  public:
   TraceImporter(std::span<const Recorded> traces, aten::Importer& importer)
-      : traces_(traces), importer_(importer), context_(importer.graph().context()) {}
+      : traces_(traces),
+        importer_(importer),
+        solution_(solve(traces, importer)),
+        numbers_(solution_, importer) {}
 
   Imported run() {
     const Trace& first = *traces_[0].trace;
     const Phase& forward = first.phases[0];
     survey();
+    for (const Expr size : solution_.arguments()) {
+      importer_.add_input({.number = size}, {}, false);
+      result_.feeds.push_back({Provenance::kNumber, 0, static_cast<int>(size->value)});
+    }
     owners_.resize(forward.versions_end);
     for (int version = 0; version < forward.versions_end; ++version) add_outsider(version);
     for (int step = 0; step < forward.steps_end; ++step) add_step(first.steps[step]);
     finish_forward(forward);
+    result_.sizes = numbers_.bound();
     for (; current_ < std::ssize(traces_); ++current_) {
       if (trace().phases.size() < 2) continue;
       const Phase& backward = trace().phases[1];
@@ -36,6 +53,7 @@ class TraceImporter {
         add_step(trace().steps[step]);
       finish_backward(backward);
     }
+    result_.domain = std::move(solution_.domain());
     return std::move(result_);
   }
 
@@ -49,16 +67,32 @@ class TraceImporter {
 
   const Trace& trace() const { return *traces_[current_].trace; }
 
+  // All geometries below are in the program's terms, except those that the traces hold.
+  Geometry translate(const Geometry& geometry, int trace) {
+    return geometry.map([&](Expr e) { return solution_.translate(trace, e); });
+  }
+  Geometry layout_of(int version) { return translate(trace().versions[version].layout, current_); }
+
+  Exprs locate_in(const Geometry& base, const Geometry& window) {
+    return locate(base, window, [&](const Condition& condition) { numbers_.assume(condition); });
+  }
+
+  int64_t pin(Expr e) {
+    numbers_.assume(equal(e, e.context().constant(e->hint)));
+    return e->hint;
+  }
+
   // Finds which steps of the forward phase any trace needs, and the windows on each input.
   void survey() {
     const Phase& forward = trace().phases[0];
     is_live_.resize(forward.steps_end);
-    for (const auto& [own, first_constant, first_place] : traces_) {
+    for (int number = 0; number < std::ssize(traces_); ++number) {
+      const Trace* own = traces_[number].trace.get();
       const auto note = [&](const Window& window, bool is_backward) {
         const int storage = own->versions[window.version].storage;
         if (own->storages[storage].first_version >= forward.versions_end) return;
         if (own->storages[storage].provenance == Provenance::kInput)
-          input_windows_[storage].push_back(window.geometry);
+          input_windows_[storage].push_back(translate(window.geometry, number));
         if (is_backward) saved_by_eager_.insert(storage);
       };
       for (int k = 0; k < own->phases.back().steps_end; ++k) {
@@ -74,31 +108,35 @@ class TraceImporter {
 
   aten::TensorType type_of(int version, const Geometry& layout) const {
     const Storage& storage = trace().storage_of(version);
-    return {storage.dtype, storage.device, layout.layout(context_)};
+    return {storage.dtype, storage.device, layout};
   }
 
   // An input serves as it is if all windows lie within it. Otherwise a flat span of storage does.
-  Geometry choose_input_layout(int storage, Feed& feed) const {
-    const Geometry& own = trace().inputs[feed.number].window.geometry;
+  Geometry choose_input_layout(int storage, Feed& feed) {
+    Geometry own = translate(trace().inputs[feed.number].window.geometry, current_);
     const std::vector<Geometry>& windows = input_windows_.at(storage);
     const auto is_inside = [&](const Geometry& window) { return contains(own, window); };
     if (std::ranges::all_of(windows, is_inside) && !(feed.is_written && own.may_overlap_itself()))
       return own;
-    int64_t begin = own.offset;
-    int64_t end = own.end();
+    int64_t begin = pin(own.offset);
+    int64_t end = pin(own.end());
     const auto cover = [&](const Geometry& window) {
-      if (window.count() == 0) return;
-      begin = std::min(begin, window.offset);
-      end = std::max(end, window.end());
+      if (window.is_empty()) return;
+      begin = std::min(begin, window.offset->hint);
+      end = std::max(end, window.end()->hint);
     };
     for (const Input& input : trace().inputs) {
-      if (trace().versions[input.window.version].storage == storage) cover(input.window.geometry);
+      if (trace().versions[input.window.version].storage != storage) continue;
+      const Geometry other = translate(input.window.geometry, current_);
+      pin(other.end());
+      cover(other);
     }
     const int64_t given = end - begin;
     std::ranges::for_each(windows, cover);
-    feed.span = {end - begin, begin - own.offset};
+    feed.span = {end - begin, begin - own.offset->hint};
     feed.reaches_outside = end - begin > given;
-    return {{end - begin}, {1}, begin};
+    sym::Context& context = own.context();
+    return {{{context.constant(end - begin)}, {context.constant(1)}, context.constant(begin)}};
   }
 
   void add_outsider(int version) {
@@ -113,8 +151,7 @@ class TraceImporter {
         is_input && std::ranges::any_of(trace().phases[0].writes, [&](const Window& w) {
           return trace().versions[w.version].storage == id;
         });
-    const Geometry layout =
-        is_input ? choose_input_layout(id, feed) : trace().versions[version].layout;
+    const Geometry layout = is_input ? choose_input_layout(id, feed) : layout_of(version);
     const bool is_stable = is_input ? trace().inputs[storage.number].is_stable
                                     : storage.provenance == Provenance::kLiteral;
     const int handle = importer_.add_input(type_of(version, layout), {}, is_stable);
@@ -125,29 +162,31 @@ class TraceImporter {
   }
 
   int handle_of(const Window& window) {
-    Owner& owner = owners_[window.version];
-    const Geometry& geometry = window.geometry;
+    return handle_of(window.version, translate(window.geometry, current_));
+  }
+
+  int handle_of(int version, const Geometry& geometry) {
+    Owner& owner = owners_[version];
     if (geometry == owner.layout) return owner.handle;
     for (const auto& [known, handle] : owner.windows) {
       if (known == geometry) return handle;
     }
     ir::Term value = importer_.value(owner.handle);
-    const Layout layout = geometry.layout(context_);
     if (value->dtype != DType::kOpaque) {
-      value = geometry.count() == 0
-                  ? ir::constant(importer_.graph(), value->dtype, value->device, {}, layout.sizes)
-                  : ir::view(value, layout.sizes, locate(context_, owner.layout, geometry));
+      value = geometry.is_empty()
+                  ? ir::constant(importer_.graph(), value->dtype, value->device, {}, geometry.sizes)
+                  : ir::view(value, geometry.sizes, locate_in(owner.layout, geometry));
     }
-    return owner.windows.emplace_back(geometry, importer_.add_view(owner.handle, value, layout))
+    return owner.windows.emplace_back(geometry, importer_.add_view(owner.handle, value, geometry))
         .second;
   }
 
   void add_write(const Step& step) {
-    const Geometry& window = step.operands[0].geometry;
+    const Geometry window = translate(step.operands[0].geometry, current_);
     const Owner& old = owners_[step.operands[0].version];
     const int source = handle_of(step.operands[1]);
     const ir::Term part = importer_.value(source);
-    const Layout layout = window.layout(context_);
+    const Layout& layout = window;
     Owner& next = owners_[step.results[0]];
     if (part->dtype == DType::kOpaque) {
       if (window.count() != old.layout.count() || part->shape != layout.sizes ||
@@ -158,8 +197,8 @@ class TraceImporter {
       next = {importer_.add_owner(part, layout, false), window};
     } else {
       const ir::Term whole =
-          overwritten(importer_.value(old.handle), part, locate(context_, old.layout, window));
-      next = {importer_.add_owner(whole, old.layout.layout(context_), false), old.layout};
+          overwritten(importer_.value(old.handle), part, locate_in(old.layout, window));
+      next = {importer_.add_owner(whole, old.layout, false), old.layout};
     }
   }
 
@@ -171,27 +210,33 @@ class TraceImporter {
     const int first_constant = traces_[current_].first_constant;
     if (call.function >= 0) call.function += first_constant;
     for_each_leaf(call.arguments, [&](Argument& argument) {
-      if (argument.expr) argument.expr = context_.constant(argument.expr->value);
+      if (argument.expr) argument.expr = solution_.translate(current_, argument.expr);
       if (argument.kind == Kind::kObject) argument.number += first_constant;
       if (argument.kind == Kind::kTensor)
         argument.number = handle_of(step.operands[argument.number]);
     });
     importer_.set_place(step.place == kNone ? kNone : step.place + traces_[current_].first_place);
     if (step.outcome) return importer_.add_check(std::move(call), *step.outcome);
+    if (step.number) {
+      const Expr size = solution_.own_size(current_, step.number);
+      importer_.add_read(std::move(call), size);
+      return numbers_.note_bound(size);
+    }
     aten::ResultTypes types;
     for (const int version : step.results) {
       types.emplace_back();
-      if (version != kNone) types.back() = type_of(version, trace().versions[version].layout);
+      if (version != kNone) types.back() = type_of(version, layout_of(version));
     }
-    const bool may_lower = step.may_lower && !call.checks;
+    const bool checks = call.checks;
+    const bool may_lower = step.may_lower && !checks;
     const std::vector<int> handles =
         importer_.add_call(std::move(call), types, step.shares_memory, may_lower);
     for (size_t k = 0; k < handles.size(); ++k) {
-      const int version = step.results[k];
-      if (version == kNone) continue;
-      const Geometry& layout = trace().versions[version].layout;
+      const auto& type = types[k];
+      if (!type) continue;
       // A lowering leaves out a result that only a library's own backward op would read.
-      owners_[version] = {handles[k] >= 0 ? handles[k] : add_zeros(*types[k]), layout};
+      owners_[step.results[k]] = {handles[k] >= 0 ? handles[k] : add_zeros(*type), {type->layout}};
+      for (const Expr size : checks ? type->layout.sizes : Shape()) numbers_.note_bound(size);
     }
   }
 
@@ -207,9 +252,11 @@ class TraceImporter {
     results.reserve(phase.results.size());
     for (const Window& result : phase.results)
       results.push_back(tensor_argument(handle_of(result)));
+    for (const Argument& number : phase.numbers)
+      results.push_back({.kind = number.kind, .expr = solution_.translate(current_, number.expr)});
     for (const Window& write : phase.writes) {
       const Owner& input = owners_[trace().storage_of(write.version).first_version];
-      const int source = handle_of({write.version, input.layout});
+      const int source = handle_of(write.version, input.layout);
       importer_.add_call({.name = "aten.copy_.default",
                           .arguments = {tensor_argument(input.handle), tensor_argument(source), {}},
                           .has_effect = true,
@@ -231,10 +278,10 @@ class TraceImporter {
     for (const Window& result : phase.results) {
       const int handle = handle_of(result);
       const ir::Term value = importer_.value(handle);
-      const Geometry layout = result.geometry.packed();
+      const Geometry layout = translate(result.geometry, current_).packed();
       results.push_back(tensor_argument(
           value->dtype != DType::kOpaque
-              ? importer_.add_owner(value, layout.layout(context_), false)
+              ? importer_.add_owner(value, layout, false)
               : importer_.add_call(
                     {.name = "aten.clone.default", .arguments = {tensor_argument(handle), {}}},
                     {type_of(result.version, layout)}, false, false)[0]));
@@ -244,7 +291,8 @@ class TraceImporter {
 
   std::span<const Recorded> traces_;
   aten::Importer& importer_;
-  sym::Context& context_;
+  Solution solution_;
+  LateNumbers numbers_;
   int current_ = 0;
   Imported result_;
   std::vector<bool> is_live_;  // by step of the forward phase

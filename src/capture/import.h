@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "aten/importer.h"
+#include "capture/domain.h"
 #include "capture/trace.h"
 
 namespace kiln::capture {
@@ -30,6 +31,9 @@ struct Imported {
   std::vector<Feed> feeds;
   // The inputs and results that eager did not save, which a caller may change before the backward.
   std::unordered_set<const ir::Node*> unsaved;
+  // The sizes that the forward binds, which a backward takes from it.
+  Exprs sizes;
+  std::optional<Domain> domain;
 };
 
 // Imports the first trace's forward phase, and then the backward phase of each trace that has one,

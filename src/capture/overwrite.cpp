@@ -20,19 +20,20 @@ std::optional<Inverse> invert(const Exprs& map, const Shape& base, const Shape& 
   const Exprs outer = ir::dim_variables(context, base);
   const Exprs inner = ir::dim_variables(context, part);
   Inverse inverse{Exprs(part.size(), context.constant(0))};
+  const Exprs origin = inverse.map;
   std::vector<bool> is_placed(part.size());
   for (size_t dim = 0; dim < map.size(); ++dim) {
-    const int64_t start = map[dim]->hint;
+    const Expr start = substitute(map[dim], sym::Role::kDim, origin);
     const Expr distance = outer[dim] - start;
     inverse.inside.push_back(distance);
-    if (map[dim].constant()) {
+    if (map[dim] == start) {
       inverse.inside.push_back(-distance);
       continue;
     }
     const size_t k =
         std::ranges::find_if(inner, [&](Expr i) { return !i.constant() && map[dim].uses(i); }) -
         inner.begin();
-    const int64_t step = substitute(map[dim], inner[k], context.constant(1))->hint - start;
+    const int64_t step = (substitute(map[dim], inner[k], context.constant(1)) - start)->hint;
     if (is_placed[k] || step <= 0 || map[dim] != inner[k] * step + start) return std::nullopt;
     is_placed[k] = true;
     inverse.map[k] = distance / step;

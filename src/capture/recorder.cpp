@@ -8,8 +8,44 @@ namespace kiln::capture {
 namespace {
 
 Geometry shifted(Geometry geometry, int64_t shift) {
-  geometry.offset -= shift;
+  if (shift != 0) geometry.offset = geometry.offset - shift;
   return geometry;
+}
+
+bool has_symbols(const Operation& operation) {
+  bool has_any = std::ranges::any_of(
+      operation.operands, [](const Sighting& operand) { return !operand.geometry.is_constant(); });
+  for_each_leaf(operation.call.arguments, [&](const Argument& argument) {
+    has_any |= argument.expr && !argument.expr.constant();
+  });
+  return has_any;
+}
+
+Shaping shaping_of(const Operation& operation) {
+  Shaping shaping{.call = operation.call,
+                  .is_pointwise = operation.is_pointwise,
+                  .has_sizes_from_data = operation.has_sizes_from_data};
+  for (const Sighting& operand : operation.operands) {
+    if (operand.dtype == DType::kBool || operand.dtype == DType::kU8)
+      shaping.masks.insert(static_cast<int>(shaping.operands.size()));
+    shaping.operands.push_back(operand.geometry);
+  }
+  return shaping;
+}
+
+Geometries examples_of(const Operation& operation) {
+  Geometries examples;
+  for (const auto& result : operation.results)
+    examples.push_back(result ? std::optional(result->geometry.example()) : std::nullopt);
+  return examples;
+}
+
+void take_geometries(Operation& operation, const Geometries& geometries) {
+  for (size_t k = 0; k < operation.results.size(); ++k) {
+    auto& result = operation.results[k];
+    const auto& geometry = geometries[k];
+    if (result && geometry) result->geometry = *geometry;
+  }
 }
 
 }  // namespace
@@ -26,9 +62,8 @@ int Recorder::new_storage(const Sighting& tensor, Provenance provenance, int num
 Recorder::Record& Recorder::remember(const Sighting& tensor, int version) {
   std::vector<Record>& records = records_[tensor.storage];
   // An empty storage that has been resized is a new one.
-  std::erase_if(records, [&](const Record& old) {
-    return trace_->versions[old.version].layout.count() == 0;
-  });
+  std::erase_if(records,
+                [&](const Record& old) { return trace_->versions[old.version].layout.is_empty(); });
   return records.emplace_back(tensor.reading, version);
 }
 
@@ -52,8 +87,8 @@ void Recorder::add_input(const Sighting& tensor, bool is_stable) {
       throw Refusal("two of its inputs read one storage as different types");
     const int number = static_cast<int>(trace_->inputs.size());
     record = &remember(tensor, new_storage(tensor, Provenance::kInput, number, kNone, true));
-    record->shift = tensor.geometry.offset - tensor.misalignment;
-    trace_->versions.back().layout.offset -= record->shift;
+    record->shift = tensor.geometry.offset->hint - tensor.misalignment;
+    trace_->versions.back().layout = shifted(tensor.geometry, record->shift);
   }
   const Storage& storage = trace_->storage_of(record->version);
   if (storage.provenance != Provenance::kInput)
@@ -75,21 +110,62 @@ Window Recorder::read(const Sighting& tensor) {
   return {record->version, shifted(tensor.geometry, record->shift)};
 }
 
-bool Recorder::add(Operation operation) {
-  Step step{.call = std::move(operation.call),
-            .shares_memory = operation.shares_memory,
-            .may_lower = operation.may_lower,
-            .outcome = operation.outcome,
-            .place = place_};
-  bool varies = step.call.has_effect;
+bool Recorder::give_shapes(Operation& operation) {
+  Geometries results = examples_of(operation);
+  const size_t own = results.size();
+  for (const Sighting& target : operation.targets)
+    results.emplace_back(target.geometry.packed().example());
+  const bool is_certain = shape_results(symbols(), shaping_of(operation), results, own);
+  take_geometries(operation, results);
+  for (size_t k = own; k < results.size(); ++k) {
+    const Shape& sizes = operation.targets[k - own].geometry.sizes;
+    for (size_t dim = 0; is_certain && dim < sizes.size(); ++dim)
+      symbols().decide(equal(sizes[dim], results[k].value().sizes[dim]));
+  }
+  return is_certain;
+}
+
+void Recorder::add_view(Operation& operation) {
+  if (!has_symbols(operation)) return;
+  Geometries results = examples_of(operation);
+  shape_views(symbols(), shaping_of(operation), results);
+  take_geometries(operation, results);
+}
+
+void Recorder::give_symbol(Argument& number) {
+  const int64_t bits = number.expr->value;
+  if (number.kind == Argument::Kind::kFloat)
+    number.expr = symbols().new_float(Symbol::Source::kStep, bits);
+  if (number.kind == Argument::Kind::kInt)
+    number.expr = symbols().new_integer(Symbol::Source::kStep, bits);
+}
+
+bool Recorder::add(Operation& operation) {
+  Step step{
+      .shares_memory = operation.shares_memory, .may_lower = operation.may_lower, .place = place_};
+  const bool is_symbolic = is_following_ && has_symbols(operation);
+  bool varies = operation.call.has_effect || is_symbolic;
   for (const Sighting& operand : operation.operands) {
     step.operands.push_back(read(operand));
     varies |= trace_->versions[step.operands.back().version].varies;
   }
+  bool has_unknown_sizes = operation.checks_sizes;
+  if (auto& outcome = operation.outcome) {
+    const bool is_element = operation.call.name == "aten._local_scalar_dense.default" &&
+                            operation.operands[0].dtype != DType::kOpaque;
+    if (follows_numbers_ && varies && is_element) give_symbol(*outcome);
+    step.outcome = outcome->expr.constant();
+    if (!step.outcome) step.number = outcome->expr;
+  } else if (is_symbolic || (follows_sizes_ && varies && operation.has_sizes_from_data)) {
+    const bool is_certain = give_shapes(operation);
+    step.may_lower &= is_certain;
+    has_unknown_sizes |= !is_certain && !operation.results.empty();
+  }
+  step.call = std::move(operation.call);
   const int number = static_cast<int>(trace_->steps.size());
   for (const auto& result : operation.results) {
-    const bool is_view = result && !step.call.has_effect && result->geometry.count() != 0 &&
-                         find(*result) != nullptr;
+    const bool is_view =
+        result && !step.call.has_effect && !result->geometry.is_empty() && find(*result) != nullptr;
     step.results.push_back(
         result && !is_view ? new_storage(*result, Provenance::kStep, 0, number, varies) : kNone);
     if (step.results.back() != kNone) remember(*result, step.results.back());
@@ -100,7 +176,7 @@ bool Recorder::add(Operation operation) {
     step.results.push_back(new_storage(target, Provenance::kStep, 0, number, varies));
     replacements.push_back({step.results.back(), target.geometry});
   }
-  const bool checks = step.call.checks = varies && (operation.checks_sizes || step.outcome);
+  const bool checks = step.call.checks = varies && (has_unknown_sizes || operation.outcome);
   step.call.has_effect |= checks;
   if (step.call.has_effect && !operation.is_optional) needed_steps_.push_back(number);
   trace_->steps.push_back(std::move(step));
@@ -112,6 +188,8 @@ void Recorder::add_gradient(int number, const Sighting& part) {
   const Window window = read(part);
   const auto [entry, is_first] = gradients_.try_emplace(number, window);
   if (is_first) return;
+  for (int dim = 0; dim < window.geometry.rank(); ++dim)
+    symbols().decide(equal(window.geometry.sizes[dim], entry->second.geometry.sizes[dim]));
   Sighting total = part;
   total.geometry = entry->second.geometry.packed();
   const int version =
@@ -121,14 +199,14 @@ void Recorder::add_gradient(int number, const Sighting& part) {
       {.call = {.name = "aten.add.Tensor",
                 .arguments = {{.kind = Kind::kTensor, .number = 0},
                               {.kind = Kind::kTensor, .number = 1},
-                              {.kind = Kind::kInt, .expr = trace_->context->constant(1)}}},
+                              {.kind = Kind::kInt, .expr = symbols().context().constant(1)}}},
        .operands = {entry->second, window},
        .results = {version}});
   entry->second = {version, total.geometry};
 }
 
 void Recorder::overwrite(const Sighting& target, const Window& source) {
-  if (target.geometry.count() == 0) return;
+  if (target.geometry.is_empty()) return;
   const Window old = read(target);
   const Provenance provenance = trace_->storage_of(old.version).provenance;
   if (provenance == Provenance::kUnknown) {
@@ -139,8 +217,8 @@ void Recorder::overwrite(const Sighting& target, const Window& source) {
   if (old.geometry.may_overlap_itself())
     throw Refusal("it writes to a tensor that overlaps itself");
   Version next = trace_->versions[old.version];
-  const bool is_whole =
-      provenance != Provenance::kInput && old.geometry.count() == next.layout.count();
+  const Condition covers_all = equal(old.geometry.count(), next.layout.count());
+  const bool is_whole = provenance != Provenance::kInput && covers_all.is_certain();
   if (is_whole) next.layout = old.geometry;
   next.varies = trace_->versions[source.version].varies || (next.varies && !is_whole);
   next.step = static_cast<int>(trace_->steps.size());
@@ -170,11 +248,11 @@ void Recorder::mark_live(std::vector<int> versions) {
   }
 }
 
-void Recorder::finish_forward(const std::vector<Sighting>& results) {
-  Phase phase;
+void Recorder::finish_forward(const std::vector<Sighting>& results, std::vector<Argument> numbers) {
+  Phase phase{.numbers = std::move(numbers)};
   for (const Sighting& result : results) phase.results.push_back(read(result));
   for (const auto& [storage, version] : std::exchange(written_inputs_, {}))
-    phase.writes.push_back({version});
+    phase.writes.push_back({version, trace_->versions[version].layout});
   finish(std::move(phase));
 }
 
@@ -201,6 +279,8 @@ void Recorder::finish(Phase phase) {
   mark_live(std::move(needed));
   phase.steps_end = static_cast<int>(trace_->steps.size());
   phase.versions_end = static_cast<int>(trace_->versions.size());
+  phase.symbols_end = static_cast<int>(symbols().all().size());
+  phase.conditions_end = static_cast<int>(symbols().conditions().size());
   trace_->phases.push_back(std::move(phase));
 }
 

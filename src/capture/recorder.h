@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "capture/result_shapes.h"
 #include "capture/trace.h"
 
 namespace kiln::capture {
@@ -29,14 +30,25 @@ struct Operation {
   bool may_lower = true;
   // An effect that may go if nothing uses its results.
   bool is_optional = false;
-  // The sizes of its results may depend on data.
+  // The sizes of its results may depend on anything.
   bool checks_sizes = false;
-  std::optional<int64_t> outcome;
+  bool has_sizes_from_data = false;
+  bool is_pointwise = false;
+  // The one number that it gave, and then the symbol for that, if there is one.
+  std::optional<Argument> outcome;
 };
 
 class Recorder {
  public:
   const std::shared_ptr<Trace>& trace() const { return trace_; }
+
+  Symbols& symbols() const { return trace_->symbols; }
+  // From now on operands may be symbolic, and the numbers and sizes that come from data may be.
+  void follow_symbols(bool numbers, bool sizes) {
+    is_following_ = true;
+    follows_numbers_ = numbers;
+    follows_sizes_ = sizes;
+  }
 
   // Of the operations that follow.
   void set_place(int place) { place_ = place; }
@@ -46,14 +58,16 @@ class Recorder {
   bool covers(const Sighting& tensor) { return find(tensor) != nullptr; }
   void add_input(const Sighting& tensor, bool is_stable);
   void add_outsider(const Sighting& tensor, Provenance provenance, int number);
-  // Returns whether later calls must check something about it.
-  bool add(Operation operation);
+  // Returns whether later calls must check something about it. Like the next, it gives the
+  // operation's results the expressions for their geometry.
+  bool add(Operation& operation);
+  void add_view(Operation& operation);
 
   // Adds to the gradient that has this number.
   void add_gradient(int number, const Sighting& part);
   // Each ends a phase, and throws if something in it cannot be replayed. The backward's results are
   // the gradients, whose numbers it returns.
-  void finish_forward(const std::vector<Sighting>& results);
+  void finish_forward(const std::vector<Sighting>& results, std::vector<Argument> numbers);
   std::vector<int> finish_backward();
 
   // The first input on the tensor's storage, if there is one.
@@ -76,6 +90,9 @@ class Recorder {
   Record& remember(const Sighting& tensor, int version);
   Record* find(const Sighting& tensor);
   Window read(const Sighting& tensor);
+  // Returns whether the results' sizes follow from the arguments.
+  bool give_shapes(Operation& operation);
+  void give_symbol(Argument& number);
   void overwrite(const Sighting& target, const Window& source);
   void mark_live(std::vector<int> versions);
   void finish(Phase phase);
@@ -86,6 +103,9 @@ class Recorder {
   std::map<int, Window> gradients_;
   std::vector<int64_t> written_;
   std::vector<int> needed_steps_;
+  bool is_following_ = false;
+  bool follows_numbers_ = false;
+  bool follows_sizes_ = false;
   int untraced_count_ = 0;
   int place_ = kNone;
 };

@@ -33,6 +33,7 @@ enum class Provenance : uint8_t {
   kLiteral,  // made from Python's numbers
   kTangent,  // the gradient of a result
   kUnknown,
+  kNumber,  // no storage: one of those that the domain gives
 };
 
 struct Storage {
@@ -71,6 +72,7 @@ struct Step {
   bool is_live = false;
   // The bits of the one number that it gave, which it must give again.
   std::optional<int64_t> outcome;
+  Expr number;        // or else the symbol that stands for that number
   int place = kNone;  // see aten::Site
 };
 
@@ -78,12 +80,15 @@ struct Step {
 struct Phase {
   int steps_end = 0;
   int versions_end = 0;
+  int symbols_end = 0;
+  int conditions_end = 0;
   std::vector<Window> results;
-  std::vector<Window> writes;  // the last version of each input storage that changed
+  std::vector<Argument> numbers;  // further results
+  std::vector<Window> writes;     // the last version of each input storage that changed
 };
 
 struct Trace {
-  std::shared_ptr<sym::Context> context = std::make_shared<sym::Context>();
+  Symbols symbols;
   std::vector<Storage> storages;
   std::vector<Version> versions;
   std::vector<Input> inputs;

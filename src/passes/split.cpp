@@ -52,13 +52,21 @@ class PartBuilder {
     }
   }
 
-  Part finish(const Node& end, const std::vector<Value>& extra_results) {
+  // Number k is saved value k.
+  void take_sizes(const Exprs& sizes) {
+    for (int k = 0; k < std::ssize(sizes); ++k)
+      add_input({.prim = Prim::kInput, .expr = sizes[k], .strides = Exprs()}, ~k);
+  }
+
+  Part finish(const Node& end, const Exprs& sizes, const std::vector<Value>& extra_results) {
     Node last = duplicate(end);
     for (size_t k = 0; k < last.operands.size(); ++k) {
       // A gradient must not be a saved value, which a second backward would read again.
       Value& result = last.operands[k];
       if (saved_[end.operands[k]->id] >= 0) result = ir::copy(result, result->strides, true);
     }
+    for (const Expr size : sizes)
+      last.call->arguments.push_back({.kind = Argument::Kind::kInt, .expr = size});
     for (const Value result : extra_results) {
       last.call->arguments.push_back(
           {.kind = Argument::Kind::kTensor, .number = static_cast<int>(last.operands.size())});
@@ -188,26 +196,28 @@ Value private_copy(Value value) {
 
 }  // namespace
 
-Split split(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved) {
+Split split(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved, Exprs sizes) {
   const std::vector<bool> takes_a_copy = prepare_joint(joint, unsaved);
   const std::vector<int> returns = find_returns(joint);
   const std::vector<bool> is_saved = choose_saved(joint, takes_a_copy);
   Split result{.is_read = find_read_inputs(joint)};
   if (returns.size() > 1) assign_layouts(joint, is_saved);
+  if (returns.size() == 1) sizes.clear();
 
   std::vector<int> positions(joint.size(), -1);
   std::vector<Value> saved;
   PartBuilder forward(joint, positions);
   forward.add_phase(0, returns[0], [&](const Node& original, Value made) {
     if (!is_saved[original.id]) return;
-    positions[original.id] = static_cast<int>(saved.size());
+    positions[original.id] = static_cast<int>(sizes.size() + saved.size());
     saved.push_back(takes_a_copy[original.id] ? private_copy(made) : made);
   });
-  result.parts.push_back(forward.finish(*joint.nodes()[returns[0]], saved));
+  result.parts.push_back(forward.finish(*joint.nodes()[returns[0]], sizes, saved));
   for (size_t k = 1; k < returns.size(); ++k) {
     PartBuilder backward(joint, positions);
+    backward.take_sizes(sizes);
     backward.add_phase(returns[k - 1] + 1, returns[k], [](const Node&, Value) {});
-    result.parts.push_back(backward.finish(*joint.nodes()[returns[k]], {}));
+    result.parts.push_back(backward.finish(*joint.nodes()[returns[k]], {}, {}));
   }
   return result;
 }

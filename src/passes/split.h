@@ -26,8 +26,8 @@ struct Split {
 // The memory of those in `unsaved` may change in between, so saving one takes a copy.
 std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& unsaved);
 
-// Prepares the graph first, so the parts are prepared.
-Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved);
+// Prepares the graph first, so the parts are prepared. The `sizes` are the first saved values.
+Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved, Exprs sizes);
 
 // Splits a prepared graph in the same way: into what depends on its weights alone, and the rest,
 // which takes the first part's results. Gives no parts if there is nothing to fold.

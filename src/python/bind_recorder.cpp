@@ -17,6 +17,7 @@
 #include "passes/passes.h"
 #include "passes/split.h"
 #include "python/numbers.h"
+#include "python/symbolic_numbers.h"
 #include "python/tensors.h"
 
 namespace kiln::python {
@@ -40,6 +41,8 @@ struct OpTraits {
   bool may_lower;
   bool checks_sizes;
   bool is_optional;
+  bool has_sizes_from_data;
+  bool is_pointwise;
 };
 
 class PythonRecorder {
@@ -49,6 +52,8 @@ class PythonRecorder {
       : api_(exchange_api(services.attr("DLPACK_API"))),
         tensor_type_(services.attr("TENSOR_TYPES")[0]),
         parameter_type_(services.attr("TENSOR_TYPES")[1]),
+        dispatches_itself_(services.attr("dispatches_itself")),
+        symbolic_types_(services.attr("SYMBOLIC_TYPES")),
         storage_address_(services.attr("storage_address")),
         free_weak_reference_(services.attr("free_weak_reference")) {}
   PythonRecorder(const PythonRecorder&) = delete;
@@ -69,25 +74,43 @@ class PythonRecorder {
 
   bool add(const OpTraits& op, nb::handle function, nb::handle arguments, nb::handle results,
            nb::handle targets) {
-    capture::Operation operation{
-        .call = {.name = op.name, .function = constant(function), .has_effect = op.has_effect},
-        .shares_memory = op.shares_memory,
-        .may_lower = op.may_lower,
-        .is_optional = op.is_optional,
-        .checks_sizes = op.checks_sizes};
-    for (const nb::handle argument : arguments)
-      operation.call.arguments.push_back(convert(argument, operation.operands));
+    capture::Operation operation = operation_of(op, arguments);
+    operation.call.function = constant(function);
     if (nb::isinstance<nb::int_>(results) || nb::isinstance<nb::float_>(results)) {
-      operation.outcome = bits_of(results);
+      operation.outcome = plain_argument(core.symbols().context(), results);
     } else if (!results.is_none()) {
       add_results(results, operation);
     }
     for (const nb::handle target : targets) operation.targets.push_back(see(target));
-    return core.add(std::move(operation));
+    const bool checks = core.add(operation);
+    note_shapes(results, operation);
+    if (const auto& outcome = operation.outcome; outcome && !outcome->expr.constant())
+      shaped.append(nb::make_tuple(nb::none(), Number{following, outcome->kind, outcome->expr}));
+    return checks;
   }
 
-  Sighting see(nb::handle tensor) {
-    const Sighting sighting = describe(tensor);
+  void add_view(const OpTraits& op, nb::handle arguments, nb::handle results) {
+    capture::Operation operation = operation_of(op, arguments);
+    add_results(results, operation);
+    core.add_view(operation);
+    note_shapes(results, operation);
+  }
+
+  void finish_forward(const nb::list& results, const nb::list& numbers) {
+    std::vector<Argument> arguments;
+    for (const nb::handle node : numbers)
+      arguments.push_back(argument_for(nb::cast<Number&>(node)));
+    core.finish_forward(see_all(results), std::move(arguments));
+  }
+
+  Sighting see(nb::handle given) {
+    const nb::handle shell = shell_of(given);
+    const nb::object tensor = shell ? nb::object(shell[0]) : nb::borrow(given);
+    Sighting sighting = describe(tensor);
+    if (shell) {
+      sighting.geometry = nb::cast<const SymbolicGeometry&>(shell[1]).geometry.map(
+          [&](Expr e) { return core.symbols().known(e); });
+    }
     const nb::int_ id(reinterpret_cast<uintptr_t>(tensor.ptr()));
     if (PyObject* is_stable = PyDict_GetItem(unmet.ptr(), id.ptr())) {
       core.add_input(sighting, is_stable == Py_True);
@@ -108,8 +131,53 @@ class PythonRecorder {
   nb::dict unmet;
   nb::list inputs;
   nb::list constants;
+  std::shared_ptr<Following> following = std::make_shared<Following>(core.trace());
+  // By the id of each tensor whose sizes are symbolic: its plain twin, and its geometry.
+  nb::dict shells;
+  // The results that are to become such tensors, each with its geometry; or None and a number.
+  nb::list shaped;
 
  private:
+  nb::handle shell_of(nb::handle tensor) const {
+    if (shells.empty()) return {};
+    return PyDict_GetItem(shells.ptr(), nb::int_(reinterpret_cast<uintptr_t>(tensor.ptr())).ptr());
+  }
+
+  capture::Operation operation_of(const OpTraits& op, nb::handle arguments) {
+    capture::Operation operation{.call = {.name = op.name, .has_effect = op.has_effect},
+                                 .shares_memory = op.shares_memory,
+                                 .may_lower = op.may_lower,
+                                 .is_optional = op.is_optional,
+                                 .checks_sizes = op.checks_sizes,
+                                 .has_sizes_from_data = op.has_sizes_from_data,
+                                 .is_pointwise = op.is_pointwise};
+    for (const nb::handle argument : arguments)
+      operation.call.arguments.push_back(convert(argument, operation.operands));
+    return operation;
+  }
+
+  void note_shapes(nb::handle results, const capture::Operation& operation) {
+    if (following->thread == 0) return;
+    auto next = operation.results.begin();
+    for_each_tensor(results, [&](nb::handle tensor) {
+      while (!*next) ++next;
+      const capture::Geometry& geometry = (*next++)->geometry;
+      if (!geometry.is_constant() || shell_of(tensor))
+        shaped.append(nb::make_tuple(tensor, SymbolicGeometry{following, geometry}));
+    });
+  }
+
+  Argument argument_for(const Number& number) const {
+    const bool is_followed = number.following == following && number.kind != Kind::kBool;
+    return {.kind = number.kind,
+            .expr = is_followed ? core.symbols().known(number.whole)
+                                : core.symbols().context().constant(number.pin())};
+  }
+
+  bool is_symbolic(nb::handle value) const {
+    return PyObject_IsSubclass(value.type().ptr(), symbolic_types_.ptr()) == 1;
+  }
+
   bool is_tensor(nb::handle value) const {
     return PyType_IsSubtype(Py_TYPE(value.ptr()),
                             reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
@@ -123,7 +191,8 @@ class PythonRecorder {
   }
 
   Sighting describe(nb::handle tensor) {
-    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_))
+    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_) &&
+        dispatches_itself_(tensor).is(Py_True))
       throw Refusal(cat("it uses the tensor subclass ", nb::type_name(tensor.type()).c_str()));
     const auto raw = try_to_describe(api_, tensor.ptr());
     if (!raw || tensor.attr("is_neg")().is(Py_True))
@@ -135,13 +204,13 @@ class PythonRecorder {
     const bool is_conjugate =
         raw->type.code == dlpack::TypeCode::kComplex && tensor.attr("is_conj")().is(Py_True);
     const int64_t excess = info.device.is_cuda() ? reinterpret_cast<intptr_t>(info.data) % 16 : 0;
+    sym::Context& context = core.symbols().context();
     return {address,
             static_cast<int>(raw->type.code) << 9 | raw->type.bits << 1 | (is_conjugate ? 1 : 0),
             info.dtype,
             info.device,
-            {{info.sizes.begin(), info.sizes.end()},
-             {info.strides.begin(), info.strides.end()},
-             nb::cast<int64_t>(tensor.attr("storage_offset")())},
+            {{context.constants(info.sizes), context.constants(info.strides),
+              context.constant(nb::cast<int64_t>(tensor.attr("storage_offset")()))}},
             excess * 8 / raw->type.bits};
   }
 
@@ -152,11 +221,13 @@ class PythonRecorder {
   }
 
   Argument convert(nb::handle value, std::vector<Sighting>& operands) {
-    if (auto plain = plain_argument(*core.trace()->context, value)) return std::move(*plain);
+    if (auto plain = plain_argument(core.symbols().context(), value)) return std::move(*plain);
     if (is_tensor(value)) {
       operands.push_back(see(value));
       return {.kind = Kind::kTensor, .number = static_cast<int>(operands.size()) - 1};
     }
+    if (following->thread != 0 && is_symbolic(value))
+      return argument_for(nb::cast<const Number&>(value.attr("node")));
     if (!is_sequence(value)) return {.kind = Kind::kObject, .number = constant(value)};
     Argument list{.kind = Kind::kList};
     for (const nb::handle item : value) list.items.push_back(convert(item, operands));
@@ -167,7 +238,8 @@ class PythonRecorder {
     if (is_sequence(value)) {
       for (const nb::handle item : value) add_results(item, operation);
     } else if (is_tensor(value)) {
-      operation.results.emplace_back(describe(value));
+      const nb::handle shell = shell_of(value);
+      operation.results.emplace_back(describe(shell ? nb::object(shell[0]) : nb::borrow(value)));
     } else if (value.is_none() || operation.call.name.starts_with("aten._scaled_dot_product")) {
       // The numbers that attention returns only repeat its operands' sizes.
       operation.results.emplace_back();
@@ -179,6 +251,8 @@ class PythonRecorder {
   const dlpack::ExchangeApi& api_;
   nb::object tensor_type_;
   nb::object parameter_type_;
+  nb::object dispatches_itself_;
+  nb::object symbolic_types_;
   nb::object storage_address_;
   nb::object free_weak_reference_;
   std::unordered_set<int64_t> pinned_;
@@ -192,7 +266,8 @@ nb::list list_parts(std::vector<passes::Part> parts) {
   return all;
 }
 
-// Gives the feeds, whether each is read, and for each part its graph and its sources.
+// Gives the feeds, whether each is read, for each part its graph and its sources, the domain, and
+// how many of the saved values are numbers.
 nb::tuple split_traces(
     aten::Importer& importer,
     const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int>>& traces) {
@@ -201,9 +276,11 @@ nb::tuple split_traces(
   for (const auto& [trace, first_constant, first_place] : traces)
     recorded.push_back({trace, first_constant, first_place});
   capture::Imported imported = capture::import_traces(recorded, importer);
-  passes::Split split = passes::split(importer.graph(), imported.unsaved);
+  passes::Split split = passes::split(importer.graph(), imported.unsaved, imported.sizes);
+  const size_t saved_numbers = split.parts.size() > 1 ? imported.sizes.size() : 0;
   return nb::make_tuple(std::move(imported.feeds), split.is_read,
-                        list_parts(std::move(split.parts)));
+                        list_parts(std::move(split.parts)), std::move(imported.domain),
+                        saved_numbers);
 }
 
 nb::list freeze(ir::Graph& graph, bool is_prepared, int cpu_level) {
@@ -229,7 +306,14 @@ void bind_recorder(nb::module_& module) {
   nb::enum_<Provenance>(module, "Provenance")
       .value("INPUT", Provenance::kInput)
       .value("LITERAL", Provenance::kLiteral)
-      .value("TANGENT", Provenance::kTangent);
+      .value("TANGENT", Provenance::kTangent)
+      .value("NUMBER", Provenance::kNumber);
+  bind_symbolic_numbers(module);
+  nb::class_<capture::Domain>(module, "Domain")
+      .def("admit", [](const capture::Domain& self, const nb::bytes& given) {
+        return self.admit(
+            {static_cast<const int64_t*>(given.data()), given.size() / sizeof(int64_t)});
+      });
   nb::class_<Feed>(module, "Feed")
       .def_ro("provenance", &Feed::provenance)
       .def_ro("trace", &Feed::trace)
@@ -238,10 +322,14 @@ void bind_recorder(nb::module_& module) {
       .def_ro("is_written", &Feed::is_written)
       .def_ro("reaches_outside", &Feed::reaches_outside);
   nb::class_<OpTraits>(module, "OpTraits")
-      .def(nb::init<std::string, bool, bool, bool, bool, bool>(), "name"_a, "has_effect"_a = false,
-           "shares_memory"_a = false, "may_lower"_a = true, "checks_sizes"_a = false,
-           "is_optional"_a = false);
+      .def(nb::init<std::string, bool, bool, bool, bool, bool, bool, bool>(), "name"_a,
+           "has_effect"_a = false, "shares_memory"_a = false, "may_lower"_a = true,
+           "checks_sizes"_a = false, "is_optional"_a = false, "has_sizes_from_data"_a = false,
+           "is_pointwise"_a = false);
   nb::class_<capture::Trace>(module, "Trace")
+      .def("domain", [](const capture::Trace& self) { return capture::Domain(self.symbols); })
+      .def("conditions",
+           [](const capture::Trace& self) { return join(self.symbols.conditions(), "\n"); })
       .def("digest", [](const capture::Trace& self, size_t phases) {
         return digest(print(self, std::min(phases, self.phases.size())));
       });
@@ -254,6 +342,12 @@ void bind_recorder(nb::module_& module) {
       .def_prop_ro("untraced_count",
                    [](PythonRecorder& self) { return self.core.untraced_count(); })
       .def("set_place", [](PythonRecorder& self, int place) { self.core.set_place(place); })
+      .def_ro("following", &PythonRecorder::following)
+      .def_ro("shells", &PythonRecorder::shells)
+      .def_ro("shaped", &PythonRecorder::shaped)
+      .def("follow_symbols", [](PythonRecorder& self, bool numbers,
+                                bool sizes) { self.core.follow_symbols(numbers, sizes); })
+      .def("add_view", &PythonRecorder::add_view)
       .def("are_views", &PythonRecorder::are_views)
       .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
            "targets"_a)
@@ -270,9 +364,7 @@ void bind_recorder(nb::module_& module) {
            [](PythonRecorder& self, const nb::list& tensors) {
              return self.core.inputs_behind(self.see_all(tensors));
            })
-      .def("finish_forward", [](PythonRecorder& self, const nb::list& results) {
-        self.core.finish_forward(self.see_all(results));
-      });
+      .def("finish_forward", &PythonRecorder::finish_forward);
   nb::enum_<passes::Storing>(module, "Storing")
       .value("WHOLE", passes::Storing::kWhole)
       .value("REPLACES_ELEMENTS", passes::Storing::kReplacesElements)

@@ -61,9 +61,29 @@ int on_profile_event(PyObject* profiler, PyFrameObject* frame, int what, PyObjec
   return tell(event) ? 0 : -1;
 }
 
+// Only the tracing hook is told which exception is raised.
+thread_local Py_tracefunc displaced_tracer = nullptr;
+
+int on_trace_event(PyObject* tracer, PyFrameObject* frame, int what, PyObject* argument) {
+  if (displaced_tracer != nullptr && displaced_tracer(tracer, frame, what, argument) != 0)
+    return -1;
+  const auto event = [&](CallListener& listener) {
+    listener.on_error(reinterpret_cast<PyObject*>(frame), PyTuple_GetItem(argument, 1));
+  };
+  return what != PyTrace_EXCEPTION || tell(event) ? 0 : -1;
+}
+
+void update_tracing(PyThreadState* thread, bool is_wanted) {
+  if (is_wanted == (thread->c_tracefunc == on_trace_event)) return;
+  if (is_wanted) displaced_tracer = thread->c_tracefunc;
+  const nb::object tracer = nb::borrow(thread->c_traceobj);
+  PyEval_SetTrace(is_wanted ? on_trace_event : displaced_tracer, tracer.ptr());
+}
+
 void update_hooks() {
   PyThreadState* thread = PyThreadState_Get();
   const bool is_wanted = listeners().contains(thread);
+  update_tracing(thread, is_wanted && listeners()[thread].listener->wants_errors());
   if (is_wanted == (thread->c_profilefunc == on_profile_event)) return;
   if (is_wanted) displaced = thread->c_profilefunc;
   const nb::object profiler = nb::borrow(thread->c_profileobj);
@@ -82,6 +102,12 @@ PyObject* on_entry(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_
 
 PyObject* on_exit(PyObject* /*self*/, PyObject* const* /*arguments*/, Py_ssize_t /*count*/) {
   return answer(tell([](CallListener& listener) { listener.on_exit(running_frame()); }));
+}
+
+// Its arguments are the code, the offset and the exception.
+PyObject* on_raise(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t /*count*/) {
+  return answer(
+      tell([&](CallListener& listener) { listener.on_error(running_frame(), arguments[2]); }));
 }
 
 // The builtin that a call leads straight to, as the profiling hook of older releases gives it.
@@ -138,11 +164,11 @@ class Tool {
   }
 
   nb::object monitoring_;
-  std::array<PyMethodDef, 7> callbacks_{
+  std::array<PyMethodDef, 8> callbacks_{
       callback("PY_START", on_entry), callback("PY_RESUME", on_entry),
       callback("PY_THROW", on_entry), callback("PY_RETURN", on_exit),
       callback("PY_YIELD", on_exit),  callback("PY_UNWIND", on_exit),
-      callback("CALL", on_call)};
+      callback("CALL", on_call),      callback("RAISE", on_raise)};
   int id_ = -1;
   int events_ = 0;
 };

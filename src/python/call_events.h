@@ -15,6 +15,9 @@ class CallListener {
   // A frame starts or resumes, and it returns, yields or unwinds.
   virtual void on_entry(nanobind::handle frame) = 0;
   virtual void on_exit(nanobind::handle frame) = 0;
+  // Each frame that an exception passes through, if it wants to know.
+  virtual bool wants_errors() const = 0;
+  virtual void on_error(nanobind::handle frame, nanobind::handle error) = 0;
   virtual bool wants_natives() const = 0;
   // The frame is about to call a builtin function, or a bound builtin method.
   virtual void on_native(nanobind::handle frame, nanobind::handle function) = 0;

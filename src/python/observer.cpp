@@ -35,8 +35,10 @@ thread_local int muted_depth = 0;
 
 class Observer final : public CallListener {
  public:
-  Observer(nb::object on_code, nb::object on_native)
-      : on_code_(std::move(on_code)), on_native_(std::move(on_native)) {}
+  Observer(nb::object on_code, nb::object on_native, nb::object on_error)
+      : on_code_(std::move(on_code)),
+        on_native_(std::move(on_native)),
+        on_error_(on_error.is_none() ? nb::object() : std::move(on_error)) {}
 
   void start(nb::handle self) {
     if (on_code_ && listen(self, *this)) muted_depth = 0;
@@ -46,7 +48,7 @@ class Observer final : public CallListener {
   void stop() {
     stop_listening(*this);
     if (undo_) std::exchange(undo_, {})();
-    changing_frame_ = on_code_ = on_native_ = {};
+    changing_frame_ = on_code_ = on_native_ = on_error_ = {};
   }
 
   // Makes a change for the native call that the frame is about to make. After `end_change`, it is
@@ -93,6 +95,12 @@ class Observer final : public CallListener {
     --muted_depth;
   }
 
+  bool wants_errors() const override { return on_error_.is_valid(); }
+
+  void on_error(nb::handle frame, nb::handle error) override {
+    if (on_error_ && muted_depth == 0) nb::object{on_error_}(frame, error);
+  }
+
   bool wants_natives() const override { return muted_depth == 0; }
 
   void on_native(nb::handle frame, nb::handle function) override {
@@ -120,7 +128,8 @@ class Observer final : public CallListener {
   }
 
   int traverse(visitproc visit, void* arg) const {
-    for (const nb::handle held : {nb::handle(on_code_), nb::handle(on_native_), nb::handle(kept_)})
+    for (const nb::handle held :
+         {nb::handle(on_code_), nb::handle(on_native_), nb::handle(on_error_), nb::handle(kept_)})
       Py_VISIT(held.ptr());
     return 0;
   }
@@ -140,6 +149,7 @@ class Observer final : public CallListener {
 
   nb::object on_code_;
   nb::object on_native_;
+  nb::object on_error_;
   nb::object f_code_ = interned("f_code");
   nb::object f_globals_ = interned("f_globals");
   nb::object f_lasti_ = interned("f_lasti");
@@ -156,7 +166,8 @@ class Observer final : public CallListener {
 
 void bind_observer(nb::module_& module) {
   nb::class_<Observer> observer(module, "Observer", collectable<Observer>());
-  observer.def(nb::init<nb::object, nb::object>())
+  observer
+      .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(), nb::arg().none())
       .def("start", [](nb::pointer_and_handle<Observer> self) { self.p->start(self.h); })
       .def("stop", &Observer::stop)
       .def("begin_change", &Observer::begin_change)

@@ -60,10 +60,66 @@ class Patch {
   int users_ = 0;
 };
 
+// Values that are put in dicts, lists, classes and cells for a while.
+class Edits {
+ public:
+  // A cell's key is ignored.
+  void put(nb::object holder, nb::object key, nb::object value) {
+    Edit edit{std::move(holder), std::move(key), {}, std::move(value)};
+    edit.old = edit.get();
+    edit.set(edit.value);
+    edits_.push_back(std::move(edit));
+  }
+
+  // Leaves alone what has been overwritten since.
+  void undo() {
+    for (; !edits_.empty(); edits_.pop_back()) {
+      const Edit& edit = edits_.back();
+      if (edit.get().is(edit.value)) edit.set(edit.old);
+    }
+  }
+
+ private:
+  struct Edit {
+    nb::object holder;
+    nb::object key;
+    nb::object old;  // null if there was nothing
+    nb::object value;
+
+    nb::object get() const {
+      if (PyDict_Check(holder.ptr())) return nb::borrow(PyDict_GetItem(holder.ptr(), key.ptr()));
+      if (nb::isinstance<nb::type_object>(holder)) return nb::getattr(holder, key, nb::handle());
+      if (!PyList_Check(holder.ptr())) return nb::getattr(holder, "cell_contents", nb::handle());
+      const auto index = nb::cast<Py_ssize_t>(key);
+      return nb::borrow(index < PyList_Size(holder.ptr()) ? PyList_GetItem(holder.ptr(), index)
+                                                          : nullptr);
+    }
+
+    void set(nb::handle to) const {
+      if (PyDict_Check(holder.ptr())) {
+        to ? PyDict_SetItem(holder.ptr(), key.ptr(), to.ptr())
+           : PyDict_DelItem(holder.ptr(), key.ptr());
+      } else if (PyList_Check(holder.ptr())) {
+        PyList_SetItem(holder.ptr(), nb::cast<Py_ssize_t>(key), to.inc_ref().ptr());
+      } else if (nb::isinstance<nb::type_object>(holder)) {
+        nb::setattr(holder, key, to);
+      } else {
+        nb::setattr(holder, "cell_contents", to);
+      }
+    }
+  };
+
+  std::vector<Edit> edits_;
+};
+
 }  // namespace
 
 void bind_scopes(nb::module_& module) {
   module.def("call_within", call_within);
+  nb::class_<Edits>(module, "Edits")
+      .def(nb::init<>())
+      .def("put", &Edits::put)
+      .def("undo", &Edits::undo);
   nb::class_<Patch>(module, "Patch")
       .def(nb::init<nb::type_object, nb::dict>())
       .def("apply", &Patch::apply)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "runtime/room.h"
 
 namespace kiln {
 namespace {
@@ -70,9 +71,16 @@ void Bindings::abandon() {
 
 bool Bindings::has_sizes(int id, void* value) {
   const Buffer& buffer = program_.buffers[id];
-  return buffer.number ||
-         std::ranges::equal(host_.describe(value).sizes,
-                            evaluate_type(buffer, buffer.sizes, buffer.strides, geometry_).sizes);
+  if (buffer.number) return true;
+  const Extents actual = host_.describe(value).sizes;
+  if (actual.size() != buffer.sizes.size()) return false;
+  for (size_t dim = 0; dim < actual.size(); ++dim) {
+    const Expr size = buffer.sizes[dim];
+    if (is_size(size) && is_within_bounds(size, actual[dim])) bind_size(size, actual[dim], kCaller);
+    if (is_size(size) && !is_bound_[size->value]) return false;
+  }
+  return std::ranges::equal(actual, buffer.sizes, {}, {},
+                            [&](Expr size) { return evaluate(size, sizes_); });
 }
 
 void Bindings::enter_segment(int segment) { reserve_scratch(segment); }
@@ -116,6 +124,7 @@ void Bindings::reserve_scratch(int segment) {
     char* start = nullptr;
     if (segment != Slot::kWholeCall) {
       // The host's allocator knows when a stream has finished with memory.
+      if (!sizes_.empty()) total = room_for(total);
       const int64_t stride = 1;
       segment_scratch_.push_back(
           host_.allocate({nullptr, DType::kU8, device, {&total, 1}, {&stride, 1}}));
@@ -174,7 +183,7 @@ void Bindings::release(int id) {
 
 void Bindings::bind_size(Expr size, int64_t value, std::string_view from) {
   if (is_bound_[size->value]) return;
-  if ((value < size->lo && size->lo > -sym::kInfinity) || value > size->hi) {
+  if (!is_within_bounds(size, value)) {
     fail(Fault::kInput, from, " gave a size of ", value, ", but the program needs it to be ",
          value < size->lo ? cat("at least ", size->lo) : cat("at most ", size->hi));
   }

@@ -8,6 +8,10 @@
 
 namespace kiln {
 
+inline bool is_within_bounds(Expr size, int64_t value) {
+  return (value >= size->lo || size->lo <= -sym::kInfinity) && value <= size->hi;
+}
+
 class Bindings {
  public:
   Bindings(const Program& program, Host& host, ScratchPool& pool);
@@ -32,7 +36,7 @@ class Bindings {
   void create(int id);
   // Takes over a result of the call named `from`.
   void adopt(int id, HostValue value, std::string_view from);
-  // Whether the value could be adopted, as far as its sizes go.
+  // Whether the value could be adopted, as far as its sizes go. It binds those that are new.
   bool has_sizes(int id, void* value);
   void release(int id);
   void bind_size(Expr size, int64_t value, std::string_view from);

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "runtime/arithmetic.h"
 
 namespace kiln {
 namespace {
@@ -143,7 +144,9 @@ void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel
 void StepRunner::serve(const Step& step, const Call& call) {
   const auto number = [&](size_t k) { return evaluate(call.arguments[k].expr, values_.sizes()); };
   const auto give = [&](size_t k, int64_t value) {
-    values_.bind_size(loaded_.program.buffers[step.results[k]].number, value, "the data");
+    const Expr size = loaded_.program.buffers[step.results[k]].number;
+    has_missed_ = call.checks && !is_within_bounds(size, value);
+    if (!has_missed_) values_.bind_size(size, value, "the data");
   };
   if (call.name == builtin::kProduct) {
     multiply(step, call);
@@ -153,6 +156,10 @@ void StepRunner::serve(const Step& step, const Call& call) {
     const auto [seed, offset] = host_.draw({static_cast<int>(number(0))}, number(1));
     give(0, seed);
     give(1, offset);
+  } else if (call.name == builtin::kCompute) {
+    const auto value = compute(static_cast<Arithmetic>(number(0)), number(1), number(2));
+    has_missed_ = !value;
+    if (value) give(0, *value);
   } else if (call.name == builtin::kExpect) {
     has_missed_ = number(0) != number(1);
   } else if (number(0) == 0) {

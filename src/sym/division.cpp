@@ -6,11 +6,6 @@
 namespace kiln::sym {
 namespace {
 
-struct Division {
-  Expr quotient;
-  Expr remainder;
-};
-
 Expr divide_term(const ScaledExpr& term, const ScaledExpr& divisor) {
   if (term.coefficient % divisor.coefficient != 0) return {};
   Exprs left = atoms(term.expr);
@@ -20,34 +15,6 @@ Expr divide_term(const ScaledExpr& term, const ScaledExpr& divisor) {
     left.erase(found);
   }
   return monomial(term.expr.context(), term.coefficient / divisor.coefficient, std::move(left));
-}
-
-// Splits `a` into divisor * quotient + remainder, taking out the terms that divide exactly.
-Division take_multiples(Expr a, Expr divisor) {
-  Context& context = a.context();
-  if (const auto d = divisor.constant()) {
-    const Polynomial whole = expand(a);
-    Polynomial quotient{floor_div(whole.constant, *d), {}};
-    Polynomial remainder{floor_mod(whole.constant, *d), {}};
-    for (const auto& [factor, e] : whole.terms) {
-      if (floor_mod(factor, *d) == 0) {
-        quotient.terms.push_back({floor_div(factor, *d), e});
-      } else {
-        remainder.terms.push_back({factor, e});
-      }
-    }
-    return {collect(context, std::move(quotient)), collect(context, std::move(remainder))};
-  }
-  const ScaledExpr lead = std::ranges::max(
-      expand(divisor).terms, {}, [](const ScaledExpr& term) { return atoms(term.expr).size(); });
-  Division result{context.constant(0), a};
-  for (const ScaledExpr& term : expand(a).terms) {
-    const Expr part = divide_term(term, lead);
-    if (part && has_terms(expand(result.remainder), part * divisor)) {
-      result = {result.quotient + part, result.remainder - part * divisor};
-    }
-  }
-  return result;
 }
 
 bool is_within(Expr e, Expr end) { return is_nonnegative(e) && is_less(e, end); }
@@ -130,6 +97,33 @@ Expr rejoin(Context& context, const Polynomial& sum, const ScaledExpr& term, Exp
 }
 
 }  // namespace
+
+Division take_multiples(Expr a, Expr divisor) {
+  Context& context = a.context();
+  if (const auto d = divisor.constant()) {
+    const Polynomial whole = expand(a);
+    Polynomial quotient{floor_div(whole.constant, *d), {}};
+    Polynomial remainder{floor_mod(whole.constant, *d), {}};
+    for (const auto& [factor, e] : whole.terms) {
+      if (floor_mod(factor, *d) == 0) {
+        quotient.terms.push_back({floor_div(factor, *d), e});
+      } else {
+        remainder.terms.push_back({factor, e});
+      }
+    }
+    return {collect(context, std::move(quotient)), collect(context, std::move(remainder))};
+  }
+  const ScaledExpr lead = std::ranges::max(
+      expand(divisor).terms, {}, [](const ScaledExpr& term) { return atoms(term.expr).size(); });
+  Division result{context.constant(0), a};
+  for (const ScaledExpr& term : expand(a).terms) {
+    const Expr part = divide_term(term, lead);
+    if (part && has_terms(expand(result.remainder), part * divisor)) {
+      result = {result.quotient + part, result.remainder - part * divisor};
+    }
+  }
+  return result;
+}
 
 Expr rejoin_remainder(Context& context, const Polynomial& sum) {
   if (sum.terms.size() < 2) return {};

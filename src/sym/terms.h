@@ -18,6 +18,12 @@ Exprs atoms(Expr monomial);
 Expr monomial(Context& context, int64_t coefficient, Exprs atoms);
 // Whether each term of `part` but its constant stands in `whole`, with the same coefficient.
 bool has_terms(const Polynomial& whole, Expr part);
+struct Division {
+  Expr quotient;
+  Expr remainder;
+};
+// Splits `a` into divisor * quotient + remainder, taking out the terms that divide exactly.
+Division take_multiples(Expr a, Expr divisor);
 // Puts a quotient and a remainder back together: d*(x/d) + x%d is x. Null if there is no such pair.
 Expr rejoin_remainder(Context& context, const Polynomial& sum);
 

@@ -83,7 +83,8 @@ def test_pytorch_runs_the_graphs_after_one_warning(use_compiler):
     before, x = kiln.stats(), randn(5, 3, grad=True)
     with pytest.warns(UserWarning, match="cannot build kernels") as warned:
         for own in (torch.softmax, lambda x, _: function(x)):
-            ours, eagers = kiln.compile(own, dynamic=True)(x, 0), own(x, 0)
+            compiled = torch.compile(own, backend="kiln", dynamic=True)
+            ours, eagers = compiled(x, 0), own(x, 0)
             gradients = [torch.autograd.grad(y.square().sum(), x) for y in (ours, eagers)]
             torch.testing.assert_close((ours, gradients[0]), (eagers, gradients[1]))
     assert sum("cannot build" in str(one.message) for one in warned) == 1

@@ -223,7 +223,7 @@ def test_decorators():
         for _ in range(3):
             torch.testing.assert_close(model(x), x @ model.weight.T + 1)
     counts = Counts.since(before)
-    assert (counts.programs, counts.compiled_runs, counts.hand_overs) == (1, 2, {})
+    assert (counts.programs, counts.compiled_runs, counts.not_replayed) == (1, 2, {})
 
 
 @pytest.mark.parametrize("holds_itself", [False, True])

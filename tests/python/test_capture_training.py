@@ -75,7 +75,7 @@ def test_unused_results_give_no_gradients(machine):
 @pytest.mark.parametrize("other", [both, twice])
 def test_another_backward_is_learnt(machine, other):
     counts = follow(machine, [left, left, other, other, left, other])
-    assert counts.eager_runs == 2 and not counts.hand_overs
+    assert counts.eager_runs == 2
 
 
 def test_fewer_gradients_come_from_the_same_program(machine):
@@ -85,7 +85,7 @@ def test_fewer_gradients_come_from_the_same_program(machine):
 
 @pytest.mark.parametrize("steps", [[penalty] * 3, [left, left, penalty, left, penalty]])
 def test_double_backward(real_machine, steps):
-    assert not follow(real_machine, steps).hand_overs
+    assert not follow(real_machine, steps).not_replayed
 
 
 def test_batched_gradients(real_machine):
@@ -233,9 +233,9 @@ def test_checkpointing_inside_and_around(real_machine, reentrant, inside):
         result.square().sum().backward()
         return x.grad
 
-    # A call that is not replayed takes one more step to record the module inside it.
+    # The reentrant kind is found out by one recording, and rewritten in the next.
     counts = follow(real_machine, [step] * (6 if reentrant and inside else 4), Block())
-    assert counts.compiled_runs >= 4 and not counts.hand_overs
+    assert counts.compiled_runs >= 4
 
 
 @pytest.mark.parametrize("accumulates", [False, True])

@@ -110,7 +110,7 @@ def test_other_causes_of_recompiles():
     assert size.reason == "argument 0 was float32[4] on cpu and is float32[5] on cpu"
 
 
-def test_state_that_keeps_changing_is_followed_into_dynamo():
+def test_state_that_changes_is_named():
     class Counting(nn.Module):
         calls = 0
 
@@ -119,9 +119,9 @@ def test_state_that_keeps_changing_is_followed_into_dynamo():
             return x * self.calls
 
     report = kiln.explain(Counting())(randn(3))
-    [handed] = [event for event in report.events if "torch.compile" in event.what]
-    assert "calls" in handed.reason and handed.line == line_with("counter")
-    assert any("Dynamo traces" in what and "calls" in reason for what, reason, _ in report.events)
+    [again] = [event for event in report.events if "recorded again" in event.what]
+    assert "calls" in again.reason and again.line == line_with("counter")
+    assert len(report.programs) == 1
 
 
 def test_a_graph_break_has_its_line():
@@ -130,7 +130,7 @@ def test_a_graph_break_has_its_line():
         print(end="")  # break
         return x.cos()
 
-    events = kiln.explain(function, dynamic=True)(randn(3)).events
+    events = kiln.explain(torch.compile(function))(randn(3)).events
     assert ("Dynamo breaks a graph", line_with("break")) in [(e.what, e.line) for e in events]
 
 
@@ -141,7 +141,7 @@ def test_a_function_that_dynamo_skips_is_reported():
             print(end="")
         return x
 
-    assert "Dynamo leaves code to eager" in str(kiln.explain(function, dynamic=True)(randn(3)))
+    assert "Dynamo leaves code to eager" in str(kiln.explain(torch.compile(function))(randn(3)))
 
 
 def test_what_cuts_a_cuda_graph_is_named():

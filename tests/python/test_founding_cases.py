@@ -97,14 +97,11 @@ def test_routed_loss(machine):
     assert counts.graph_segments == (3 if machine.name == "cuda" else 0)
 
 
-@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_routed_loss_is_handed_over(machine):
+def test_routed_loss_is_recorded(machine):
     before = kiln.stats()
-    compiled = machine.capture(founding.routed_loss, fullgraph=False)
+    compiled = machine.capture(founding.routed_loss)
     actual, expected = (train_routed(f, machine.device) for f in (compiled, founding.routed_loss))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     counts = Counts.since(before)
-    [reason] = counts.hand_overs
-    assert "founding.tally" in reason and "founding.py" in reason
     assert counts.compiled_runs >= 14
     assert counts.graph_segments == (3 if machine.name == "cuda" else 0)

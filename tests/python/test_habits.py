@@ -25,7 +25,6 @@ NOT_REPLAYED = {
     "native_state_ctypes_value",
     "profile_hook_set_inside_the_call",
     "pybind_method_with_an_effect",
-    "schedule_is_made_after_step_is_compiled",
     "tensor_tolist_through_map",
     "unguarded_setting_left_changed",
     "view_of_an_intermediate_is_resized",
@@ -55,14 +54,8 @@ def observe(name, compile_):
     return [plain(seen) for seen in CASES[name](compile_)]
 
 
-def with_expectation(name):
-    reason = "AOTAutograd still serves sizes that keep changing"
-    is_known = name.endswith("_after_hand_over")
-    return pytest.param(name, marks=[pytest.mark.xfail(reason=reason, strict=True)] * is_known)
-
-
 @pytest.mark.own_process
-@pytest.mark.parametrize("name", list(map(with_expectation, CASES)))
+@pytest.mark.parametrize("name", CASES)
 def test_case(name, tmp_path):
     tempfile.tempdir = str(tmp_path)
     warnings.simplefilter("ignore")

@@ -14,6 +14,7 @@ PACKAGES = [
     "_base",
     "_programs",
     "_guards",
+    "_symbolic",
     "_recording",
     "_replay",
     "_autograd",

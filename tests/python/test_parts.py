@@ -62,7 +62,7 @@ def test_the_largest_modules_are_compiled_and_equal_ones_once(real_machine, trai
     counts = last_counts(call)
     assert (counts.compiled_runs, counts.eager_runs) == (13 * (1 + trains), 1)
     counts = Counts.since(start)
-    assert counts.programs == 2 * (1 + trains) and not counts.hand_overs
+    assert counts.programs == 2 * (1 + trains)
 
 
 @torch.no_grad()

@@ -30,7 +30,9 @@ def mislower(monkeypatch):
     """Has one op lowered as another, while PyTorch still runs the right one."""
 
     def plant(op, wrong):
-        monkeypatch.setattr(ops.describe(op), "traits", lambda *_: _native.OpTraits(str(wrong)))
+        monkeypatch.setattr(
+            ops.describe(op), "traits", lambda *_: _native.OpTraits(str(wrong), is_pointwise=True)
+        )
         right = core.signature
         monkeypatch.setattr(
             core,
@@ -104,7 +106,7 @@ def test_what_was_not_verified_is_no_pass():
         (lambda x: None, "neither gives nor writes"),
         (lambda x: x, "Nothing was compiled"),
     ]:
-        verdict = kiln.verify(function, dynamic=True)(x)
+        verdict = kiln.verify(torch.compile(function))(x)
         assert not verdict and reason in str(verdict)
 
 
@@ -112,7 +114,7 @@ def test_a_fault_of_capture_blames_no_kernel():
     def function(x):
         return x.sin() + torch.compiler.is_compiling()
 
-    verdict = kiln.verify(function, dynamic=True)(randn(3))
+    verdict = kiln.verify(torch.compile(function))(randn(3))
     assert not verdict and "No kernel is the cause" in str(verdict)
 
 

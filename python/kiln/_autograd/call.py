@@ -7,7 +7,7 @@ import torch
 
 from kiln import _native
 from kiln._autograd.passes import Compiled, Passes
-from kiln._guards.state import ABSENT
+from kiln._guards.changes import changes_of
 from kiln._recording import draws, effects
 
 
@@ -34,6 +34,6 @@ def is_state_as_before(snapshots: list[_native.Snapshot]) -> bool:
     """A tensor may since have begun or ceased to require grad."""
     return all(
         snapshot.is_untouched()
-        or all(isinstance(change[1], torch.Tensor) for change in snapshot.changes(ABSENT))
+        or all(isinstance(change.container, torch.Tensor) for change in changes_of(snapshot))
         for snapshot in snapshots
     )

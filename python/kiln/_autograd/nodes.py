@@ -19,6 +19,7 @@ from kiln._private import autograd, eager
 from kiln._recording.backward import Pattern, is_ordinary, settings_now, wanted_of
 from kiln._recording.region import Topology, bits_of
 from kiln._replay.plan import Backward
+from kiln._symbolic import rewrites
 
 _Tensors = dict[int, torch.Tensor]
 _NOT_INPUTS = 3  # among the arguments of _Level.forward
@@ -81,6 +82,8 @@ def _compute(
     tangents, topology = progress.tangents, chain.topology
     bits = bits_of(tangents), topology.target_bits(wanted)
     call = chain.check_not_freed(*bits)
+    if call.passes.interface.has_reentrant_checkpoint and not autograd.wants_every_gradient():
+        raise RuntimeError(rewrites.PARTIAL_PASS)
     pattern = Pattern(frozenset(tangents), wanted, progress.cut, settings_now())
     is_plain = not (torch.is_grad_enabled() or eager.mode_count())
     backward = _program_for(call, pattern) if is_plain else None
@@ -88,14 +91,17 @@ def _compute(
         # Each result's backward would have to free only what no other result needs.
         call.passes.give_up("separate backward passes go through the results of one call")
         backward = None
+    outputs = None
     if backward and all(map(is_ordinary, tangents.values())):
         saved = base.saved_tensors if base.saved_count else ()
-        given = [*map(tangents.get, range(len(topology.levels))), *saved]
+        given = [*map(tangents.get, range(len(topology.levels))), *base.numbers, *saved]
         arguments = backward.runnable.arguments(given)
         del saved, given
         if is_last:
             base.maybe_clear_saved_tensors()
-        gradients = dict(zip(backward.gradients, backward.runnable.run(arguments), strict=True))
+        outputs = backward.runnable.run(arguments)
+    if backward and type(outputs) is list:
+        gradients = dict(zip(backward.gradients, outputs, strict=True))
     else:
         gradients = rerun.gradients_of(call, pattern, tangents)
     if is_last:
@@ -133,7 +139,9 @@ class _Level(torch.autograd.Function):
         ctx.chain, ctx.level = chain, level
         ctx.set_materialize_grads(False)
         if level == 0:
-            saved = outputs[interface.results.output_count :]
+            first = interface.results.count
+            last = first + chain.call.compiled.plan.saved_numbers
+            ctx.numbers, saved = outputs[first:last], outputs[last:]
             ctx.saved_count = len(saved)
             ctx.save_for_backward(*saved)
         positions = interface.differentiable_outputs

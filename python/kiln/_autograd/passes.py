@@ -7,7 +7,8 @@ from typing import NamedTuple
 from kiln import _native
 from kiln._base import locks, places
 from kiln._base.errors import Complaint, Refusal
-from kiln._guards.state import ABSENT, State
+from kiln._guards.state import State
+from kiln._guards.variation import Opened
 from kiln._recording.backward import BackwardRecording, Pattern
 from kiln._recording.recording import Recording
 from kiln._recording.watcher import Watcher
@@ -26,7 +27,8 @@ class Compiled(NamedTuple):
 
 class Passes:
     def __init__(self, planner: Planner, recording: Recording) -> None:
-        self.subject, self.interface = recording.subject, recording.interface
+        self.guards = recording.seal()
+        self.subject, self.interface = recording.subject, recording.analysis.interface
         self.forward = Transcript(recording.tape)
         self.compiled: Compiled | None = None
         # Set if the calls cannot be replayed after all.
@@ -46,6 +48,11 @@ class Passes:
                 plan = self._planner.plan(transcripts, len(self.interface.differentiable_outputs))
                 self.compiled = Compiled(plan, [guards for _, guards in self._known])
             return self.compiled
+
+    def hold_for(self, arguments: _native.Arguments) -> bool:
+        """After the guards have passed them. It spares compiling for a call that lies outside."""
+        transcripts = [self.forward, *(transcript for transcript, _ in self._known)]
+        return all(own.domain.admit(arguments.open_values) is not None for own in transcripts)
 
     def is_waiting(self) -> bool:
         """For a backward, which is not worth waiting for once a result has been dropped unused."""
@@ -71,20 +78,29 @@ class Passes:
         self.awaited.add(backward)
         self._recorded_calls += 1
         types, arguments, reads = self.subject.types, recording.arguments, recording.state.reads
-        given = recording.given
+        given, stand_ins = recording.given_now, recording.stand_ins
+        opened = recording.opened if stand_ins else None
+
+        is_unchanged = False
+
+        def begin() -> None:
+            """Later, stand-ins are in the state, and would pass for changes."""
+            nonlocal is_unchanged
+            is_unchanged = is_forward_as_before()
 
         def state() -> State:
-            if not is_forward_as_before():
+            if not is_unchanged:
                 tape.refuse(Refusal("Python state changes between its forward and backward passes"))
-            return State(types, arguments, given, reads.copy(), lambda tensor: None)
+            return State(types, arguments, given, reads.copy(), lambda tensor: None, stand_ins)
 
         def finish(pattern: Pattern | None, targets: list[int]) -> None:
-            guards = _finish_watching(watcher) if pattern else None
+            guards = _finish_watching(watcher, opened) if pattern else None
             with self._lock:
                 self._recorded_calls -= 1
                 if alive := reference():
                     self.awaited.discard(alive)
-                    alive.on_finish, alive.on_node = lambda pattern, targets: None, lambda: None
+                    alive.on_finish = lambda pattern, targets: None
+                    alive.on_begin = alive.on_node = lambda: None
                 self._add(Transcript(tape, pattern, targets), guards, tape.refusal)
 
         def has_ended() -> bool:
@@ -96,7 +112,7 @@ class Passes:
         reference = weakref.ref(backward, lambda _: stop())
         backward.on_finish = finish
         if not self.subject.is_guarded_by_caller:
-            backward.on_node = watcher.observer.start
+            backward.on_begin, backward.on_node = begin, watcher.observer.start
 
     def _add(
         self, transcript: Transcript, guards: _native.Guards | None, complaint: Complaint | None
@@ -125,17 +141,19 @@ def _are_alike(known: _native.Guards | None, new: _native.Guards | None) -> bool
     return known is None or new is None or known.expects_as(new)
 
 
-def _finish_watching(watcher: Watcher) -> _native.Guards | None:
+def _finish_watching(watcher: Watcher, opened: Opened | None) -> _native.Guards | None:
     """What the Python code of a backward pass reads must be guarded too."""
     watcher.finish()
     if watcher.reader is None:
         return None
     state = watcher.reader.state
     watcher.reader.outsiders.take_new_entries()
-    if changes := state.survey.changes(ABSENT):
-        watcher.tape.refuse(Refusal(f"its backward pass changes {places.spell(changes[0][0])}"))
+    if changes := state.changes():
+        watcher.tape.refuse(Refusal(f"its backward pass changes {places.spell(changes[0].path)}"))
     elif state.facts:
         watcher.tape.refuse(Refusal("its backward pass reads a tensor's identity or history"))
-    guards = state.guards([])
+    elif state.bypassed():
+        watcher.tape.refuse(Refusal("its backward pass reads a tensor whose size varies"))
+    guards = state.guards([], opened)
     guards.let_go()
     return guards

@@ -1,14 +1,12 @@
 """Serves a backward pass that no program was compiled for, by running the call again in eager.
 
-The call is known to change no Python state. For its length, whatever the caller has changed since
-the first run is put back, and custom ops are answered from the first run's log.
+For its length, whatever has changed since the first run began is put back, and custom ops are
+answered from the first run's log. What it writes to Python state is then undone.
 """
 
-import collections
 import functools
 import operator
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,15 +14,15 @@ import torch
 from kiln import _native
 from kiln._autograd.call import Call, is_state_as_before
 from kiln._base import places, stats
-from kiln._base.errors import KilnError
-from kiln._guards import rules
-from kiln._guards.state import ABSENT
+from kiln._base.errors import Abandoned, KilnError
+from kiln._guards.changes import changes_of
 from kiln._private import autograd, core, eager
 from kiln._private.settings import Change
 from kiln._recording import draws, effects, tensors
 from kiln._recording.backward import Pattern
 from kiln._recording.recording import Recording
 from kiln._recording.region import bits_of
+from kiln._recording.writes import Changed
 from kiln._replay.plan import Transcript
 
 
@@ -37,40 +35,15 @@ def _cannot(call: Call, what: str) -> KilnError:
     )
 
 
-def _writer(owner: Any, key: Any, value: Any) -> Callable[[], object]:
-    """A native callable that gives a class, a cell, a list or a dict this value."""
-    native: Any
-    if isinstance(owner, type):
-        native, kind = type, "attr"
-    elif isinstance(owner, types.CellType):
-        native, kind, key = object, "attr", "cell_contents"
-    elif isinstance(owner, list):
-        native, kind, key = list, "item", slice(None)
-    else:
-        native = collections.OrderedDict if isinstance(owner, collections.OrderedDict) else dict
-        kind = "item"
-    if value is ABSENT:
-        return functools.partial(getattr(native, f"__del{kind}__"), owner, key)
-    return functools.partial(getattr(native, f"__set{kind}__"), owner, key, value)
-
-
-def _present_value(container: Any, key: Any) -> Any:
-    if isinstance(container, types.CellType):
-        return getattr(container, "cell_contents", ABSENT)
-    return list.copy(container) if isinstance(container, list) else dict.get(container, key, ABSENT)
-
-
 def _state_put_back(call: Call) -> list[Change]:
     changes: dict[tuple[int, Any], Change] = {}
     for snapshot in call.snapshots:
-        classes = [x for x in snapshot.objects if isinstance(x, type)]
-        owners = {id(_native.attributes_of(x)): x for x in classes if rules.is_written_in_python(x)}
-        for path, container, key, old in snapshot.changes(ABSENT):
-            if container is None:
-                raise _cannot(call, places.spell(path))
-            if not isinstance(container, torch.Tensor):
-                write = functools.partial(_writer, owners.get(id(container), container), key)
-                changes[id(container), key] = write(old), write(_present_value(container, key))
+        for change in Changed(changes_of(snapshot), []).all:
+            if change.is_of_an_item:
+                both = change.setter(change.old), change.setter(change.present())
+                changes[id(change.container), change.key] = both
+            elif not isinstance(change.container, torch.Tensor):
+                raise _cannot(call, places.spell(change.path))
     return list(changes.values())
 
 
@@ -97,19 +70,30 @@ def _record(call: Call) -> Recording:
             call.generators.restore()
         with settings.modes_restored():
             arguments = _native.Arguments(subject.types, call.args, call.kwargs)
-            recording = Recording(subject, arguments, call.args, call.kwargs)
-            recording.run(effects.Repeater(call.log) if call.log else None)
-        return recording
+            while True:
+                recording = Recording(
+                    subject, arguments, call.args, call.kwargs, call.passes.guards
+                )
+                try:
+                    recording.run(effects.Repeater(call.log) if call.log else None, is_trial=True)
+                    return recording
+                except Abandoned as abandoned:
+                    assert recording.symbolic is not None
+                    recording.symbolic.retreat(str(abandoned))
+                    arguments = _native.Arguments(subject.types, call.args, call.kwargs)
     finally:
         generators.restore()
 
 
 def _check_saved(call: Call, recording: Recording, pattern: Pattern, changed: list[int]) -> None:
     """That the pass needs nothing which has changed, or which comes from what has."""
-    given, wanted = bits_of(pattern.given), recording.region.topology.target_bits(pattern.wanted)
+    given, wanted = (
+        bits_of(pattern.given),
+        recording.analysis.region.topology.target_bits(pattern.wanted),
+    )
     saved = [
         x
-        for above, below, own in recording.region.saved
+        for above, below, own in recording.analysis.region.saved
         if above & given and (wanted < 0 or below & wanted)
         for x in own
     ]
@@ -120,7 +104,9 @@ def _check_saved(call: Call, recording: Recording, pattern: Pattern, changed: li
             "operation, since the compiled function used it"
         )
     lost = {id(call.picked[k]) for k in changed if k not in call.old_values}
-    if lost and any(id(recording.inputs[k]) in lost for k in recording.inputs_behind(saved)):
+    if lost and any(
+        id(recording.analysis.inputs[k]) in lost for k in recording.analysis.inputs_behind(saved)
+    ):
         raise _cannot(call, "a parameter or a buffer")
 
 
@@ -131,9 +117,11 @@ def _run(
     earlier_state = [*_state_put_back(call), *interface.settings.changes_back()]
     recording = _native.call_within(earlier_state, _record, (call,), {})
     inputs = [call.picked[k] for k in interface.differentiable_inputs]
-    if recording.backward is None or len(recording.results) != len(interface.topology.levels):
+    if recording.backward is None or len(recording.analysis.results) != len(
+        interface.topology.levels
+    ):
         raise _cannot(call, "an input or a setting")
-    own = {id(x): k for k, x in enumerate(recording.region.inputs)}
+    own = {id(x): k for k, x in enumerate(recording.analysis.region.inputs)}
     if not all(id(x) in own for x in inputs):
         raise _cannot(call, "an input or a setting")
     # More tensors may require grad by now.
@@ -145,12 +133,12 @@ def _run(
         pattern = pattern._replace(wanted=frozenset(targets[k] for k in wanted))
     if changed:
         _check_saved(call, recording, pattern, changed)
-    ends = [inputs[k] if k >= 0 else recording.results[~k] for k in wanted]
+    ends = [inputs[k] if k >= 0 else recording.analysis.results[~k] for k in wanted]
     if not ends:
         return {}
     run = functools.partial(
         torch.autograd.grad,
-        [recording.results[k] for k in tangents],
+        [recording.analysis.results[k] for k in tangents],
         ends,
         list(tangents.values()),
         retain_graph=True,

@@ -1,6 +1,5 @@
 """What goes wrong, and what keeps a call from being replayed."""
 
-import enum
 from typing import NamedTuple
 
 
@@ -16,31 +15,27 @@ class CannotBuild(KilnError):
     """This machine cannot build kernels at present, as for lack of a compiler or of disk space."""
 
 
-class Remedy(enum.Enum):
-    """For the calls that are not replayed."""
+class Abandoned(BaseException):
+    """Ends a call that cannot go on with its stand-ins, so that it can start again without them.
 
-    PYTHON = enum.auto()
-    DYNAMO = enum.auto()  # which follows sizes and state that change
+    It never reaches the user, whose handlers must not take it for an error of their own.
+    """
 
 
 class Refusal(Exception):
     """Why a call cannot be replayed. It never reaches the user."""
 
-    def __init__(
-        self, reason: str, untraced: int = -1, line: str = "", remedy: Remedy = Remedy.PYTHON
-    ) -> None:
+    def __init__(self, reason: str, untraced: int = -1, line: str = "") -> None:
         super().__init__(reason)
         # The number of the storage of unknown provenance, if that is the reason.
         self.untraced = untraced
         # In the user's code, if it is not the one that is running.
         self.line = line
-        self.remedy = remedy
 
 
 class Complaint(NamedTuple):
     reason: str
     line: str
-    remedy: Remedy = Remedy.PYTHON
     may_pass: bool = False  # as a lazy set-up does, so another recording is worth a try
 
     def __str__(self) -> str:

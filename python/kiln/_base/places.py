@@ -15,7 +15,6 @@ KILN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _CHECKPOINTING = os.path.join(_TORCH, "utils", "checkpoint.py")
-_OPTIMIZERS = os.path.join(_TORCH, "optim", "")
 
 # The keys that lead to some state, each with whether it names an attribute or a variable.
 Path = list[tuple[Any, bool]]
@@ -47,12 +46,12 @@ def is_the_users(file: str) -> bool:
     return not (is_standard or file.startswith((KILN, _TORCH, "<frozen")))
 
 
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
 def is_pytorchs(file: str) -> bool:
     return file.startswith(_TORCH)
-
-
-def is_an_optimizers(file: str) -> bool:
-    return file.startswith(_OPTIMIZERS) and not file.endswith(("lr_scheduler.py", "swa_utils.py"))
 
 
 def is_in_numpy(file: str) -> bool:
@@ -72,7 +71,7 @@ def is_of_a_library(value: Any) -> bool:
     file = vars(value).get("__file__")
     if file is None:
         return value.__name__ in sys.builtin_module_names or value.__name__.startswith("torch.")
-    return "site-packages" in file or not is_the_users(file)
+    return is_installed(file) or not is_the_users(file)
 
 
 def current_line() -> str:
@@ -122,5 +121,6 @@ def spell(path: Path) -> str:
     for key, is_attribute in path:
         if key in ("_modules", "_parameters", "_buffers"):
             continue
-        text += f".{key}" if is_attribute or isinstance(key, str) else f"[{key!r}]"
+        shown = repr(key) if isinstance(key, int | float | tuple) else f"a {type(key).__name__}"
+        text += f".{key}" if is_attribute or isinstance(key, str) else f"[{shown}]"
     return text.lstrip(".") or "some state that it reads"

@@ -13,7 +13,6 @@ compiler = _native.Compiler()
 _lock = locks.new_lock()
 _counts: Counter[str] = Counter()
 _fallbacks: Counter[str] = Counter()
-_hand_overs: Counter[str] = Counter()
 _not_replayed: Counter[str] = Counter()
 _seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -36,7 +35,7 @@ def stats() -> dict[str, Any]:
     kernels_compiled, cache_hits: distinct kernels of each program that were built, and reused.
     kernel_steps: program steps that launch one of Kiln's kernels.
     fallbacks: for each op, the program steps that hand it to PyTorch.
-    hand_overs: for each reason, the kinds of call that kiln.compile has left to torch.compile.
+    hand_overs: always empty, since kiln.compile leaves no call to torch.compile.
     not_replayed: for each reason, the kinds of call that run in Python, around compiled modules.
     graph_segments, graph_captures, graph_replays: runs of steps that have become CUDA graphs, the
         graphs captured for them, and their launches.
@@ -48,7 +47,7 @@ def stats() -> dict[str, Any]:
         counts.update(zip(native, compiler.counts, strict=True))
         return counts | {
             "fallbacks": dict(_fallbacks),
-            "hand_overs": dict(_hand_overs),
+            "hand_overs": {},
             "not_replayed": dict(_not_replayed),
             "compile_seconds": dict(_seconds),
         }
@@ -62,11 +61,6 @@ def count(name: str, amount: int = 1) -> None:
 def count_fallbacks(ops: Iterable[str]) -> None:
     with _lock:
         _fallbacks.update(ops)
-
-
-def count_hand_over(reason: str) -> None:
-    with _lock:
-        _hand_overs[reason] += 1
 
 
 def count_not_replayed(reason: str) -> None:

@@ -19,14 +19,12 @@ from kiln._dispatch.function import CompiledFunction
 from kiln._dispatch.parts import Parts
 from kiln._dispatch.remedies import Lenient, Strict
 from kiln._guards import rules
+from kiln._guards.variation import Variation
 from kiln._programs.compiler import ProgramCompiler
 from kiln._recording.recording import Subject
 from kiln._replay.plan import Planner
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
-# Dynamo's own limit of eight is too few for generation: prefill and decoding, each with a batch of
-# one or more, with or without a mask, and within or past a sliding window.
-_MOST_TRACES = 64
 
 
 class Recipe:
@@ -46,19 +44,6 @@ class Recipe:
         self.options = parse_options(mode, options)
         self.native = native
 
-    def through_dynamo(self, function: Callable[..., Any], journal: Journal) -> Callable[..., Any]:
-        from kiln._backend import Backend
-        from kiln._private import tracing
-
-        return tracing.compile_with_patience(
-            function,
-            _MOST_TRACES,
-            backend=Backend(self.native or stats.compiler, journal=journal),
-            fullgraph=self.fullgraph,
-            dynamic=self.dynamic,
-            options=vars(self.options),
-        )
-
     def apply(self, function: Callable[..., Any]) -> Any:
         if isinstance(function, torch.nn.Module):
             return compile_module(function, self.apply, _parts_of)
@@ -69,35 +54,18 @@ class Recipe:
         planner = Planner(ProgramCompiler(self.options, self.native or stats.compiler))
         parts = Parts(planner.journal, functools.partial(self._compile_part, planner))
         making = Making(function, self, planner.journal, parts)
-        if not self.dynamic:
-            return _Function(making, planner)
-        compiled = self.through_dynamo(function, planner.journal)
-        # The id tells it from a decorator that has copied its attributes.
-        vars(compiled)["_kiln_making"] = id(compiled), making
-        return compiled
+        return _Function(making, planner)
 
     def _compile_part(self, planner: Planner, module: torch.nn.Module, parts: Parts) -> Any:
         if link_of(module):
             return None
         function = late_binding.call_of(module)
-        if self.dynamic:
-            return self._lenient().through_dynamo(function, planner.journal)
-        subject = Subject(function, rules.new_types(), False)
-        return CompiledFunction(
-            subject, planner, self.remedies(function, parts, True), self.is_static
-        )
+        remedies = Lenient(function, parts, is_part=True)
+        return CompiledFunction(self.subject(function), planner, remedies, self.dynamic is False)
 
-    @property
-    def is_static(self) -> bool:
-        return self.fullgraph or self.dynamic is False
-
-    def _lenient(self) -> "Recipe":
-        """`fullgraph` is about the compiled function, and not the modules that a method calls."""
-        return Recipe(False, self.dynamic, "default", vars(self.options), self.native)
-
-    def remedies(self, function: Callable[..., Any], parts: Parts, is_part: bool) -> Lenient:
-        traced = functools.partial(self._lenient().through_dynamo, function, parts.journal)
-        return Lenient(function, parts, traced, is_part)
+    def subject(self, function: Callable[..., Any]) -> Subject:
+        types_ = rules.new_types()
+        return Subject(function, types_, Variation(types_, self.dynamic))
 
 
 class Making(NamedTuple):
@@ -127,10 +95,7 @@ def making_of(compiled: Any) -> Making | None:
         return inner and inner._replace(
             original=types.MethodType(inner.original, compiled.__self__)
         )
-    if isinstance(compiled, _Function):
-        return compiled._making
-    number, making = getattr(compiled, "__dict__", {}).get("_kiln_making", (0, None))
-    return making if number == id(compiled) else None
+    return compiled._making if isinstance(compiled, _Function) else None
 
 
 class _Function(CompiledFunction):
@@ -138,9 +103,8 @@ class _Function(CompiledFunction):
 
     def __init__(self, making: Making, planner: Planner) -> None:
         function, recipe, journal, parts = self._making = making
-        remedies = Strict(journal) if recipe.fullgraph else recipe.remedies(function, parts, False)
-        subject = Subject(function, rules.new_types(), False)
-        super().__init__(subject, planner, remedies, recipe.is_static)
+        remedies = Strict(journal) if recipe.fullgraph else Lenient(function, parts)
+        super().__init__(recipe.subject(function), planner, remedies, recipe.dynamic is False)
         for name in functools.WRAPPER_ASSIGNMENTS:
             if hasattr(function, name):
                 setattr(self, name, getattr(function, name))
@@ -199,11 +163,11 @@ def compile(
 
     The first call runs eagerly and is recorded, and so is the first backward pass. Later calls
     replay that for as long as their arguments and all that the function could read are alike. What
-    cannot be replayed runs in Python, and the modules that it calls are compiled. Sizes and state
-    that keep changing go to `torch.compile(backend="kiln")`.
+    cannot be replayed runs in Python, and the modules that it calls are compiled. A size or a
+    number that changes is recorded once more, as a symbol.
 
     fullgraph: raise a KilnError where a call cannot be replayed.
-    dynamic: None hands over once sizes keep changing, True at once, and False keeps recording.
+    dynamic: None makes a size symbolic once it has changed, True at once, and False never.
     mode, options: as for the back end. An option may also be given as a keyword.
     disable: return the function as it is.
     """

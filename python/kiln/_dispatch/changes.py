@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kiln._base import places
-from kiln._base.errors import Complaint, Remedy
+from kiln._base.errors import Complaint
 from kiln._dispatch.variant import Variant
 from kiln._programs import host
 
@@ -51,9 +51,7 @@ def between_arguments(old: dict[str, str], new: dict[str, str]) -> Complaint:
 
 def since(variants: Sequence[Variant], verb: str) -> Complaint:
     what, line = _difference(variants)
-    # Dynamo takes a native function's answer, and an identity, for a constant.
-    is_state = not what.startswith(("what ", "a tensor's"))
-    return Complaint(f"{what} {verb}", line, Remedy.DYNAMO if is_state else Remedy.PYTHON)
+    return Complaint(f"{what} {verb}", line)
 
 
 def _difference(variants: Sequence[Variant]) -> tuple[str, str]:
@@ -70,4 +68,10 @@ def _difference(variants: Sequence[Variant]) -> tuple[str, str]:
     for variant in alike:
         if (path := variant.guards.difference) is not None:
             return places.spell(path), places.line_that_reads(path, variant.users_code)
+    for variant in alike:
+        if variant.interface.is_symbolic:
+            return (
+                "a size or a number whose exact value it needs",
+                variant.line_of_pin or places.current_line(),
+            )
     return "a tensor's .grad, history, offset or aliasing", places.current_line()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._base.errors import CannotBuild, Complaint, Remedy
+from kiln._base.errors import CannotBuild, Complaint
 from kiln._dispatch.function import CompiledFunction
 from kiln._dispatch.remedies import BaseRemedies
 from kiln._dispatch.variant import MISSED, Variant
@@ -30,7 +30,7 @@ class _ToAotAutograd(BaseRemedies):
         self._traced = self._traced or [self._trace(args)]
         return self._traced[0]
 
-    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+    def chosen(self) -> Callable[..., Any]:
         return self._traced[0]
 
     def takes(self, error: CannotBuild) -> bool:
@@ -43,7 +43,7 @@ class RecordedGraph(CompiledFunction):
     def __init__(
         self, function: Callable[..., Any], compiler: ProgramCompiler, trace: _Trace
     ) -> None:
-        subject = Subject(function, rules.new_types(), is_guarded_by_caller=True)
+        subject = Subject(function, rules.new_types(), None)
         remedies = _ToAotAutograd(compiler, trace)
         super().__init__(subject, Planner(compiler), remedies, is_static=True)
         self._latest: Variant | None = None
@@ -57,6 +57,7 @@ class RecordedGraph(CompiledFunction):
             if (result := variant.run(compiled, picked, None, args, {})) is not MISSED:
                 return result
         result = self(*args)
-        variants = self._variants.get(_native.Arguments(self._types, args, {}).key)
+        arguments = _native.Arguments(self._types, args, {})
+        variants = self._variants_for(arguments)
         self._latest = variants[0] if variants and len(set(map(id, args))) == len(args) else None
         return result

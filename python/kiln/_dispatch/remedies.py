@@ -8,7 +8,7 @@ import torch
 
 from kiln._base import places, stats
 from kiln._base.environment import log
-from kiln._base.errors import CannotBuild, Complaint, KilnError, Remedy
+from kiln._base.errors import CannotBuild, Complaint, KilnError
 from kiln._base.journal import Journal
 from kiln._dispatch.parts import Parts
 from kiln._programs.compiler import warn_of_eager_runs
@@ -21,7 +21,7 @@ class Remedies(Protocol):
     def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
         """What serves such calls from now on."""
 
-    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+    def chosen(self) -> Callable[..., Any]:
         """After that has been chosen."""
 
     def learn_from(self, recording: Recording) -> None:
@@ -69,13 +69,12 @@ class Strict(BaseRemedies):
     """For fullgraph=True."""
 
     def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
-        instead = "go to torch.compile" if complaint.remedy is Remedy.DYNAMO else "run in Python"
         raise KilnError(
             f"kiln.compile cannot replay this call, since {complaint}. Without fullgraph=True it "
-            f"would {instead}."
+            "would run in Python."
         )
 
-    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
+    def chosen(self) -> Callable[..., Any]:
         raise AssertionError("none has been chosen")
 
     def takes(self, error: CannotBuild) -> bool:
@@ -83,27 +82,15 @@ class Strict(BaseRemedies):
 
 
 class Lenient(BaseRemedies):
-    """`through_dynamo` makes the function that Dynamo serves. A part of a model does not warn."""
+    """A part of a model does not warn."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        parts: Parts,
-        through_dynamo: Callable[[], Callable[..., Any]],
-        is_part: bool = False,
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], parts: Parts, is_part: bool = False) -> None:
         super().__init__(parts.journal)
-        self._function, self._parts, self._through_dynamo = function, parts, through_dynamo
-        self._traced: Callable[..., Any] | None = None
+        self._function, self._parts = function, parts
         self._has_warned = is_part
         self._is_part, self._call_warns = is_part, False
 
     def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
-        if complaint.remedy is Remedy.DYNAMO:
-            if self._journal.note_once("a call goes to torch.compile", *complaint[:2]):
-                stats.count_hand_over(str(complaint))
-            self._traced = self._traced or self._through_dynamo()
-            return self._traced
         what = "a module inside it" if self._is_part else "a call"
         if self._journal.note_once(f"{what} runs in Python", *complaint[:2]) and not self._is_part:
             stats.count_not_replayed(str(complaint))
@@ -119,8 +106,8 @@ class Lenient(BaseRemedies):
             )
         return self._run_in_python
 
-    def function_for(self, remedy: Remedy) -> Callable[..., Any]:
-        return self._traced if remedy is Remedy.DYNAMO and self._traced else self._run_in_python
+    def chosen(self) -> Callable[..., Any]:
+        return self._run_in_python
 
     def learn_from(self, recording: Recording) -> None:
         self._call_warns |= recording.watcher.shows_warnings

@@ -8,8 +8,9 @@ from kiln._autograd import nodes
 from kiln._autograd.call import Call, is_state_as_before
 from kiln._autograd.passes import Compiled, Passes
 from kiln._base import places, stats
-from kiln._base.errors import Complaint, KilnError, Refusal, Remedy
+from kiln._base.errors import Complaint, KilnError, Refusal
 from kiln._private import eager
+from kiln._private.natives import without_overrides
 from kiln._recording import draws, effects
 from kiln._recording.recording import Recording
 from kiln._replay import forward
@@ -23,15 +24,18 @@ class Outcome:
 MISSED = Outcome()  # it goes another way
 WAITING = Outcome()  # no backward has been seen yet
 EAGER = Outcome()  # only eager can give its gradients
+# A check that fails after a custom op costs a whole eager call.
+_HITS_PER_LATE_MISS = 4
 
 
 class Variant:
     def __init__(self, planner: Planner, recording: Recording) -> None:
-        self.guards = recording.seal()
-        self.subject, self.interface = recording.subject, recording.interface
+        self.subject, self.interface = recording.subject, recording.analysis.interface
         self.users_code = recording.state.reads.users_code
         self.passes = Passes(planner, recording)
-        self.hits = 0
+        self.guards = self.passes.guards
+        self.line_of_pin = recording.tape.line_of_pin
+        self.hits = self._late_misses = 0
         self._line_of_miss = ""
         interface = self.interface
         self._has_conditions = bool(
@@ -43,10 +47,12 @@ class Variant:
 
     def await_backward(self, recording: Recording) -> None:
         """Unless the state has changed since these guards were made."""
+        if self.interface.writes:
+            return self.passes.learn_from(recording, lambda: False)
         if self.guards.check(recording.arguments) is None:
-            return
+            return None
         snapshots = self._snapshots(recording.arguments.state, *recording.given)
-        self.passes.learn_from(recording, functools.partial(is_state_as_before, snapshots))
+        return self.passes.learn_from(recording, functools.partial(is_state_as_before, snapshots))
 
     def _snapshots(self, state: Any, args: Any, kwargs: dict[str, Any]) -> list[_native.Snapshot]:
         if not self.interface.has_mutable_arguments:
@@ -74,12 +80,33 @@ class Variant:
         kwargs: dict[str, Any],
     ) -> Any:
         """The result, or MISSED. `arguments` is None if the caller has guarded them itself."""
+        if self.interface.has_subclasses:
+            with without_overrides():
+                result = self._replay(compiled, picked, arguments, args, kwargs)
+        else:
+            result = self._replay(compiled, picked, arguments, args, kwargs)
+        is_unserved = type(result) is forward.Unserved
+        return self._serve_eagerly(compiled, result, args, kwargs) if is_unserved else result
+
+    def _replay(
+        self,
+        compiled: Compiled,
+        picked: list[Any],
+        arguments: _native.Arguments | None,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
         interface, plan, subject = self.interface, compiled.plan, self.subject
         if (self._has_conditions or plan.reaches_outside) and not forward.meets_conditions(
             plan, interface, subject.types, picked
         ):
             return MISSED
-        given = forward.arguments_for(plan, picked)
+        numbers = (
+            plan.domain.admit(arguments.open_values) if arguments and interface.is_symbolic else []
+        )
+        if numbers is None:
+            return MISSED
+        given = forward.arguments_for(plan, interface, picked, numbers)
         if plan.written and subject.types.overlaps(given, plan.written_arguments):
             return MISSED
         generators = draws.Snapshot(interface.generators) if interface.generators else None
@@ -105,18 +132,13 @@ class Variant:
             plan, interface, given, picked, generators, log, subject.is_guarded_by_caller
         )
         if isinstance(outputs, forward.Unserved):
-            return self._serve_eagerly(compiled, outputs, args, kwargs)
+            return outputs
         if call:
             nodes.connect(call, outputs)
         self.hits += 1
         if interface.results.is_one_output:
             return outputs[0]
-        result = interface.results.build(outputs, picked)
-        if not interface.assigned:
-            return result
-        for k, grad in zip(interface.assigned, result[1], strict=True):
-            picked[k].grad = grad
-        return result[0]
+        return interface.finish(outputs, picked)
 
     def line_of_miss(self) -> str:
         """Of the check that last failed, if one has."""
@@ -136,13 +158,15 @@ class Variant:
                 return MISSED
             # Another variant would run the custom ops once more.
             name = program.steps()[step][0]
-            reason = f"the sizes that {name} returns keep changing"
-            self.passes.refuse(Complaint(reason, self._line_of_miss, Remedy.DYNAMO))
+            self._late_misses += 1
+            if self._late_misses * _HITS_PER_LATE_MISS > self.hits or not log.is_whole:
+                reason = f"what {name} gives keeps changing after {self.interface.effect} has run"
+                self.passes.refuse(Complaint(reason, self._line_of_miss))
             if not log.is_whole:
                 raise KilnError(
                     f"{name} returned other sizes than when kiln.compile recorded it, and "
                     f"{self.interface.effect} has run already, so this call cannot start again. "
-                    "Later calls go to torch.compile."
+                    "Later calls are not replayed."
                 )
         stats.count("eager_runs")
         modes = [eager.entering(effects.Repeater(log))] if log else []

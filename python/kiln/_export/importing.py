@@ -110,7 +110,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         return outputs
 
     given, types = tuple(tensors.values()), rules.new_types()
-    recording = Recording(Subject(run, types, True), _native.Arguments(types, given, {}), given, {})
+    recording = Recording(Subject(run, types, None), _native.Arguments(types, given, {}), given, {})
     generators = draws.Snapshot(map(draws.default_generator, {x.device for x in given}))
     try:
         outputs = recording.run()
@@ -120,7 +120,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
     if tape.refusal or tape.has_checks or not all(map(elements.spell, tape.recorder.constants)):
         return None
     importer.site_table.places += tape.locator.places
-    feeds, _, [(part, order)] = _native.split_traces(importer, [(tape.recorder.trace, 0, 0)])
+    feeds, _, [(part, order)], *_ = _native.split_traces(importer, [(tape.recorder.trace, 0, 0)])
     if any(feed.span for feed in feeds):
         return None
     by_id = {id(tensors[node]): own for node, own in sources.items()}
@@ -128,7 +128,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
     def source(feed: _native.Feed) -> Source:
         if feed.provenance == _native.Provenance.LITERAL:
             return Source(SourceKind.WEIGHT, 0, "literal", tape.literals[feed.number])
-        used = recording.picked[feed.number]
+        used = recording.analysis.picked[feed.number]
         own = by_id[id(used)]
         if own.tensor is None:
             return own

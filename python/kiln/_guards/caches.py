@@ -14,7 +14,7 @@ Cached = type(functools.lru_cache(int))
 class Entries:
     """Python shows them only to the collector."""
 
-    __slots__ = ("_cached", "_keys", "table")
+    __slots__ = ("_cached", "_keys", "has_keys_in_vain", "table")
 
     def __init__(self, cached: Any) -> None:
         self._cached = cached
@@ -22,6 +22,8 @@ class Entries:
         # The table, the function and a marker come just before these two classes and its own dict.
         self.table: dict[Any, Any] = parts[-6]
         self._keys: list[Any] = []
+        # Whether it has entries that no later call can ask for.
+        self.has_keys_in_vain = False
 
     def _by_id(self) -> dict[int, tuple[Any, Any]]:
         """Looking a key up could run the user's code."""
@@ -40,5 +42,6 @@ class Entries:
         known = set(map(id, self._keys))
         entries = [entry for number, entry in self._by_id().items() if number not in known]
         new = [(key, value) for key, value in entries if can_be_asked_for(key)]
+        self.has_keys_in_vain |= len(new) < len(entries)
         self._keys += [key for key, _ in new]
         return new

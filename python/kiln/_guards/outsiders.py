@@ -148,6 +148,9 @@ class Outsiders:
         ):
             raise Refusal(f"it can reach a {cls.__name__}, whose state is native")
 
+    def caches_in_vain(self) -> set[int]:
+        return {key for key, entries in self._caches.items() if entries.has_keys_in_vain}
+
     def take_new_entries(self) -> tuple[bool, bool]:
         """Whether the call has added to any lru_cache, and whether it put new objects there.
 

@@ -13,9 +13,10 @@ from kiln._base.errors import Refusal
 from kiln._guards import natives, reflection, rules
 from kiln._guards.branches import Doubts
 from kiln._guards.bytecode import Kind, instructions
+from kiln._guards.changes import ABSENT
 from kiln._guards.expressions import UNKNOWN, evaluate
 from kiln._guards.outsiders import NATIVE_CALLABLES, Outsiders
-from kiln._guards.state import ABSENT, State
+from kiln._guards.state import State
 from kiln._guards.uses import Chain, Import, Uses, uses_of
 from kiln._private import natives as pytorch
 
@@ -29,8 +30,6 @@ _OUTPUT_STREAMS = frozenset(("stdout", "stderr"))
 class CodeReader:
     def __init__(self, state: State) -> None:
         self.state, self.outsiders, self.doubts = state, Outsiders(state), Doubts()
-        # Of attributes, in code other than PyTorch's optimizers.
-        self.names_outside_optimizers: set[Any] = set()
         # For the code that has started, by its globals: what depends on the frame's variables.
         self._chains_with_keys: dict[tuple[types.CodeType, int], list[Chain]] = {}
 
@@ -82,8 +81,6 @@ class CodeReader:
         if uses.matches_classes:
             for cls in [x for x in state.survey.objects if isinstance(x, type)]:
                 state.read_names(["__match_args__", *getattr(cls, "__match_args__", ())])
-        if not places.is_an_optimizers(file):
-            self.names_outside_optimizers.update(uses.names, filter(_is_text, code.co_consts))
         if places.is_the_users(file):
             reads.users_code[code] = None
             self._read_users_code(frame, uses)
@@ -143,6 +140,8 @@ class CodeReader:
                 break
             state.watch_entry(entries, name, False)
             entries, name = vars(value), names.pop(0)
+        if state.is_shadowed(entries, name):
+            return
         if entries is vars(sys) and name in _OUTPUT_STREAMS:
             return  # Only their methods write to them, and those calls are seen.
         is_judged_here = isinstance(value, NATIVE_CALLABLES) or (
@@ -160,10 +159,9 @@ class CodeReader:
             self.outsiders.judge(value, is_called, chain.is_passed and not names)
             if isinstance(value, NATIVE_CALLABLES) and natives.is_method(value):
                 state.watch(getattr(value, "__self__", None))
-
-
-def _is_text(value: Any) -> bool:
-    return type(value) is str
+        if value is not type or (chain.is_called and not names):
+            scope = frame.f_globals if entries is frame.f_builtins else entries
+            state.offer(scope, name, value, frame.f_code.co_filename)
 
 
 def _is_plain_module(value: Any) -> bool:

@@ -12,8 +12,9 @@ from kiln._base import places
 from kiln._base.errors import Refusal
 from kiln._guards import natives
 from kiln._guards.bytecode import Kind
+from kiln._guards.changes import ABSENT
 from kiln._guards.expressions import UNKNOWN, calls_of, evaluate
-from kiln._guards.state import ABSENT, State
+from kiln._guards.state import State
 from kiln._guards.uses import Import
 from kiln._private.natives import NATIVE_MODULE, TRANSFORMS_MODULE
 

@@ -24,6 +24,7 @@ from kiln._guards import caches
 from kiln._private import core, eager, natives
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, WEAK_REFERENCE, MODULE = range(10)
 IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -285,6 +286,20 @@ def rule_for(cls: type) -> Rule:
     has_attributes &= not rule.is_value or is_written_in_python(cls)
     is_value = rule.is_value and not has_attributes
     return _with_slots(rule._replace(has_attributes=has_attributes, is_value=is_value), cls)
+
+
+def holds_attributes_in(value: Any, entries: dict[str, Any]) -> bool:
+    if isinstance(value, type):
+        return _native.attributes_of(value) is entries
+    return (
+        bool(type(value).__dictoffset__) and object.__getattribute__(value, "__dict__") is entries
+    )
+
+
+def ask_subclass(tensor: torch.Tensor, name: str) -> Any:
+    with natives.without_overrides():
+        found = vars(natives.TensorBase)[name].__get__(tensor)
+        return found() if isinstance(found, types.BuiltinMethodType) else found
 
 
 def unusual_facts(tensor: torch.Tensor) -> tuple[Any, ...]:

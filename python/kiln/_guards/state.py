@@ -10,7 +10,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -18,12 +18,13 @@ from kiln import _native
 from kiln._base import places
 from kiln._base.errors import Refusal
 from kiln._guards import rules
+from kiln._guards.changes import ABSENT, StateChange, changes_of
 from kiln._guards.uses import Import
+from kiln._guards.variation import Opened
 from kiln._private.natives import words
 
 # A function, and what it must give.
 Question = tuple[Callable[[], Any], Any]
-ABSENT: Any = object()
 _ANSWERS = (type(None), int, float, str, tuple, list, torch.device, torch.dtype)
 
 _NOT_CALLED_NATIVELY = words(
@@ -81,6 +82,17 @@ class Reads:
         return Reads(**{name: copy.copy(value) for name, value in vars(self).items()})
 
 
+class Substitutes(Protocol):
+    """Stand-ins, which a survey looks through. See _symbolic/stand_ins.py."""
+
+    originals: dict[int, Any]
+    by_original: dict[int, Any]
+
+    def shadow(self, entries: dict[str, Any], name: str, value: Any, file: str) -> Any: ...
+
+    def is_own_change(self, container: Any, key: Any) -> bool: ...
+
+
 class State:
     """It starts from the arguments, as `given`, and from what `reads` has already."""
 
@@ -91,9 +103,15 @@ class State:
         given: tuple[tuple[Any, ...], dict[str, Any]],
         reads: Reads,
         on_tensor: Callable[[torch.Tensor], None],
+        substitutes: Substitutes | None = None,
     ) -> None:
         self.reads, self.types, self.arguments = reads, types_, arguments
         self.survey = _native.Survey(types_, reads.names, reads.whole_ids)
+        self._substitutes = substitutes
+        if substitutes:
+            self.survey.look_through(
+                substitutes.originals, dict.fromkeys(substitutes.by_original, False)
+            )
         # What each function must give for whatever takes the place of the object with that id.
         self.facts: dict[tuple[Callable[[Any], Any], int], Any] = {}
         self._tensors: dict[int, torch.Tensor] = {}
@@ -190,13 +208,46 @@ class State:
                     for fact in self._tensor_facts:
                         self.hold_fact(fact, value)
 
-    def first_change(self) -> places.Path | None:
-        """That the call has made so far."""
-        changes = self.survey.changes(ABSENT)
-        return changes[0][0] if changes else None
+    def offer(self, entries: dict[str, Any], name: str, value: Any, file: str) -> None:
+        """A global that code in this file is about to use, and which may need a shadow."""
+        shadow = self._substitutes and self._substitutes.shadow(entries, name, value, file)
+        if shadow and self._substitutes and id(shadow) not in self._substitutes.originals:
+            self.watch(shadow)
 
-    def guards(self, settings: list[Question]) -> _native.Guards:
-        """They expect the state as it is now."""
+    def is_shadowed(self, entries: dict[str, Any], name: str) -> bool:
+        return self._substitutes is not None and self._substitutes.is_own_change(entries, name)
+
+    def changes(self) -> list[StateChange]:
+        """That the call has made so far. Stand-ins must no longer be in their places."""
+        return [x for x in changes_of(self.survey) if not self.is_shadowed(x.container, x.key)]
+
+    def as_changes(self, written: Iterable[tuple[Any, Any, Any]]) -> list[StateChange]:
+        """For places that hold what they did: each holder and key, and that value."""
+        changes = []
+        for holder, key, old in written:
+            if self.is_shadowed(holder, key) or not (
+                isinstance(holder, dict | type) or self.survey.has_reached(holder)
+            ):
+                continue
+            if isinstance(holder, dict | type):
+                entries = _native.attributes_of(holder) if isinstance(holder, type) else holder
+                owners = (x for x in self.survey.objects if rules.holds_attributes_in(x, entries))
+                changes.append(StateChange([(key, True)], entries, key, old, next(owners, None)))
+            else:
+                changes.append(
+                    StateChange(
+                        [], holder, ABSENT, list(holder) if isinstance(holder, list) else old, None
+                    )
+                )
+        return changes
+
+    def bypassed(self) -> list[Any]:
+        """The stand-ins whose originals the call could reach too."""
+        own = self._substitutes.by_original if self._substitutes else {}
+        return [own[key] for key, is_reached in self.survey.replaced.items() if is_reached]
+
+    def guards(self, settings: list[Question], opened: Opened | None) -> _native.Guards:
+        """They expect the state as it is now, but for what `opened` says."""
         reads = self.reads
         watched = list(reads.watched.values())
         # The arguments' key has only the identities of their classes, and of others like those.
@@ -204,7 +255,7 @@ class State:
         watched += [(value, None, None) for value in self.survey.objects if type(value) in kinds]
         questions = [*settings, *reads.questions.items()]
         return _native.Guards(
-            self.types, self.arguments, watched, reads.names, reads.whole_ids, questions
+            self.types, self.arguments, watched, reads.names, reads.whole_ids, questions, opened
         )
 
 

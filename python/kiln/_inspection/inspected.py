@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kiln._base import stats
 from kiln._base.journal import Journal
 from kiln._compile import api
 from kiln._private import eager
@@ -28,7 +29,7 @@ class Inspected:
     def compiled_afresh(self) -> tuple[Callable[..., Any], Journal]:
         if self._is_traced:
             journal = Journal()
-            return self._recipe.through_dynamo(self.original, journal), journal
+            return self._through_dynamo(journal), journal
         # A method such as `generate` stays in Python, and calls the compiled forward.
         owner = getattr(self._given, "__self__", None)
         if self._making and isinstance(owner, torch.nn.Module) and api.making_of(owner):
@@ -38,3 +39,15 @@ class Inspected:
         making = api.making_of(compiled)
         assert making is not None
         return compiled, making.journal
+
+    def _through_dynamo(self, journal: Journal) -> Callable[..., Any]:
+        from kiln._backend import Backend
+
+        recipe = self._recipe
+        return torch.compile(
+            self.original,
+            backend=Backend(recipe.native or stats.compiler, journal=journal),
+            fullgraph=recipe.fullgraph,
+            dynamic=recipe.dynamic,
+            options=vars(recipe.options),
+        )

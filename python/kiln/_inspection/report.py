@@ -103,7 +103,7 @@ def _headline(program: Program) -> Iterator[str]:
 class Report:
     name: str
     programs: list[Program]
-    events: list[Event]  # recompiles, hand-overs and graph breaks
+    events: list[Event]  # recompiles, refusals and graph breaks
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""

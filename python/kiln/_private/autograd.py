@@ -31,6 +31,11 @@ def is_written_in_python(node: Node | None) -> bool:
     return isinstance(node, _C._FunctionBase)
 
 
+def function_of(node: Any) -> type | None:
+    """The custom Function that made it."""
+    return getattr(node, "_forward_cls", None)
+
+
 @functools.cache
 def _names_of_saved(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -103,34 +103,40 @@ def behind_dynamo(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 
-DYNAMOS_NOTES = frozenset(("_dynamo_static_input_type",))
+DYNAMOS_NOTES = frozenset(
+    (
+        *(f"_dynamo_{kind}_indices" for kind in ("dynamic", "weak_dynamic", "unbacked", "static")),
+        *("_dynamo_static_input_type", "_dynamo_dynamic_range", "_dynamo_hint_overrides"),
+        *("_has_dynamo_dim_marking", "_specialize_on"),
+    )
+)
 
 
-def is_marked_dynamic(tensor: torch.Tensor) -> bool:
-    marks = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices")
-    return any(vars(tensor).get(mark) for mark in marks)
+def has_own_dispatch(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
-@contextlib.contextmanager
-def as_dynamic(tensors: Iterable[tuple[torch.Tensor, Sequence[int | None]]]) -> Iterator[None]:
-    """Has Dynamo try a symbol for each size that is None, by the mark that it does not guard."""
-    marked = []
-    for tensor, sizes in tensors:
-        if None in sizes and not any(name.startswith("_dynamo_") for name in vars(tensor)):
-            vars(tensor)[_unguarded_mark()] = {k for k, size in enumerate(sizes) if size is None}
-            marked.append(tensor)
-    try:
-        yield
-    finally:
-        for tensor in marked:
-            vars(tensor).pop(_unguarded_mark(), None)
+def dispatches_itself(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that turns each op into others, on the tensors that it holds."""
+    return bool(_C._dispatch_keys(tensor).has(_Key.Python))
 
 
-def _unguarded_mark() -> str:
-    from torch._functorch._aot_autograd import runtime_wrappers
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a subclass that has memory of its own."""
+    return torch.Tensor._make_subclass(torch.Tensor, tensor)
 
-    is_new = hasattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
-    return "_dynamo_propagated_dynamic_indices" if is_new else "_dynamo_weak_dynamic_indices"
+
+def wrapper_like(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes another object of a subclass that dispatches itself, with no attributes yet."""
+    return functools.partial(
+        torch.Tensor._make_wrapper_subclass,
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
+        dtype=tensor.dtype,
+        device=tensor.device,
+    )
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -162,6 +168,10 @@ def parameters_of(op: OpOverload) -> list[Parameter]:
 
 def aliasing_results(op: OpOverload) -> list[bool]:
     return [result.alias_info is not None for result in op._schema.returns]
+
+
+def returns_list(op: OpOverload) -> bool:
+    return any(isinstance(result.type, torch.ListType) for result in op._schema.returns)
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:

@@ -10,7 +10,7 @@ import torch
 from torch._functorch import vmap
 from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 # The transforms of torch.func end as plain ops too, and must be over when the call returns.
@@ -27,7 +27,8 @@ def words(text: str) -> frozenset[str]:
 # Functions and methods of tensors that are named after no op, and only call some or read sizes.
 _HELPERS = words(
     """
-    _dtensor__new__ _is_view _make_subclass _parse_to as_subclass asarray bfloat16 bool byte cdouble
+    _dtensor__new__ _functionalize_unsafe_set _is_view _make_subclass _make_wrapper_subclass
+    _parse_to as_subclass asarray bfloat16 bool byte cdouble
     cfloat char double dsmm float from_numpy half has_names hsmm int ipu long mtia ndimension
     nelement new new_tensor saddmm short spmm type xpu
     """
@@ -47,7 +48,8 @@ _FOLLOW_FROM_GUARDS = words(
     _accelerator_synchronizeDevice _after_autograd_keyset _any_output_is_alias_to_input_or_output
     _any_requires_grad _are_functorch_transforms_active _autocast_available _can_use_cudnn_attention
     _can_use_flash_attention _can_use_mem_efficient_attention _cuda_exchangeDevice
-    _cuda_maybeExchangeDevice _cuda_synchronize _current_graph_task_id _disabled_torch_function_impl
+    _cuda_maybeExchangeDevice _cuda_synchronize _current_graph_task_id _disabled_torch_dispatch_impl
+    _disabled_torch_function_impl
     _dispatch_has_kernel_for_dispatch_key _dispatch_keys _enter_dual_level _exit_dual_level
     _get_device_properties _get_dispatch_mode _get_dispatch_mode_pre_dispatch _get_function_stack_at
     _get_tracing_state _group_tensors_by_device_and_dtype _has_storage _has_torch_function
@@ -136,6 +138,7 @@ NATIVE_MODULE = _C
 TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
 _LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defined]
 _FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__
+_ALIASES_WRAPPERS = _python_dispatch.return_and_correct_aliasing.__code__
 CustomOp = CustomOpDef
 TensorMeta = type(torch.Tensor)
 TensorBase = _C.TensorBase
@@ -150,8 +153,9 @@ def is_op_lookup(file: str) -> bool:
 
 
 def only_keeps_rules(code: CodeType) -> bool:
-    """The first vmap loads some, and each op that a mode sees is looked up in others."""
-    return code is _LOADS_RULES or code is _FINDS_RULE
+    """The first vmap loads some, and each op that a mode sees is looked up in others. Yet others
+    say which of a subclass's results are views, which does not concern the tensors they hold."""
+    return code is _LOADS_RULES or code is _FINDS_RULE or code is _ALIASES_WRAPPERS
 
 
 def is_packed_weight(value: Any) -> bool:
@@ -199,6 +203,10 @@ def touches_settings(name: str) -> bool:
 
 def is_getter(name: str) -> bool:
     return bool(_GETTER.fullmatch(name)) and name not in _NEVER_REPEATED
+
+
+def scripted_from(value: Any) -> Any:
+    return getattr(value, "_torchdynamo_inline", None) if type(value) is ScriptFunction else None
 
 
 def unseen_work_of(script: Any) -> str:

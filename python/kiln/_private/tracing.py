@@ -1,9 +1,7 @@
 """Dynamo, AOTAutograd and their symbolic numbers. Importing these takes a second or more."""
 
 import contextlib
-import functools
 import gc
-import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -136,26 +134,6 @@ def decline_donated_buffers() -> None:
     context = torch._guards.TracingContext.try_get()
     if context and context.fw_metadata:
         context.fw_metadata.bw_donated_idxs = []
-
-
-def compile_with_patience(
-    function: Callable[..., Any], limit: int, **settings: Any
-) -> Callable[..., Any]:
-    """torch.compile, which leaves a function to eager only after this many compilations of it."""
-    from torch._dynamo import config
-
-    limit = max(limit, config.recompile_limit)
-    if "recompile_limit" in inspect.signature(torch.compile).parameters:
-        settings["recompile_limit"] = limit
-        return torch.compile(function, **settings)
-    compiled = torch.compile(function, **settings)
-
-    @functools.wraps(function, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with config.patch(recompile_limit=limit):
-            return compiled(*args, **kwargs)
-
-    return call
 
 
 def graph_break(module: GraphModule) -> tuple[str, str] | None:

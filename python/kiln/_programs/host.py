@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kiln._private import core, generators
+from kiln._private import core, eager, generators
 from kiln._programs import graph_memory
 
 # In the order of src/base/dtype.h; the opaque type follows them.
@@ -30,6 +30,8 @@ thread_count = torch.get_num_threads
 library_settings = core.library_settings
 capture = graph_memory.capture
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+dispatches_itself = eager.dispatches_itself
 storage_address = core.storage_address
 free_weak_reference = core.free_weak_reference
 is_profiling = core.is_profiling

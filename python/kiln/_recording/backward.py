@@ -5,6 +5,7 @@ tape on. Autograd restores the thread's modes after each node, so nothing else i
 """
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from kiln._base.errors import Refusal
 from kiln._private import autograd, core, eager, settings
 from kiln._recording.region import Region, bits_of
 from kiln._recording.tape import Tape
+from kiln._symbolic.stand_ins import StandIns
 
 
 class Pattern(NamedTuple):
@@ -55,15 +57,48 @@ def is_ordinary(gradient: torch.Tensor) -> bool:
     )
 
 
+class _NodeScope(eager.Mode):
+    """The tape, with stand-ins in place, for one node. It ends when autograd drops it, as that
+    does after an error too."""
+
+    def __init__(self, tape: Tape, stand_ins: StandIns, visible: list[torch.Tensor]) -> None:
+        self._tape = tape
+        self._undoers: list[Callable[[], object]] = [
+            functools.partial(stand_ins.shells.show_values, visible)
+        ]
+        for make, undo in stand_ins.in_place():
+            make()
+            self._undoers.append(undo)
+        stand_ins.shells.show_symbols(visible)
+
+    def __torch_dispatch__(self, *given: Any) -> Any:
+        return self._tape.__torch_dispatch__(*given)
+
+    def __del__(self) -> None:
+        for undo in reversed(self._undoers):
+            undo()
+
+
 class BackwardRecording:
     """Of the first pass through a region. Only the region's graph keeps it alive."""
 
-    def __init__(self, tape: Tape, region: Region) -> None:
-        self.tape, self._topology = tape, region.topology
+    def __init__(
+        self,
+        tape: Tape,
+        region: Region,
+        outputs: Sequence[torch.Tensor],
+        stand_ins: StandIns | None,
+    ) -> None:
+        self.tape, self._topology, self._stand_ins = tape, region.topology, stand_ins
+        # The shells that the caller can reach, which show symbols only while a node runs.
+        self.visible: list[weakref.ref[torch.Tensor]] = []
         self.has_begun = False
         # Told of the pass and of the targets that got gradients, or of None under create_graph.
         self.on_finish: Callable[[Pattern | None, list[int]], None] = lambda pattern, targets: None
+        self.on_begin: Callable[[], None] = lambda: None
         self.on_node: Callable[[], None] = lambda: None
+        # By result, if its sizes vary.
+        self._geometries = [stand_ins and stand_ins.shells.known_geometry(x) for x in outputs]
         self._task: int | None = None  # while recording
         self._given: set[int] = set()
         self._input_nodes = region.input_nodes
@@ -79,8 +114,12 @@ class BackwardRecording:
         for node, crossings in region.nodes.items():
             own = results.get(node)
             node.register_prehook(functools.partial(self._receive, own) if own else self._enter)
+            if own and stand_ins:
+                node.register_prehook(self._resume)
             if crossings:
                 node.register_hook(functools.partial(self._leave, crossings))
+            if crossings and stand_ins:
+                node.register_hook(self._resume)
 
     def divert(self, pattern: Pattern, run: Callable[[], object]) -> dict[int, torch.Tensor]:
         """Runs a pass in which the targets get no gradients, and gives those instead."""
@@ -95,6 +134,9 @@ class BackwardRecording:
         """A node may run a pass of its own, which is part of this one."""
         return self._task is None or autograd.graph_task() < 0
 
+    def is_under_way(self) -> bool:
+        return not self._is_elsewhere()
+
     def _is_elsewhere(self) -> bool:
         return self._task != autograd.graph_task()
 
@@ -104,8 +146,12 @@ class BackwardRecording:
         if torch.is_grad_enabled():
             self.on_finish(None, [])
         elif not any(is_on() for is_on in settings.INTERPOSERS):
+            self.on_begin()
             self._task = autograd.graph_task()
             self.tape.begin_backward(self._note_sum)
+            if self._stand_ins:
+                shells, visible = self._stand_ins.shells, {id(own()) for own in self.visible}
+                shells.show_symbols(x for x in shells.alive() if id(x) not in visible)
             wanted = wanted_of(lambda: nodes)
             pattern = self._pattern or Pattern(frozenset(), wanted, frozenset(), settings_now())
             autograd.after_backward(functools.partial(self._finish, pattern))
@@ -129,7 +175,20 @@ class BackwardRecording:
             parts, sums = self._parts.pop(k, []), self._sums.pop(k, {})
             if id(gradients[slot]) not in sums:
                 passed[slot] = self._with_tangent(k, gradients[slot], parts)
+            elif self._stand_ins:
+                # Autograd has added up plain copies.
+                passed[slot] = functools.reduce(torch.add, parts)
+        return self._in_place_of_gradients(passed)
+
+    def _in_place_of_gradients(self, passed: list[Any]) -> tuple[Any, ...]:
+        """Autograd compares the sizes of what a hook returns, which must not pin them."""
+        if self._stand_ins:
+            self._stand_ins.following.stop()
         return tuple(passed)
+
+    def _resume(self, *_: Any) -> None:
+        if self._stand_ins and self.is_under_way():
+            self._stand_ins.following.start()
 
     def _with_tangent(self, k: int, total: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
         """In the trace, the caller's share plus the parts. Its values are those that came."""
@@ -137,16 +196,26 @@ class BackwardRecording:
         with self.tape.paused():
             # Any later gradient can be copied into a dense one with memory of its own.
             tangent = total.clone()
+        if self._stand_ins and (geometry := self._geometries[k]):
+            self._stand_ins.shells.add(tangent, geometry.like(tangent.stride()))
+            self._stand_ins.shells.show_symbols([tangent])
         self.tape.tell(self.tape.recorder.add_outsider, tangent, _native.Provenance.TANGENT, k)
         if not parts:
             return tangent
         whole: torch.Tensor = functools.reduce(torch.add, parts, tangent)
         with self.tape.paused():
-            return whole.copy_(total)
+            whole.copy_(total)
+        return whole
 
     def _enter(self, _gradients: Any = None) -> None:
         if not self._is_elsewhere():
-            eager.push_mode(self.tape)
+            mode: eager.Mode = self.tape
+            if self._stand_ins:
+                # After a refusal, no tensor shows symbols any more.
+                alive = () if self.tape.refusal else (own() for own in self.visible)
+                visible = [x for x in alive if x is not None]
+                mode = _NodeScope(self.tape, self._stand_ins, visible)
+            eager.push_mode(mode)
             self.on_node()
 
     def _leave(
@@ -156,10 +225,14 @@ class BackwardRecording:
         for slot, target in crossings:
             if (part := gradients[slot]) is None:
                 continue
+            # It goes on to hooks and nodes that know nothing of symbols.
+            plain = passed[slot] = (
+                self._stand_ins.shells.plain_copy(part) if self._stand_ins else part
+            )
             if target < 0 and not (pattern and ~target in pattern.cut):
                 if is_recording:
                     self._parts[~target].append(part)
-                    self._sums[~target][id(part)] = part
+                    self._sums[~target][id(plain)] = plain
                 continue
             if pattern:
                 passed[slot] = None
@@ -167,15 +240,17 @@ class BackwardRecording:
                     continue
                 with self.tape.paused():
                     total = self._diverted.get(target)
-                    self._diverted[target] = part if total is None else total + part
+                    self._diverted[target] = plain if total is None else total + plain
             if is_recording:
                 self.tape.tell(self.tape.recorder.add_gradient, target, part)
-        return tuple(passed) if pattern else None
+        return self._in_place_of_gradients(passed) if pattern or self._stand_ins else None
 
     def _finish(self, pattern: Pattern) -> None:
         self._parts.clear()
         self._sums.clear()
         self.tape.on_sum = None
+        if self._stand_ins:
+            self._stand_ins.shells.show_values(self._stand_ins.shells.alive())
         if self._task is None:
             return
         self._task = None
@@ -196,8 +271,11 @@ class BackwardRecording:
 
 
 for _method in (
+    _NodeScope.__torch_dispatch__,
+    _NodeScope.__del__,
     BackwardRecording._receive,
     BackwardRecording._enter,
+    BackwardRecording._resume,
     BackwardRecording._leave,
     BackwardRecording._finish,
 ):

@@ -9,6 +9,7 @@ import torch
 from kiln._guards.settings import Settings
 from kiln._recording.region import Topology
 from kiln._recording.results import Results
+from kiln._recording.writes import Writes
 
 
 @dataclass
@@ -16,10 +17,12 @@ class Interface:
     """Positions are among the objects that the guards pick, which start with the trace's inputs."""
 
     results: Results
+    writes: Writes
     settings: Settings
     generators: list[torch.Generator]
     # The first custom op, if it has any.
     effect: str
+    checks_after_effect: bool
     # The tensors whose `.grad` matters, what those were like, and whose the call sets.
     grad_owners: list[int]
     grads: bytes
@@ -41,7 +44,23 @@ class Interface:
     unsaved_arguments: list[int]
     # Whether any argument but a tensor or a module can be changed.
     has_mutable_arguments: bool
+    is_symbolic: bool
+    # Whether a tensor's class has code of its own, which Kiln's work must not run.
+    has_subclasses: bool
+    # Eager allows only a backward pass that asks for every gradient.
+    has_reentrant_checkpoint: bool
     # Where the guards pick a tensor and the input is its `.grad`.
     grad_inputs: list[int] = field(default_factory=list)
     # Where each of the picked is among the arguments' objects, followed by the state's.
     picks: list[int] = field(default_factory=list)
+
+    def finish(self, outputs: list[Any], picked: list[Any]) -> Any:
+        """Builds a call's result from a program's outputs, and makes the call's writes."""
+        result = self.results.build(outputs, picked)
+        if not (self.assigned or self.writes):
+            return result
+        result, grads, operands = result
+        for k, grad in zip(self.assigned, grads, strict=True):
+            picked[k].grad = grad
+        self.writes.apply(operands)
+        return result

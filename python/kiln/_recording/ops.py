@@ -57,6 +57,12 @@ class Op:
         self.has_sizes_from_data = (
             torch.Tag.dynamic_output_shape in overload.tags or name == "_pack_padded_sequence"
         )
+        # How many results it has may depend on any size.
+        self.returns_list = eager.returns_list(overload) and not name.startswith("_foreach")
+        # Of its queries and keys, which its backward is given.
+        self.returns_lengths = name.startswith("_scaled_dot_product") and (
+            len(eager.aliasing_results(overload)) == 9
+        )
         has_out = any(own.is_out for own in self.parameters)
         updates_statistics = name in _WRITE_UNDECLARED or (name in _BATCH_NORMS and has_out)
         self.written = [
@@ -78,7 +84,7 @@ class Op:
             return Kind.LITERAL
         if self.name in _BATCH_NORMS and len(self.parameters) == 8:
             return Kind.BATCH_NORM
-        is_view = self.overload.is_view or self.name == "_unsafe_view"
+        is_view = self.overload.is_view or self.name.startswith(("_unsafe_view", "unsafe_split"))
         if (is_view and not self.is_custom) or torch.Tag.inplace_view in self.overload.tags:
             return Kind.VIEW
         return Kind.MUTATING if self.written else Kind.FUNCTIONAL
@@ -115,6 +121,8 @@ class Op:
             shares_memory=self.signature.shares_memory and (self.is_custom or not self.written),
             may_lower=not (self.written or must_stay),
             checks_sizes=checks_sizes or (self.is_custom and not has_no_results),
+            has_sizes_from_data=checks_sizes,
+            is_pointwise=self.signature.is_pointwise,
         )
 
     @functools.cached_property

@@ -17,6 +17,10 @@ from kiln._base.errors import Refusal
 from kiln._private import autograd
 
 
+class NeedsRewrite(Refusal):
+    """See _symbolic/rewrites.py."""
+
+
 def bits_of(positions: Iterable[int]) -> int:
     return sum(1 << k for k in positions)
 
@@ -71,10 +75,14 @@ class Topology:
 
 
 class Region:
-    """`known` are the tensors from before the call, by id."""
+    """`known` are the tensors from before the call, by id; and `shells` stand in for some."""
 
     def __init__(
-        self, results: Sequence[torch.Tensor], known: Mapping[int, Any], first_node: int
+        self,
+        results: Sequence[torch.Tensor],
+        known: Mapping[int, Any],
+        first_node: int,
+        shells: Mapping[int, Any],
     ) -> None:
         self.inputs: list[torch.Tensor] = []
         self.input_nodes: list[Node] = []
@@ -83,16 +91,23 @@ class Region:
         self.results = {(x.grad_fn, x.output_nr): k for k, x in enumerate(results)}
         # Those that some node leads to.
         self.edges: set[tuple[Node | None, int]] = set()
-        self._explore(known, first_node)
+        self._explore(known, first_node, shells)
         # For each node that holds tensors: the results above it, the targets below, and those.
         self.saved: list[tuple[int, int, list[Any]]] = []
         self.topology = self._find_topology()
 
-    def _explore(self, known: Mapping[int, Any], first_node: int) -> None:
+    def _explore(
+        self, known: Mapping[int, Any], first_node: int, shells: Mapping[int, Any]
+    ) -> None:
         inner = {
             (x.grad_fn, x.output_nr): x
             for x in known.values()
             if issubclass(type(x), torch.Tensor) and x.grad_fn
+        }
+        inner |= {
+            (x.grad_fn, 0): known[key]
+            for key, x in shells.items()
+            if type(x) is torch.Tensor and x.grad_fn and key in known
         }
         positions: dict[int, int] = {}
         pending: list[Any] = [node for node, _ in self.results]
@@ -103,7 +118,7 @@ class Region:
             if autograd.sequence_number(node) < first_node:
                 raise Refusal("its gradient flows to a tensor that Kiln cannot trace back")
             if node.name() == "CheckpointFunctionBackward":
-                raise Refusal("it uses reentrant checkpointing")
+                raise NeedsRewrite("it uses reentrant checkpointing")
             crossings = self.nodes[node] = []
             for slot, edge in enumerate(node.next_functions):
                 self.edges.add(edge)

@@ -8,8 +8,8 @@ import torch
 
 from kiln import _native
 from kiln._base import places
-from kiln._base.errors import Complaint, Refusal, Remedy
-from kiln._private import core, eager, settings
+from kiln._base.errors import Abandoned, Complaint, Refusal
+from kiln._private import core, eager, settings, symbolic
 from kiln._programs import host
 from kiln._recording import draws, effects, ops
 from kiln._recording.blanks import Blanks
@@ -17,6 +17,9 @@ from kiln._recording.carried import CarriedSettings, UnderSettings
 from kiln._recording.locator import Locator, running_modules
 from kiln._recording.ops import Kind, Op
 from kiln._recording.tensors import Tensors
+from kiln._recording.undo import Undo
+from kiln._symbolic import numbers
+from kiln._symbolic.shells import Shells
 
 _aten = torch.ops.aten
 _GET_STATE = _native.OpTraits("python.generator_state", has_effect=True, is_optional=True)
@@ -39,29 +42,41 @@ class Tape(eager.Mode):
         self.generators: set[torch.Generator] = set()
         self.depends_on_offsets = False
         self.is_all_pointwise = True
+        self.has_subclass_ops = False
         # Of values and of sizes from data.
-        self.has_checks = False
+        self.has_checks = self.checks_after_effect = False
         # The first custom op, whose effects cannot be taken back.
         self.effect = ""
         self.settings = CarriedSettings()
         # Told of the operands and the result of each addition.
         self.on_sum: Callable[[Any, Any, torch.Tensor], None] | None = None
+        # Whether it has read a number or a size from data; and one of the kinds that seldom recur.
+        self.reads_data = self.reads_changing_data = False
+        # These two are set while there are stand-ins, the second only during the call itself.
+        self.shells: Shells | None = None
+        self.undo: Undo | None = None
+        # Where a symbol was first held to one value.
+        self.line_of_pin = ""
+        # An op on symbolic sizes whose gradient may need plain ones.
+        self.unruled_gradient = ""
+        self._new_shells: list[torch.Tensor] = []
         self._callers_modes: settings.Values = ()
         self._is_paused = False
         self._untraced_lines: list[str] = []
         self._states_before_draws: list[torch.Tensor] = []
 
     def refuse(self, refusal: Refusal, may_pass: bool = False) -> None:
-        """Dynamo is no remedy for a call that does anything else which cannot be replayed."""
-        if self.refusal is None or (self.refusal.remedy, refusal.remedy) == (
-            Remedy.DYNAMO,
-            Remedy.PYTHON,
-        ):
+        if self.refusal is None:
             lines = self._untraced_lines
             is_known = 0 <= refusal.untraced < len(lines)
             line = refusal.line or (lines[refusal.untraced] if is_known else places.current_line())
-            self.refusal = Complaint(str(refusal), line, refusal.remedy, may_pass)
+            self.refusal = Complaint(str(refusal), line, may_pass)
             self.refusing_modules = set(map(id, running_modules()))
+        # What Kiln does not know must not be given a stand-in.
+        if self.undo and not may_pass:
+            raise Abandoned(str(refusal))
+        if self.shells and not self.undo:
+            self.shells.show_values(self.shells.alive())
 
     def begin_backward(self, on_sum: Callable[[Any, Any, torch.Tensor], None]) -> None:
         self.has_checks, self.effect, self.on_sum = False, "", on_sum
@@ -95,11 +110,28 @@ class Tape(eager.Mode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        if types and any(map(eager.has_own_dispatch, types)):
+            # The subclass turns it into ops on plain tensors, which come back here.
+            self.has_subclass_ops = True
+            return NotImplemented
+        if self.shells is None:
+            return self._dispatch(overload, args, kwargs or {})
+        if overload in symbolic.SIZE_QUERIES:
+            self.shells.pin(args[0])
+            return self.shells.run(overload, args, kwargs or {})
+        results = self._dispatch(overload, args, kwargs or {})
+        self.shells.show_symbols(self._new_shells)
+        self._new_shells.clear()
+        self.note_pins()
+        return results
+
+    def note_pins(self) -> None:
+        if not self.line_of_pin and self.recorder.following.pinned_count:
+            self.line_of_pin = places.current_line()
+
+    def _dispatch(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(overload, core.OpOverload):
             self.refuse(Refusal(f"it uses the higher-order op {overload.name()}"))
-        elif unusual := [cls for cls in types if cls not in host.TENSOR_TYPES]:
-            self.refuse(Refusal(f"it uses the tensor subclass {unusual[0].__name__}"))
         try:
             # A subclass may be asked for its layout or its device by an op that only Python has.
             is_real = isinstance(overload, core.OpOverload) and overload.namespace != "prim"
@@ -112,18 +144,49 @@ class Tape(eager.Mode):
                 if self.on_sum and overload is _aten.add.Tensor:
                     self.on_sum(args[0], args[1], results)
                 return results
+            if op and op.written and self.undo:
+                self._back_up(op.targets(op.arguments(args, kwargs)))
             if op and op.is_opaque:
                 return self._run(op, op.arguments(args, kwargs))
             with eager.with_conjugation():
-                return overload(*args, **kwargs)
-        except BaseException:
-            self.refuse(Refusal(f"it catches an error from {overload}"))
+                return self._call(overload, args, kwargs)
+        except BaseException as error:
+            reason = f"it catches an error from {overload}"
+            self.refuse(Refusal(reason), may_pass=not isinstance(error, Exception))
             raise
 
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.shells.run(function, args, kwargs) if self.shells else function(*args, **kwargs)
+
     def _run(self, op: Op, arguments: tuple[Any, ...]) -> Any:
-        if op.is_opaque:
-            return op.run_as_in_eager(arguments, self._callers_modes)
-        return op.run(arguments)
+        if not op.is_opaque:
+            return self._call(op.spread, arguments, {})
+        results = self._call(
+            lambda *plain: op.run_as_in_eager(plain, self._callers_modes), arguments, {}
+        )
+        if self.undo:
+            outcome = [*op.own_results(results), *op.targets(arguments)] if op.written else results
+            self._call(self.undo.log.add, (outcome,), {})
+        return results
+
+    def _back_up(self, targets: list[torch.Tensor]) -> None:
+        for target in targets if self.undo else ():
+            if self.undo and self.recorder.input_under(target) is not None:
+                self._call(self.undo.before_write, (target,), {})
+
+    def _take_shapes(self, op: Op, arguments: tuple[Any, ...], results: Any) -> Any:
+        """The results, with stand-ins for the numbers among them."""
+        assert self.shells is not None
+        shaped = self.recorder.shaped
+        while shaped:
+            tensor, geometry = shaped.pop()
+            if tensor is None:
+                return numbers.number_for(geometry)
+            self.shells.add(tensor, geometry)
+            self._new_shells.append(tensor)
+        if op.returns_lengths:
+            return (*results[:4], arguments[0].size(2), arguments[1].size(2), *results[6:])
+        return results
 
     def _record(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = op.kind
@@ -131,16 +194,19 @@ class Tape(eager.Mode):
         if kind is Kind.VIEW:
             return self._view(op, args, kwargs)
         if kind is Kind.IGNORED:
-            return op.call(*args, **kwargs)
+            self._pin(() if op.name == "_has_compatible_shallow_copy_type" else args)
+            return self._call(op.call, args, kwargs)
         if kind is Kind.LITERAL:
             return self._literal(args[0])
         if op.decomposition:
             return _native.call_within([eager.entering(self)], op.decomposition, args, kwargs)
         self.is_all_pointwise &= op.signature.is_pointwise
         arguments = op.arguments(args, kwargs)
+        if op.returns_list:
+            self._pin(arguments)
         self.tell(self.blanks.use, arguments)
         if op.allocates and kind is Kind.FUNCTIONAL:
-            made = self._add(op, arguments, op.call(*args, **kwargs))
+            made = self._add(op, arguments, self._call(op.call, args, kwargs))
             self.blanks.add(made)
             return made
         if kind is Kind.BATCH_NORM:
@@ -148,9 +214,14 @@ class Tape(eager.Mode):
         if op.may_draw and op.signature.has_effect(args, kwargs):
             return self._draw(op, arguments)
         if op.is_lowered:
-            return self._add(op, arguments, op.call(*args, **kwargs))
+            return self._add(op, arguments, self._call(op.call, args, kwargs))
         with eager.with_conjugation():
             return self._compute(op, arguments)
+
+    def _pin(self, arguments: Any) -> None:
+        if self.shells:
+            for tensor in ops.tensors_in(arguments):
+                self.shells.pin(tensor)
 
     def _compute(self, op: Op, arguments: tuple[Any, ...], is_draw: bool = False) -> Any:
         if op.written:
@@ -184,12 +255,20 @@ class Tape(eager.Mode):
         checks = self.tell(self.recorder.add, traits, function, arguments, results, targets)
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
-            if self.effect:
-                reason = f"its sizes or numbers come from data after {self.effect} has run"
-                self.refuse(Refusal(reason, remedy=Remedy.DYNAMO))
+            self.reads_data |= type(results) is not bool
+            self.reads_changing_data |= sized_by_data or type(results) is float
+            self.checks_after_effect |= bool(self.effect)
+        elif (
+            checks
+            and self.shells
+            and not (op.is_custom or symbolic.has_symbolic_gradient(op.name))
+            and torch.is_grad_enabled()
+            and any(x.requires_grad for x in ops.tensors_in(arguments))
+        ):
+            self.unruled_gradient = op.signature.name
         if op.is_custom:
             self.effect = self.effect or op.signature.name
-        return results
+        return self._take_shapes(op, arguments, results) if self.shells else results
 
     def _add_as(
         self, overload: core.OpOverload, arguments: tuple[Any, ...], results: Any, targets: Any = ()
@@ -216,7 +295,12 @@ class Tape(eager.Mode):
         was_empty = op.written and not source.numel()
         if op.written:
             self.tell(self.recorder.are_views, args, ())
-        results = op.call(*args, **kwargs)
+            self._check_can_reshape(op, args)
+        results = self._call(op.call, args, kwargs)
+        if self.shells:
+            arguments = op.arguments(args, kwargs)
+            self.tell(self.recorder.add_view, op.traits(), arguments, results)
+            self._take_shapes(op, arguments, results)
         if op.name == "set_":
             self.tell(self.tensors.declare_on_storage_of, source)
         if self.tell(self.recorder.are_views, () if op.written else args, results) is not False:
@@ -228,6 +312,15 @@ class Tape(eager.Mode):
         else:
             self.refuse(Refusal(f"it changes a tensor's storage with {op.signature.name}"))
         return results
+
+    def _check_can_reshape(self, op: Op, args: tuple[Any, ...]) -> None:
+        if not self.undo or op.name == "detach_":
+            return
+        changes_storage = op.name.startswith(("set_", "resize")) and any(
+            x in (self.shells or ()) for x in ops.tensors_in(args)
+        )
+        if changes_storage or self.recorder.input_under(args[0]) is not None:
+            raise Abandoned(f"it changes a tensor with {op.signature.name}")
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_meta:
@@ -246,8 +339,9 @@ class Tape(eager.Mode):
         return tensor
 
     def _batch_norm(self, op: Op, arguments: tuple[Any, ...]) -> Any:
-        results = op.run(arguments)
         running = ops.tensors_in(arguments[3:5]) if arguments[5] else []
+        self._back_up(running)
+        results = self._run(op, arguments)
         if len(running) == 1:
             self.refuse(Refusal("its batch norm has only one running statistic"))
         functional = (
@@ -262,6 +356,8 @@ class Tape(eager.Mode):
         generator = draws.generator_of(op, arguments)
         self.generators.add(generator)
         before = generator.get_state()
+        if self.undo:
+            self.undo.before_draw(generator, before)
         earlier = self._states_before_draws if places.is_in_checkpointing() else []
         repeated = next((state for state in reversed(earlier) if state.equal(before)), None)
         add = self.recorder.add
@@ -280,6 +376,7 @@ class Tape(eager.Mode):
         targets = op.targets(arguments)
         if any(target.is_meta for target in targets):
             return op.run(arguments)
+        self._back_up(targets)
         sized = [(target, target.shape) for target in targets if target.numel()]
         results = self._write(op, arguments, targets, is_draw)
         if any(target.shape != shape for target, shape in sized):
@@ -292,7 +389,7 @@ class Tape(eager.Mode):
         self.tell(self.recorder.are_views, arguments, ())
         twin, operands = op.twin, ops.tensors_in(arguments)
         if twin and op.written == [0] and self._is_computed_in_its_own_type(op, targets, operands):
-            results = op.run(arguments)
+            results = self._run(op, arguments)
             self._add(twin, arguments, None, targets=targets)
             return results
         values = self._run_twin(op, arguments, targets)
@@ -331,7 +428,7 @@ class Tape(eager.Mode):
             value for value, p in zip(arguments, op.parameters, strict=True) if not p.is_out
         )
         try:
-            results = twin.run(own)
+            results = self._run(twin, own)
         except (RuntimeError, IndexError):  # the op itself will say what is wrong
             return None
         values = ops.tensors_in(results)

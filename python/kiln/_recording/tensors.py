@@ -20,9 +20,21 @@ class _Before(NamedTuple):
     grad: torch.Tensor | None
 
 
+def _has_own_memory(value: Any) -> bool:
+    cls = type(value)
+    return cls in host.TENSOR_TYPES or (
+        issubclass(cls, torch.Tensor) and not eager.dispatches_itself(value)
+    )
+
+
+def can_be_argument(tensor: torch.Tensor) -> bool:
+    with without_overrides():
+        return is_recordable(tensor) or eager.dispatches_itself(tensor)
+
+
 def is_recordable(value: Any) -> bool:
     return (
-        type(value) in host.TENSOR_TYPES
+        _has_own_memory(value)
         and eager.has_storage(value)
         and core.is_plain_tensor(value)
         and (value.is_cpu or value.is_cuda)
@@ -30,7 +42,7 @@ def is_recordable(value: Any) -> bool:
 
 
 def _address(tensor: torch.Tensor) -> int:
-    is_plain = type(tensor) in host.TENSOR_TYPES and eager.has_storage(tensor)
+    is_plain = _has_own_memory(tensor) and eager.has_storage(tensor)
     return tensor.data_ptr() if is_plain else 0
 
 
@@ -66,7 +78,8 @@ class Tensors:
 
     def have_moved(self) -> bool:
         """As by an assignment to `.data`."""
-        return any(_address(old.tensor) != old.address for old in self.before.values())
+        with without_overrides():
+            return any(_address(old.tensor) != old.address for old in self.before.values())
 
     def are_written(self) -> bool:
         with without_overrides():
@@ -76,6 +89,10 @@ class Tensors:
         olds = self.before.values()
         with without_overrides():
             return [x.tensor for x in olds if x.tensor.is_leaf and x.tensor.grad is not x.grad]
+
+    def restore_grads(self) -> None:
+        for tensor in self.with_new_grads():
+            tensor.grad = self.before[id(tensor)].grad
 
     def with_new_versions(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         changed = [

@@ -9,6 +9,7 @@ import torch
 from kiln import _native
 from kiln._base.errors import Refusal
 from kiln._private import eager, natives
+from kiln._symbolic import numbers
 
 _LONGEST_LIST = 64
 
@@ -23,7 +24,7 @@ def read_visibly(tensor: torch.Tensor) -> None:
         raise Refusal(f"it reads {tensor.numel()} values with Tensor.tolist")
     # Equality would confuse the two zeros, and deny a NaN.
     for element in elements:
-        element.item()
+        numbers.pinned(element.item())
 
 
 class Interceptor:

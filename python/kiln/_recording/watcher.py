@@ -1,6 +1,7 @@
 """Sees which code and which native functions a call runs, and holds each to the closed world."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from types import FrameType
@@ -26,8 +27,19 @@ _WARNING_MODULES = ("warnings", "_py_warnings")
 # It makes such as `Optional[int]`, and its caches hold half of the process's classes.
 _MAKES_TYPE_HINTS = "_tp_cache.<locals>.decorator.<locals>.inner"
 # Kiln's code that only passes a call on, and the one piece that is read like the user's.
-_PASSES_ON = tuple(places.KILN + file for file in ("_dispatch/function.py", "_compile/methods.py"))
+_PASSES_ON = tuple(
+    places.KILN + file
+    for file in (
+        "_dispatch/function.py",
+        "_compile/methods.py",
+        "_symbolic/logs.py",
+        "_symbolic/rewrites.py",
+        "_symbolic/shadows.py",
+    )
+)
 _READS_STATE = places.KILN + "_compile/late_binding.py"
+_STAND_INS_CAUSE = (AssertionError, RuntimeError, TypeError, ValueError)
+_NAMES_A_STAND_IN = re.compile(r"[Ss]ym|JSON|\b(Int|Float|Log)\b")
 
 
 def _probe() -> None:
@@ -51,7 +63,9 @@ class Watcher:
         self, tape: Tape, state: Callable[[], State], has_ended: Callable[[], bool]
     ) -> None:
         self.tape, self._make_state, self._has_ended = tape, state, has_ended
-        self.observer = _Observer(self._on_code, self._on_native)
+        self.observer = _Observer(self._on_code, self._on_native, tape.shells and self._on_error)
+        # The first error that a stand-in may have caused, even if the call has caught it.
+        self.suspect_error = ""
         self.reader: CodeReader | None = None
         self.runs_backward = self.shows_warnings = False
         self._interceptor: values.Interceptor | None = None
@@ -120,12 +134,22 @@ class Watcher:
                     self._reading().state.read_names(eager.links_to_wrapped(code))
                     self._reading().meet_new_objects()
                     return _Observer.KNOWN
+                if self.tape.has_subclass_ops:
+                    self._reading().state.read_names(["__torch_dispatch__"])
                 is_repeated = self._reading().enter(frame)
                 self._note_setters()
         except Refusal as refusal:
             self.tape.refuse(refusal)
             return _Observer.KNOWN
         return _Observer.ASK_AGAIN if is_repeated else _Observer.KNOWN
+
+    def _on_error(self, frame: FrameType, error: Any) -> None:
+        file = frame.f_code.co_filename
+        if isinstance(error, _STAND_INS_CAUSE) and places.is_the_users(file):
+            text = BaseException.__str__(error).partition("\n")[0]
+            # Libraries catch such errors all the time, in their own probes.
+            if not places.is_installed(file) or _NAMES_A_STAND_IN.search(text):
+                self.suspect_error = self.suspect_error or text or type(error).__name__
 
     def _note_setters(self) -> None:
         if self._reading().outsiders.reaches_setters:
@@ -190,5 +214,5 @@ class Watcher:
         return _Observer.ASK_AGAIN
 
 
-for _method in (Watcher._on_code, Watcher._on_native):
+for _method in (Watcher._on_code, Watcher._on_native, Watcher._on_error):
     eager.hide_from_dynamo(_method.__code__)

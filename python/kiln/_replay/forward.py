@@ -7,12 +7,14 @@ import torch
 
 from kiln import _native
 from kiln._private import eager
+from kiln._programs import host
 from kiln._recording import draws, effects, tensors
 from kiln._recording.interface import Interface
 from kiln._replay.plan import Plan
 
 # For the results of custom ops in a call without gradients, which only an error would need again.
 _ROOM_WITHOUT_GRADIENTS = 1 << 20
+_PLAIN = (int, *host.TENSOR_TYPES)
 
 
 class Unserved(NamedTuple):
@@ -42,8 +44,12 @@ def meets_conditions(
     return tensors.sharing(picked, interface.groups) == interface.sharing
 
 
-def arguments_for(plan: Plan, picked: list[Any]) -> list[Any]:
-    arguments = plan.forward.arguments(picked)
+def arguments_for(
+    plan: Plan, interface: Interface, picked: list[Any], numbers: list[int]
+) -> list[Any]:
+    arguments: list[Any] = numbers + plan.forward.arguments(picked)
+    if interface.has_subclasses:
+        arguments = [x if type(x) in _PLAIN else eager.as_plain(x) for x in arguments]
     for k, count, distance in plan.spans:
         whole = arguments[k].detach()
         arguments[k] = whole.as_strided((count,), (1,), whole.storage_offset() + distance)
@@ -51,7 +57,10 @@ def arguments_for(plan: Plan, picked: list[Any]) -> list[Any]:
 
 
 def new_log(interface: Interface) -> effects.Log:
-    return effects.Log(math.inf if interface.differentiable_outputs else _ROOM_WITHOUT_GRADIENTS)
+    may_run_again = (
+        interface.differentiable_outputs or interface.is_symbolic or interface.checks_after_effect
+    )
+    return effects.Log(math.inf if may_run_again else _ROOM_WITHOUT_GRADIENTS)
 
 
 def run(

@@ -23,6 +23,7 @@ class Transcript:
         self, tape: Tape, pattern: Pattern | None = None, gradients: Sequence[int] = ()
     ) -> None:
         self.trace = tape.recorder.trace
+        self.domain = self.trace.domain()
         self.constants = list(tape.recorder.constants)
         self.literals = list(tape.literals)
         self.places = list(tape.locator.places)
@@ -105,7 +106,9 @@ class Plan:
             constants += transcript.constants
             importer.site_table.places += transcript.places
         with importer.locating_errors():
-            feeds, is_read, parts = _native.split_traces(importer, traces)
+            feeds, is_read, parts, self.domain, self.saved_numbers = _native.split_traces(
+                importer, traces
+            )
         seconds = time.perf_counter() - start
         self.site_table = importer.site_table
         self._feeds, self.transcripts, self._tangent_count = feeds, transcripts, tangent_count
@@ -157,13 +160,16 @@ class Plan:
         ]
 
     def _runnable(self, program: Program, sources: list[int]) -> Runnable:
-        """Literals follow what the caller gives, and so are counted from the end."""
+        """Literals follow what the caller gives, and so are counted from the end. The domain's
+        numbers are left out, and come before all of these."""
         feeds = [self._feeds[source] if source >= 0 else None for source in sources]
         literals: list[torch.Tensor] = []
         order = []
         for source, feed in zip(sources, feeds, strict=True):
             if feed is None:
                 order.append(self._tangent_count + ~source)
+            elif feed.provenance == _native.Provenance.NUMBER:
+                continue
             elif feed.provenance == _native.Provenance.LITERAL:
                 literals.insert(0, self.transcripts[feed.trace].literals[feed.number])
                 order.append(-len(literals))

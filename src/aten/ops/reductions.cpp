@@ -113,8 +113,10 @@ void add_reductions(Registry& ops) {
   ops.add("count_nonzero count_nonzero.dim_IntList", [](const Args& a) {
     return sum(cast(a.value(0, DType::kBool), DType::kI64), dims_at(a, 1));
   });
-  ops.add("any any.dim any.dims", [](const Args& a) { return any_or_all(a, Reducer::kMax); });
-  ops.add("all all.dim all.dims", [](const Args& a) { return any_or_all(a, Reducer::kMin); });
+  ops.add("any any.dim any.dims _is_any_true",
+          [](const Args& a) { return any_or_all(a, Reducer::kMax); });
+  ops.add("all all.dim all.dims _is_all_true",
+          [](const Args& a) { return any_or_all(a, Reducer::kMin); });
   ops.add("max.dim", [](const Args& a) { return extreme_with_position(a, Reducer::kMax); });
   ops.add("min.dim", [](const Args& a) { return extreme_with_position(a, Reducer::kMin); });
   ops.add("argmax", [](const Args& a) { return extreme_with_position(a, Reducer::kMax)[1]; });

@@ -24,6 +24,10 @@ bool overlaps(const Types& types, const nb::list& tensors, const std::vector<int
   std::vector<Span> spans;
   spans.reserve(tensors.size());
   for (const nb::handle tensor : tensors) {
+    if (nb::isinstance<nb::int_>(tensor)) {
+      spans.push_back({0, 0});
+      continue;
+    }
     const dlpack::Tensor raw = try_to_describe(types.api(), tensor.ptr()).value();
     TensorInfo info = tensor_info(raw);
     info.dtype = DType::kU8;  // since only DLPack knows the size of an opaque element
@@ -53,7 +57,20 @@ void bind_guards(nb::module_& module) {
       });
   nb::class_<Types>(module, "Types", collectable<Types>())
       .def(nb::init<const nb::object&, const Fields&>())
-      .def("overlaps", overlaps);
+      .def("overlaps", overlaps)
+      .def("expect_log", [](Types& self, nb::handle log, bool is_one) {
+        is_one ? void(self.logs.insert(log.ptr())) : void(self.logs.erase(log.ptr()));
+      });
+  nb::class_<History>(module, "History")
+      .def(nb::init<>())
+      .def("note_arguments",
+           [](History& self, Types& types, const nb::list& given, const nb::dict& named) {
+             Walk walk(types, {.notes_spots = true}, nullptr);
+             walk.visit_arguments(given.ptr(), named.ptr());
+             nb::list found;
+             self.note(walk, &found, true);
+             return found;
+           });
   // A class's own dict, of which Python gives only a proxy.
   module.def("attributes_of", [](const nb::type_object& type) {
     return nb::steal(PyObject_GenericGetDict(type.ptr(), nullptr));
@@ -63,13 +80,17 @@ void bind_guards(nb::module_& module) {
       .def("__init__",
            [](Arguments* self, Types& types, nb::handle given, nb::handle named) {
              Arguments walk(types);
-             walk.visit(given.ptr());
-             if (PyDict_Size(named.ptr()) != 0) walk.visit_inside(named.ptr(), {Form::kDict});
+             walk.visit_arguments(given.ptr(), named.ptr());
              new (self) Arguments(std::move(walk));
            })
       .def_prop_ro("key",
                    [](const Arguments& self) {
                      return nb::bytes(self.tokens().data(), self.tokens().size() * sizeof(int64_t));
+                   })
+      .def_prop_ro("open_values",
+                   [](const Arguments& self) {
+                     const Tokens& values = self.open_values;
+                     return nb::bytes(values.data(), values.size() * sizeof(int64_t));
                    })
       .def_prop_ro("family", &Walk::family)
       .def_ro("objects", &Walk::objects)
@@ -89,7 +110,7 @@ void bind_guards(nb::module_& module) {
   nb::class_<Survey>(module, "Survey", collectable<Survey>())
       .def(nb::init<Types&, const nb::set&, const nb::set&>())
       .def(
-          "visit", [](Survey& self, nb::handle object) { self.visit(object.ptr()); },
+          "visit", [](Survey& self, nb::handle object) { self.visit_root(object.ptr(), 0); },
           nb::arg().none())
       .def("visit_entry",
            [](Survey& self, const nb::dict& where, nb::handle key, bool is_opened) {
@@ -105,16 +126,33 @@ void bind_guards(nb::module_& module) {
       .def("keys_to", [](const Survey& self, int path) { return self.keys_to(path); })
       .def("changes", &Walk::changes)
       .def_ro("objects", &Walk::objects)
+      .def("look_through",
+           [](Survey& self, nb::dict originals, nb::dict replaced) {
+             self.originals = std::move(originals);
+             self.replaced = std::move(replaced);
+           })
+      .def_ro("replaced", &Survey::replaced)
+      .def("logs_met",
+           [](const Survey& self, const Types& types) {
+             nb::list logs;
+             for (const nb::handle object : self.objects) {
+               if (types.logs.contains(object.ptr())) logs.append(object);
+             }
+             return logs;
+           })
       .def_ro("reports", &Survey::reports);
   nb::class_<Guards>(module, "Guards", collectable<Guards>())
       .def(nb::init<Types&, const Arguments&, nb::list, const nb::set&, const nb::set&,
-                    const nb::list&>())
+                    const nb::list&, nb::handle>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def_prop_ro("snapshot", &Guards::snapshot)
       .def_prop_ro("difference", &Guards::difference)
       .def("let_go", &Guards::let_go)
       .def("pick", &Guards::pick)
       .def("changed_answer", &Guards::changed_answer)
       .def("expects_as", &Guards::expects_as)
+      .def("admits", &Guards::admits)
+      .def("find_varying", &Guards::find_varying)
       .def("check", &Guards::check);
 }
 

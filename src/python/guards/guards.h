@@ -1,7 +1,7 @@
 // Decides whether a call would do what a recorded one did.
 #pragma once
 
-#include "python/guards/walk.h"
+#include "python/guards/variation.h"
 
 namespace kiln::python::guards {
 
@@ -14,6 +14,8 @@ struct Arguments final : Walk {
   using Walk::Walk;
   // The Snapshot that last passed a check with these.
   nb::object state = nb::none();
+  // The values of the tokens that this check left open.
+  Tokens open_values;
 
   int traverse(visitproc visit, void* arg) const override;
 };
@@ -23,10 +25,11 @@ struct Arguments final : Walk {
 // like it. That takes a walk, which stamps spare while nothing has changed.
 class Guards {
  public:
-  // They expect the state as it is now. `watched` holds a dict, a key and whether its value is
-  // opened; or else an object and None twice. `questions` pairs functions with what they must give.
+  // They expect the state as the call found it: see Opened in _guards/variation.py. `watched` holds
+  // a dict, a key and whether its value is opened; or else an object and None twice. `questions`
+  // pairs functions with what they must give.
   Guards(Types& types, const Arguments& arguments, nb::list watched, const nb::set& names,
-         const nb::set& whole_ids, const nb::list& questions);
+         const nb::set& whole_ids, const nb::list& questions, nb::handle opened);
 
   // The latest, or None after `let_go`.
   const nb::object& snapshot() const { return snapshot_; }
@@ -39,13 +42,18 @@ class Guards {
   // The first function that gives another answer, or None.
   nb::object changed_answer() const;
   bool expects_as(const Guards& other) const { return expected_ == other.expected_; }
+  bool admits(const Arguments& arguments) const {
+    return openings_.admits(arguments.tokens(), expected_arguments_);
+  }
+  // Adds to `found` what has varied in the state that these guard, as it is now.
+  void find_varying(History& history, const Arguments& arguments, nb::list found);
   // The picked objects, or None.
   nb::object check(Arguments& arguments);
 
   int traverse(visitproc visit, void* arg) const;
 
  private:
-  // Gives the new snapshot.
+  // Gives a new snapshot.
   nb::object walk(const nb::list& roots, Reads reads, const Tokens* expected);
   static uint64_t overlap(const Walk& arguments, const Walk& state);
 
@@ -56,6 +64,9 @@ class Guards {
   nb::list anchors_;
   nb::list questions_;  // function and answer, in turn
   Tokens expected_;
+  Tokens expected_arguments_;
+  Openings openings_;
+  bool has_stale_snapshot_ = false;
   uint64_t expected_overlap_ = 0;
   std::vector<int> picks_;
   nb::object snapshot_;

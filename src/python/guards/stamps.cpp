@@ -60,14 +60,14 @@ void Stamps::add_dict(PyObject* dict, const Items& items, PyObject* owner, int p
   dict_versions_.push_back(version_of(dict));
 }
 
-void Stamps::add_entry(PyObject* dict, PyObject* key, PyObject* value, int path) {
-  add_dict(dict, {{key, value}}, nullptr, path);
+void Stamps::add_entry(PyObject* dict, PyObject* key, PyObject* value, PyObject* owner, int path) {
+  add_dict(dict, {{key, value}}, owner, path);
   dicts_.back().is_one_entry = true;
 }
 
-void Stamps::add_list(PyObject* list, int path) {
+void Stamps::add_list(PyObject* list, const std::vector<PyObject*>& items, int path) {
   const auto begin = static_cast<uint32_t>(items_.size());
-  for (Py_ssize_t k = 0; k < PyList_Size(list); ++k) items_.push_back(PyList_GetItem(list, k));
+  items_.insert(items_.end(), items.begin(), items.end());
   lists_.push_back({list, begin, static_cast<uint32_t>(items_.size()), path});
 }
 
@@ -83,7 +83,7 @@ void Stamps::add_tensor(PyObject* tensor, std::span<const int64_t> tokens, int p
   // A view requires grad if its base does.
   const bool is_readable = types_.fields().tensor_impl != 0 &&
                            tokens.size() <= 2 + 2 * Fields::kHighestInlineRank &&
-                           nb::handle(tensor).attr("_base").is_none();
+                           types_.ask(tensor, nb::str("_base")).is_none();
   (is_readable ? readable_ : unreadable_).push_back({tensor, {tokens.begin(), tokens.end()}, path});
 }
 
@@ -182,13 +182,13 @@ void Stamps::find_changes(const Dict& dict, const Judge& judge, std::vector<Chan
     old_order.append(nb::handle(items_[k]));
     if (old == nullptr && !dict.is_one_entry) continue;
     if (!judge.are_alike(old, PyDict_GetItem(object, items_[k])))
-      found.push_back({path, object, nb::borrow(items_[k]), nb::borrow(old)});
+      found.push_back({path, object, nb::borrow(items_[k]), nb::borrow(old), dict.owner});
   }
   if (dict.is_one_entry) return;
   const nb::object keys = nb::steal(PyDict_Keys(object));
   for (const nb::handle key : keys) {
     if (!old_keys.contains(key) && (dict.owner == nullptr || judge.is_read(dict.owner, key.ptr())))
-      found.push_back({path, object, nb::borrow(key), {}});
+      found.push_back({path, object, nb::borrow(key), {}, dict.owner});
   }
   if (found.size() == earlier && dict.owner == nullptr && !keys.equal(old_order))
     found.push_back({path});
@@ -222,7 +222,7 @@ std::vector<Change> Stamps::changes(const Judge& judge) const {
   for (const auto* group : {&contents_, &contents_of_fields_, &empty_sets_}) {
     for (const auto& [own, getter, version] : *group) {
       if (!judge.are_alike(own.held, nb::handle(getter)(nb::handle(own.object)).ptr()))
-        found.push_back({own.path});
+        found.push_back({own.path, own.object, nb::ellipsis(), nb::borrow(own.held)});
     }
   }
   for (const auto* group : {&readable_, &unreadable_}) {

@@ -13,10 +13,12 @@ using Items = std::vector<std::pair<PyObject*, PyObject*>>;
 
 struct Change {
   int path;
-  // A dict, a list or a cell, if writing `old` to it would undo the change; or a tensor.
+  // A dict, a list or a cell, if writing `old` to it would undo the change; a tensor; or an object
+  // whose contents were `old`, with Ellipsis as the key.
   nb::handle container;
-  nb::object key;  // in a dict
-  nb::object old;  // null if there was nothing
+  nb::object key;    // in a dict
+  nb::object old;    // null if there was nothing
+  nb::handle owner;  // of a dict of attributes
 };
 
 // Each stamp is given the walk's number for the path that leads to its object.
@@ -31,8 +33,11 @@ class Stamps {
   // Any value will do where `items` has null. `owner` is set if they are its attributes.
   void add_dict(PyObject* dict, const Items& items, PyObject* owner, int path);
   // Null for an entry that is absent.
-  void add_entry(PyObject* dict, PyObject* key, PyObject* value, int path);
-  void add_list(PyObject* list, int path);
+  void add_entry(PyObject* dict, PyObject* key, PyObject* value, PyObject* owner, int path);
+  void add_list(PyObject* list, const std::vector<PyObject*>& items, int path);
+  // The number of the next key or item. A dict's keys and values take turns.
+  size_t item_count() const { return items_.size(); }
+  void replace_item(size_t number, PyObject* value) { items_[number] = value; }
   // What `getter` gives for the object. That changes only with the object's words at `fields`, if
   // there are any, or only with the dict `source`, if there is one.
   void add_contents(PyObject* object, PyObject* getter, PyObject* contents,

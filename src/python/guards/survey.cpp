@@ -7,14 +7,23 @@ namespace kiln::python::guards {
 Survey::Survey(Types& types, const nb::set& names, const nb::set& whole_ids)
     : Walk(types, {names, whole_ids}, nullptr) {}
 
-void Survey::on_unread(PyObject* key, PyObject* holder) {
+void Survey::on_unread(PyObject* key, PyObject* holder, PyObject* owner) {
   PyObject* known = PyDict_GetItem(unread_keys_.ptr(), key);
   if (known == nullptr) {
     unread_keys_[key] = unread_.size();
     unread_.emplace_back();
   }
-  (known != nullptr ? unread_[PyLong_AsSize_t(known)] : unread_.back()).push_back({holder, path_});
+  (known != nullptr ? unread_[PyLong_AsSize_t(known)] : unread_.back())
+      .push_back({holder, owner, path_});
   holder_paths_.try_emplace(holder, path_);
+}
+
+PyObject* Survey::original_of(PyObject* object) {
+  if (originals.empty()) return object;
+  const nb::int_ id(reinterpret_cast<intptr_t>(object));
+  if (replaced.contains(id)) replaced[id] = true;
+  PyObject* original = PyDict_GetItem(originals.ptr(), id.ptr());
+  return original != nullptr ? original : object;
 }
 
 void Survey::on_reported(PyObject* object, PyObject* name) {
@@ -24,7 +33,7 @@ void Survey::on_reported(PyObject* object, PyObject* name) {
 
 void Survey::visit_late(PyObject* key, const Unread& unread) {
   path_ = unread.path;
-  PyDict_Check(unread.holder) ? visit_entry(unread.holder, key)
+  PyDict_Check(unread.holder) ? visit_entry(unread.holder, key, true, unread.owner)
                               : visit_closure_and_defaults(unread.holder);
   path_ = kStart;
 }
@@ -47,11 +56,11 @@ void Survey::read_whole(nb::handle object) {
   nb::borrow<nb::set>(reads_.whole_ids).add(reinterpret_cast<intptr_t>(object.ptr()));
   if (!types_.rule(Py_TYPE(object.ptr())).has_attributes) return;
   if (const auto found = holder_paths_.find(object.ptr()); found != holder_paths_.end())
-    visit_late(nullptr, {object.ptr(), found->second});
+    visit_late(nullptr, {object.ptr(), object.ptr(), found->second});
   const nb::object dict = dict_of(object.ptr());
   const auto found = holder_paths_.find(dict.ptr());
   if (found == holder_paths_.end()) return;
-  const Unread unread{dict.ptr(), found->second};
+  const Unread unread{dict.ptr(), object.ptr(), found->second};
   for (const nb::handle key : nb::steal(PyDict_Keys(dict.ptr()))) {
     if (PySet_Contains(reads_.names.ptr(), key.ptr()) != 1 && is_read(object.ptr(), key.ptr()))
       visit_late(key.ptr(), unread);
@@ -60,6 +69,7 @@ void Survey::read_whole(nb::handle object) {
 
 int Survey::traverse(visitproc visit, void* arg) const {
   Py_VISIT(reports.ptr());
+  Py_VISIT(originals.ptr());
   return Walk::traverse(visit, arg);
 }
 

@@ -22,14 +22,20 @@ class Survey final : public Walk {
   // For each arrival at an object whose rule asks for it: the object, the name of the attribute or
   // variable that holds it or else None, and the number of its path.
   nb::list reports;
+  // By id: what each stand-in stands for; and the objects that have stand-ins, each with whether it
+  // has been reached in a place where none is.
+  nb::dict originals;
+  nb::dict replaced;
 
  private:
   struct Unread {
     PyObject* holder;
+    PyObject* owner;
     int path;
   };
 
-  void on_unread(PyObject* key, PyObject* holder) override;
+  void on_unread(PyObject* key, PyObject* holder, PyObject* owner) override;
+  PyObject* original_of(PyObject* object) override;
   void on_reported(PyObject* object, PyObject* name) override;
   void visit_late(PyObject* key, const Unread& unread);
 

@@ -10,6 +10,8 @@ Types::Types(const nb::object& rules, const Fields& fields)
     : rule_for_(keep(rules.attr("rule_for"))),
       is_written_in_python_(keep(rules.attr("is_written_in_python"))),
       unusual_facts_(keep(rules.attr("unusual_facts"))),
+      plain_tensors_(keep(rules.attr("PLAIN_TENSORS"))),
+      ask_subclass_(keep(rules.attr("ask_subclass"))),
       api_(exchange_api(rules.attr("DLPACK_API"))),
       fields_(fields),
       requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))) {}
@@ -50,12 +52,21 @@ bool Types::is_written_in_python(PyObject* type) {
   return are_written_in_python_[type] = answer;
 }
 
+nb::object Types::ask(PyObject* tensor, nb::handle name, bool is_method) const {
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  PyObject* plain = plain_tensors_.ptr();
+  if (type != PyTuple_GetItem(plain, 0) && type != PyTuple_GetItem(plain, 1))
+    return ask_subclass_(nb::handle(tensor), name);
+  const nb::object found = nb::getattr(tensor, name);
+  return is_method ? found() : found;
+}
+
 bool Types::describe(PyObject* tensor, Tokens& tokens) const {
   const auto info = try_to_describe(api_, tensor);
   if (!info) return false;
-  const bool requires_grad = nb::getattr(tensor, requires_grad_).is(Py_True);
+  const bool requires_grad = ask(tensor, requires_grad_).is(Py_True);
   const bool is_conjugate = info->type.code == dlpack::TypeCode::kComplex &&
-                            nb::handle(tensor).attr("is_conj")().is(Py_True);
+                            ask(tensor, nb::str("is_conj"), true).is(Py_True);
   const bool is_cuda = info->device_type == dlpack::kCuda;
   int64_t kind = is_cuda ? info->device_index + 1 : 0;
   for (const int byte : {static_cast<int>(info->type.code), int{info->type.bits}, info->rank,

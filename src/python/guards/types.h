@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "python/guards/fields.h"
@@ -57,8 +58,14 @@ class Types {
   // Adds all of a tensor that a call can depend on but its data: one token for its kind, and then
   // its geometry. Returns false if it is not plain memory.
   bool describe(PyObject* tensor, Tokens& tokens) const;
+  // An attribute of a tensor, or what its method gives. No subclass's code runs for that.
+  nb::object ask(PyObject* tensor, nb::handle name, bool is_method = false) const;
   const dlpack::ExchangeApi& api() const { return api_; }
   int traverse(visitproc visit, void* arg) const { return visit(kept_.ptr(), arg); }
+
+  // The lists and deques that calls are expected only to add to, so that their items do not count.
+  // These addresses are hints: each recording proves that of whatever lies there.
+  std::unordered_set<PyObject*> logs;
 
  private:
   nb::handle keep(nb::handle object);
@@ -67,6 +74,8 @@ class Types {
   nb::handle rule_for_;
   nb::handle is_written_in_python_;
   nb::handle unusual_facts_;
+  nb::handle plain_tensors_;
+  nb::handle ask_subclass_;
   const dlpack::ExchangeApi& api_;
   Fields fields_;
   nb::object requires_grad_;

@@ -7,6 +7,10 @@
 
 namespace kiln::python::guards {
 
+// For each token: whether any value will do, and whether a value starts there that calls replace.
+enum Mark : uint8_t { kOpen = 1, kVolatile = 2 };
+using Marks = std::vector<uint8_t>;
+
 // What the code of a call can read. A container's items are always among that.
 struct Reads {
   // The names of attributes, and the code of the functions whose closures and defaults count. If
@@ -16,10 +20,37 @@ struct Reads {
   nb::handle whole_ids;
   const std::vector<bool>* whole_positions = nullptr;
   bool weak_references_come_last = false;
+  bool notes_spots = false;
+  const Marks* marks = nullptr;
+  // What the holders that a call has changed held before, by id: the items, and other contents.
+  nb::handle old_items;
+  nb::handle old_contents;
 };
 
 class Walk {
  public:
+  static constexpr int kStart = -1;
+
+  struct Key {
+    PyObject* name;  // null for an item of a sequence
+    Py_ssize_t index = 0;
+    bool is_attribute = false;
+    PyObject* holder = nullptr;  // a dict, a list, a tuple or a cell
+    bool is_hidden = false;      // since it would mean nothing to the user
+    int parent = kStart;
+    uint64_t root = 0;  // tells apart the paths that start with the same key
+    size_t first_token = 0;
+  };
+
+  // A number with its token, or a tensor with those of its sizes and strides. A log, an
+  // lru_cache and a tensor that has been seen before have none.
+  struct Spot {
+    int path;
+    PyObject* value;
+    size_t begin;
+    size_t count;
+  };
+
   // Of arguments: it reads everything, and makes no stamps.
   explicit Walk(Types& types) : types_(types) {}
   // Of state. It notes where its tokens first differ from `expected`, until it is finished.
@@ -28,14 +59,25 @@ class Walk {
   virtual ~Walk() = default;
 
   void visit(PyObject* object);
+  // `given` is a tuple or a list.
+  void visit_arguments(PyObject* given, PyObject* named);
+  // One that has no holder.
+  void visit_root(PyObject* object, uint64_t root);
   // Its items, as far as its form gives it any.
   void visit_inside(PyObject* object, const Rule& rule);
   // Of a value that is not `is_opened`, only the identity counts.
-  void visit_entry(PyObject* dict, PyObject* name, bool is_opened = true);
+  void visit_entry(PyObject* dict, PyObject* name, bool is_opened = true,
+                   PyObject* owner = nullptr);
 
   // Ends a walk of state, with what weak references lead to.
   void finish();
 
+  // Takes in the values that are now in its volatile slots. Returns false if that takes a walk, or
+  // if they are new and it may not change.
+  bool refresh(const Tokens& expected, const Marks& marks, bool may_change);
+
+  const Key& key(int path) const { return keys_[path]; }
+  size_t key_count() const { return keys_.size(); }
   const Tokens& tokens() const { return tokens_; }
   // A hash of the tokens but for numbers and sizes.
   uint64_t family() const { return family_; }
@@ -55,16 +97,17 @@ class Walk {
   nb::list roots;
   // The keys that lead to the first difference, each with whether it names an attribute.
   nb::object difference = nb::none();
+  std::vector<Spot> spots;
   // Whether it met a tensor that is not plain memory.
   bool has_unusual_tensor = false;
   // Whether it holds an object that the state holds only weakly, and so must not be kept for long.
   bool holds_weak_referent = false;
 
  protected:
-  static constexpr int kStart = -1;
-
+  // What counts in place of an object that a holder has.
+  virtual PyObject* original_of(PyObject* object) { return object; }
   // Told of each attribute of `holder`, a dict, and of the code of each function, that is not read.
-  virtual void on_unread(PyObject* /*key*/, PyObject* /*holder*/) {}
+  virtual void on_unread(PyObject* /*key*/, PyObject* /*holder*/, PyObject* /*owner*/) {}
   // Told of each arrival at an object whose rule says so. The name is null for an item.
   virtual void on_reported(PyObject* /*object*/, PyObject* /*name*/) {}
 
@@ -80,15 +123,29 @@ class Walk {
   nb::object kept_;
 
  private:
-  struct Key {
-    PyObject* name;  // null for an item of a sequence
-    Py_ssize_t index = 0;
-    bool is_attribute = false;
-    int parent = kStart;
+  // An item of a dict or a list that has no stamps of its own.
+  struct VolatileSlot {
+    PyObject* holder;
+    PyObject* name;
+    Py_ssize_t index;
+    size_t stamp;
+    nb::object value;
+    int position;  // of a tensor among the objects
+    size_t token = 0;
+    bool is_shared = false;  // something else holds that tensor too
   };
 
+  // A float's bits, or an integer that fits.
+  static std::optional<int64_t> number_token(PyObject* object);
+  bool can_be_volatile(PyObject* value);
+  void visit_item(PyObject* value, const Key& key, size_t stamp);
+  bool replace(VolatileSlot& slot, PyObject* value, const Tokens& expected, const Marks& marks);
+  bool takes_stamps(PyObject* object) const { return stamps_ && object != volatile_value_; }
+  static PyObject* as_found(nb::handle old, PyObject* holder, PyObject* present);
+  void note_spot(PyObject* value, size_t count);
+
   void emit(int64_t token, bool shapes_family = true);
-  void emit_identity(PyObject* object);
+  void emit_identity(PyObject* object, bool shapes_family = true);
   PyObject* keep(nb::handle object);
   bool visit_value(PyObject* object);
   bool is_first_visit(PyObject* object);
@@ -100,6 +157,7 @@ class Walk {
   void visit_dict(PyObject* dict, PyObject* owner);
   void visit_tensor(PyObject* tensor, const Rule& rule);
   void visit_function(PyObject* function);
+  void visit_class(PyObject* type);
   void visit_bases(PyObject* type);
   bool are_alike(PyObject* a, PyObject* b);
 
@@ -108,7 +166,10 @@ class Walk {
   Tokens tokens_;
   uint64_t family_ = 0;
   size_t depth_ = 0;
+  uint64_t root_ = 0;
   std::vector<Key> keys_;
+  std::vector<VolatileSlot> volatile_slots_;
+  PyObject* volatile_value_ = nullptr;                      // that is being visited
   std::vector<std::pair<PyObject*, int>> weak_references_;  // with their paths
   std::unordered_map<PyObject*, int> positions_;            // once there are many objects
 };

@@ -1,0 +1,1 @@
+"""Stand-ins for the sizes, numbers and logs that vary between calls."""

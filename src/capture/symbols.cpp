@@ -1,0 +1,116 @@
+#include "capture/symbols.h"
+
+#include <array>
+
+#include "base/text.h"
+
+namespace kiln::capture {
+
+using Relation = Condition::Relation;
+
+bool Condition::holds_for(int64_t value) const {
+  return relation == Relation::kNonnegative ? value >= 0
+                                            : (value == 0) == (relation == Relation::kZero);
+}
+
+bool Condition::is_certain() const {
+  if (expr.constant()) return holds();
+  if (relation == Relation::kNonnegative) return sym::is_nonnegative(expr);
+  return relation == Relation::kNonzero && sym::is_nonnegative((expr->hint > 0 ? expr : -expr) - 1);
+}
+
+Condition Condition::negated() const {
+  if (relation == Relation::kNonnegative) return {relation, -expr - 1};
+  return {relation == Relation::kZero ? Relation::kNonzero : Relation::kZero, expr};
+}
+
+void append(std::string& out, const Condition& condition) {
+  constexpr std::array<std::string_view, 3> kRelations{" == 0", " != 0", " >= 0"};
+  out += cat(condition.expr, kRelations[static_cast<int>(condition.relation)]);
+}
+
+Expr Symbols::add(const Symbol& symbol, int64_t lo, int64_t hi, int64_t value) {
+  if ((value < lo && lo > -sym::kInfinity) || value > hi) return context_->constant(value);
+  all_.push_back(symbol);
+  return context_->new_size(lo, hi, value);
+}
+
+Expr Symbols::new_size(Symbol::Source source, int64_t value) {
+  return add({source, source == Symbol::Source::kCaller, true}, 2, kLargestInteger, value);
+}
+
+Expr Symbols::new_integer(Symbol::Source source, int64_t value) {
+  return add({source, source == Symbol::Source::kCaller}, -kLargestInteger, kLargestInteger, value);
+}
+
+Expr Symbols::new_float(Symbol::Source source, int64_t bits) {
+  return add({source, source == Symbol::Source::kCaller}, -sym::kInfinity, sym::kInfinity, bits);
+}
+
+Expr Symbols::compute(Arithmetic op, Expr left, Expr right) {
+  const auto value = kiln::compute(op, left->hint, right->hint);
+  if (!value) return {};
+  left = known(left);
+  right = known(right);
+  if (left.constant() && right.constant()) return context_->constant(*value);
+  Expr& result = computed_[{op, left->id, right->id}];
+  if (!result) {
+    all_.push_back(
+        {Symbol::Source::kArithmetic, is_early(left) && is_early(right), false, op, left, right});
+    const int64_t limit = gives_float(op) ? sym::kInfinity : int64_t{1} << 53;
+    result = context_->new_size(-limit, limit, *value);
+  }
+  return result;
+}
+
+bool Symbols::decide(Condition condition) {
+  const bool holds = condition.holds();
+  condition.expr = known(condition.expr);
+  if (condition.expr.constant()) return holds;
+  if (!holds) condition = condition.negated();
+  add_condition(condition);
+  // Slices compare both ways, where others ask whether two sizes are equal.
+  if (condition.relation == Relation::kNonnegative && condition.expr->hint == 0 &&
+      decided_.contains({condition.relation, (-condition.expr)->id}))
+    decide({Relation::kZero, condition.expr});
+  if (condition.relation == Relation::kZero) note_pin(condition.expr);
+  return holds;
+}
+
+void Symbols::add_condition(const Condition& condition) {
+  if (decided_.emplace(condition.relation, condition.expr->id).second && !condition.is_certain())
+    conditions_.push_back(condition);
+}
+
+// Only an expression that is linear in one symbol leaves that a single value.
+void Symbols::note_pin(Expr zero) {
+  if (zero->kind == sym::Kind::kSum && zero->terms.size() == 1) zero = zero->operand(0);
+  if (zero->kind == sym::Kind::kVar) pinned_.insert(zero->value);
+}
+
+int64_t Symbols::pin(Expr e) {
+  if (!e.constant()) decide(equal(e, context_->constant(e->hint)));
+  return e->hint;
+}
+
+Expr Symbols::known(Expr e) const {
+  if (pinned_.empty()) return e;
+  return sym::substitute(e, [&](Expr symbol) {
+    return pinned_.contains(symbol->value) ? context_->constant(symbol->hint) : Expr();
+  });
+}
+
+Expr Symbols::settle_size(Expr size) {
+  if (size.constant()) return size;
+  if (size->hint < 2) return context_->constant(pin(size));
+  decide(at_most(context_->constant(2), size));
+  return known(size);
+}
+
+bool Symbols::is_early(Expr e) const {
+  bool is_early = true;
+  for_each_symbol(e, [&](Expr symbol) { is_early &= all_[symbol->value].is_early; });
+  return is_early;
+}
+
+}  // namespace kiln::capture

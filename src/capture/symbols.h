@@ -1,0 +1,105 @@
+// The sizes and numbers that vary between the calls of one trace, and what must hold of them.
+//
+// A symbol's hint is its value in the recorded call. A float's symbol stands for its bits.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "runtime/arithmetic.h"
+#include "sym/layout.h"
+
+namespace kiln::capture {
+
+// Integers stay below this, so that the product of two cannot overflow.
+inline constexpr int64_t kLargestInteger = (int64_t{1} << 31) - 1;
+
+struct Condition {
+  enum class Relation : uint8_t { kZero, kNonzero, kNonnegative };
+
+  Relation relation;
+  Expr expr;
+
+  bool holds_for(int64_t value) const;
+  bool holds() const { return holds_for(expr->hint); }
+  // Whether it holds whatever the symbols stand for.
+  bool is_certain() const;
+  Condition negated() const;
+};
+
+inline Condition equal(Expr a, Expr b) { return {Condition::Relation::kZero, a - b}; }
+inline Condition at_most(Expr a, Expr b) { return {Condition::Relation::kNonnegative, b - a}; }
+inline Condition less(Expr a, Expr b) { return at_most(a + 1, b); }
+
+void append(std::string& out, const Condition& condition);
+
+struct Symbol {
+  enum class Source : uint8_t {
+    kCaller,
+    kStep,  // a size of a result, or a tensor's element
+    kArithmetic,
+  };
+
+  Source source;
+  // Whether its value follows from what the caller gives, before any step has run.
+  bool is_early;
+  bool is_size = false;
+  Arithmetic op = Arithmetic::kAdd;
+  Expr left;
+  Expr right;
+};
+
+class Symbols {
+ public:
+  sym::Context& context() const { return *context_; }
+  const std::shared_ptr<sym::Context>& shared_context() const { return context_; }
+  // By the number of the variable.
+  const std::vector<Symbol>& all() const { return all_; }
+  const std::vector<Condition>& conditions() const { return conditions_; }
+  // What the caller's numbers, sizes and strides must be, in the order that the guards give them.
+  const Exprs& given() const { return given_; }
+
+  // A constant if the value is out of that range.
+  Expr add(const Symbol& symbol, int64_t lo, int64_t hi, int64_t value);
+  // Sizes 0 and 1 stay constants, since broadcasting and strides treat them apart.
+  Expr new_size(Symbol::Source source, int64_t value);
+  Expr new_integer(Symbol::Source source, int64_t value);
+  Expr new_float(Symbol::Source source, int64_t bits);
+  void add_given(Expr e) { given_.push_back(e); }
+  // Null where Python might raise an error.
+  Expr compute(Arithmetic op, Expr left, Expr right);
+
+  // Whether it holds in this call. Later calls must give the same answer.
+  bool decide(Condition condition);
+  void add_condition(const Condition& condition);
+  // Holds it to its value in this call.
+  int64_t pin(Expr e);
+  size_t pinned_count() const { return pinned_.size(); }
+  // With values for the symbols that are pinned.
+  Expr known(Expr e) const;
+  // Pins a size below two, and keeps any other from becoming one.
+  Expr settle_size(Expr size);
+  bool is_early(Expr e) const;
+
+ private:
+  void note_pin(Expr zero);
+
+  std::shared_ptr<sym::Context> context_ = std::make_shared<sym::Context>();
+  std::vector<Symbol> all_;
+  std::vector<Condition> conditions_;
+  Exprs given_;
+  std::set<std::pair<Condition::Relation, uint32_t>> decided_;
+  std::set<int64_t> pinned_;
+  std::map<std::tuple<Arithmetic, uint32_t, uint32_t>, Expr> computed_;
+};
+
+// Calls `visitor` on each symbol in `e`.
+template <typename Visitor>
+void for_each_symbol(Expr e, const Visitor& visitor) {
+  if (!e || !e.uses(sym::Role::kSize)) return;
+  sym::visit(e, [&](Expr part) {
+    if (part->kind == sym::Kind::kVar && part->role == sym::Role::kSize) visitor(part);
+  });
+}
+
+}  // namespace kiln::capture

@@ -1,0 +1,117 @@
+"""Pretrained models, through the libraries that people use them with, and one line added."""
+
+import random
+
+import kiln
+import peft
+import pytest
+import torch
+import transformers as hf
+from harness import Counts, pretrained
+
+LANGUAGE_MODEL = "distilbert/distilgpt2"
+WORDS = ["the", "kiln", "fires", "clay", "slowly", "while", "glaze", "melts", "into", "glass"]
+
+
+def sentences(count):
+    draw = random.Random(0)
+    return [" ".join(draw.choices(WORDS, k=draw.randint(3, 14))) for _ in range(count)]
+
+
+def with_both(job):
+    """What the job gives in eager, and under Kiln, where most of its calls must run programs."""
+    torch.manual_seed(0)
+    expected, before = job(lambda model: model), kiln.stats()
+    torch.manual_seed(0)
+    actual, counts = job(kiln.compile), Counts.since(before)
+    assert counts.compiled_runs > 2 * counts.eager_runs and counts.programs <= 10, counts
+    return actual, expected
+
+
+def embeddings(compile_):
+    library = pytest.importorskip("sentence_transformers")
+    name = pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model = compile_(library.SentenceTransformer(name, device="cpu"))
+    return [model.encode(sentences(100), batch_size=8) for _ in range(2)]
+
+
+@pytest.mark.filterwarnings("ignore:kiln.compile cannot replay")
+def test_sentence_embeddings_are_eagers():
+    before, ours = kiln.stats(), embeddings(kiln.compile)
+    counts = Counts.since(before)
+    assert counts.compiled_runs > counts.eager_runs and counts.programs <= 10, counts
+    torch.testing.assert_close(ours, embeddings(lambda model: model), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.xfail(
+    strict=True, reason="The batch holds the tokenizer's native objects, so only parts replay."
+)
+def test_sentence_embeddings_mostly_run_programs():
+    torch.testing.assert_close(*with_both(embeddings), rtol=1e-4, atol=1e-4)
+
+
+def language_model(has_lora):
+    model = hf.AutoModelForCausalLM.from_pretrained(pretrained(LANGUAGE_MODEL))
+    tokenizer = hf.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    if has_lora:
+        config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True, lora_dropout=0.05)
+        model = peft.get_peft_model(model, config)
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("has_lora", [False, True], ids=["plain", "peft"])
+@pytest.mark.parametrize(
+    "search", [{"do_sample": True}, {"num_beams": 3}], ids=["sampling", "beams"]
+)
+def test_generate(has_lora, search):
+    def job(compile_):
+        model, tokenizer = language_model(has_lora)
+        model, settings = compile_(model.eval()), {"min_new_tokens": 10, "max_new_tokens": 10}
+        prompts = [tokenizer(text, return_tensors="pt") for text in sentences(4)]
+        return [model.generate(**x, **settings, **search, pad_token_id=0).tolist() for x in prompts]
+
+    actual, expected = with_both(job)
+    assert actual == expected
+
+
+def test_speech_recognition():
+    name = pretrained("openai/whisper-tiny")
+    times = torch.arange(32_000) / 16_000
+    sounds = [(times * pitch * (1 + times)).sin().numpy() for pitch in (900, 1500, 2400)]
+
+    def job(compile_):
+        pipeline = hf.pipeline("automatic-speech-recognition", name, device="cpu")
+        pipeline.model = compile_(pipeline.model)
+        settings = {"min_new_tokens": 12, "max_new_tokens": 12, "num_beams": 1}
+        return [pipeline(sound, generate_kwargs=settings)["text"] for sound in sounds]
+
+    actual, expected = with_both(job)
+    assert actual == expected
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_trainer_with_lora_and_checkpointing(reentrant, tmp_path):
+    def job(compile_):
+        model, tokenizer = language_model(True)
+        settings = hf.TrainingArguments(
+            tmp_path,
+            max_steps=10,
+            per_device_train_batch_size=3,
+            gradient_checkpointing=True,
+            gradient_checkpointing_kwargs={"use_reentrant": reentrant},
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            use_cpu=True,
+        )
+        collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        rows = [tokenizer(text) for text in sentences(30)]
+        trainer = hf.Trainer(compile_(model), settings, collator, train_dataset=rows)
+        trainer.train()
+        return [
+            (row["loss"], row["grad_norm"]) for row in trainer.state.log_history if "loss" in row
+        ]
+
+    torch.testing.assert_close(*with_both(job), rtol=2e-3, atol=1e-4)
