@@ -317,3 +317,32 @@ def test_no_size_starts_dynamo():
         print(kiln.stats()["compiled_runs"], "torch._dynamo" in sys.modules)
     """)
     assert done.stdout.split() == ["4", "False"], done.stderr
+
+
+@pytest.mark.parametrize("changes_between_passes", [False, True])
+def test_state_that_a_backward_reads_is_guarded_at_any_size(changes_between_passes):
+    def gradients(compile_):
+        settings = {"scale": 2.0}
+
+        class Scaled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.sin()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * settings["scale"]
+
+        function, found = compile_(lambda x: Scaled.apply(x * 3).sum()), []
+        for step in range(12):
+            x = torch.linspace(0, 1, 3 + step, requires_grad=True)
+            if not changes_between_passes:
+                settings["scale"] = 2.0 + step // 6
+            result = function(x)
+            settings["scale"] = 2.0 + step // 6
+            found += torch.autograd.grad(result, x)
+        return found
+
+    before = kiln.stats()
+    torch.testing.assert_close(gradients(kiln.compile), gradients(lambda function: function))
+    assert Counts.since(before).compiled_runs >= 4

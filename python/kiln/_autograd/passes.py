@@ -112,7 +112,7 @@ class Passes:
         reference = weakref.ref(backward, lambda _: stop())
         backward.on_finish = finish
         if not self.subject.is_guarded_by_caller:
-            backward.on_begin, backward.on_node = begin, watcher.observer.start
+            backward.on_begin, backward.on_node = begin, watcher.watch_node
 
     def _add(
         self, transcript: Transcript, guards: _native.Guards | None, complaint: Complaint | None

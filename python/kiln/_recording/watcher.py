@@ -69,6 +69,13 @@ class Watcher:
         self.reader: CodeReader | None = None
         self.runs_backward = self.shows_warnings = False
         self._interceptor: values.Interceptor | None = None
+        self._took_for_ended = False
+
+    def watch_node(self) -> None:
+        """Before each node of a backward pass. One that goes unseen would go unguarded."""
+        if self._took_for_ended:
+            self.tape.refuse(Refusal("a finalizer runs in its backward pass"), may_pass=True)
+        self.observer.start()
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Once the observer has started."""
@@ -98,6 +105,7 @@ class Watcher:
 
     def _is_looking(self) -> bool:
         if self._has_ended():
+            self._took_for_ended = True
             self.observer.stop()
             return False
         return eager.mode_count() > 0
@@ -110,6 +118,9 @@ class Watcher:
     def _on_code(self, frame: FrameType) -> int:
         code = frame.f_code
         file = code.co_filename
+        # Autograd drops a node's scope between two nodes, where the pass would seem to have ended.
+        if code.co_name == "__del__" and file.startswith(places.KILN):
+            return _Observer.MUTED
         is_looking = self._is_looking()
         if file in _PASSES_ON or code is Watcher.call.__code__:
             return _Observer.KNOWN
