@@ -81,6 +81,8 @@ class Passes:
         given, stand_ins = recording.given_now, recording.stand_ins
         opened = recording.opened if stand_ins else None
 
+        # A checkpoint asks again for identities that each replay of the forward has checked.
+        checked = {(fact, was) for fact, _, was in self.interface.facts if fact is id}
         is_unchanged = False
 
         def begin() -> None:
@@ -94,7 +96,7 @@ class Passes:
             return State(types, arguments, given, reads.copy(), lambda tensor: None, stand_ins)
 
         def finish(pattern: Pattern | None, targets: list[int]) -> None:
-            guards = _finish_watching(watcher, opened) if pattern else None
+            guards = _finish_watching(watcher, opened, checked) if pattern else None
             with self._lock:
                 self._recorded_calls -= 1
                 if alive := reference():
@@ -141,7 +143,9 @@ def _are_alike(known: _native.Guards | None, new: _native.Guards | None) -> bool
     return known is None or new is None or known.expects_as(new)
 
 
-def _finish_watching(watcher: Watcher, opened: Opened | None) -> _native.Guards | None:
+def _finish_watching(
+    watcher: Watcher, opened: Opened | None, checked: set[tuple[Callable[..., object], int]]
+) -> _native.Guards | None:
     """What the Python code of a backward pass reads must be guarded too."""
     watcher.finish()
     if watcher.reader is None:
@@ -150,7 +154,7 @@ def _finish_watching(watcher: Watcher, opened: Opened | None) -> _native.Guards 
     watcher.reader.outsiders.take_new_entries()
     if changes := state.changes():
         watcher.tape.refuse(Refusal(f"its backward pass changes {places.spell(changes[0].path)}"))
-    elif state.facts:
+    elif state.facts.keys() - checked:
         watcher.tape.refuse(Refusal("its backward pass reads a tensor's identity or history"))
     elif state.bypassed():
         watcher.tape.refuse(Refusal("its backward pass reads a tensor whose size varies"))
