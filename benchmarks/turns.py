@@ -27,9 +27,3 @@ def alone() -> Iterator[None]:
     with sharing() as lock:
         take_over(lock)
         yield
-
-
-def give_way() -> None:
-    """Waits while another process is timing."""
-    with sharing():
-        pass

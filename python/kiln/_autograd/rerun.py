@@ -87,13 +87,11 @@ def _record(call: Call) -> Recording:
 
 def _check_saved(call: Call, recording: Recording, pattern: Pattern, changed: list[int]) -> None:
     """That the pass needs nothing which has changed, or which comes from what has."""
-    given, wanted = (
-        bits_of(pattern.given),
-        recording.analysis.region.topology.target_bits(pattern.wanted),
-    )
+    analysis = recording.analysis
+    given, wanted = bits_of(pattern.given), analysis.region.topology.target_bits(pattern.wanted)
     saved = [
         x
-        for above, below, own in recording.analysis.region.saved
+        for above, below, own in analysis.region.saved
         if above & given and (wanted < 0 or below & wanted)
         for x in own
     ]
@@ -104,9 +102,7 @@ def _check_saved(call: Call, recording: Recording, pattern: Pattern, changed: li
             "operation, since the compiled function used it"
         )
     lost = {id(call.picked[k]) for k in changed if k not in call.old_values}
-    if lost and any(
-        id(recording.analysis.inputs[k]) in lost for k in recording.analysis.inputs_behind(saved)
-    ):
+    if lost and any(id(analysis.inputs[k]) in lost for k in analysis.inputs_behind(saved)):
         raise _cannot(call, "a parameter or a buffer")
 
 
