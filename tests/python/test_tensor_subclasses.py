@@ -68,3 +68,18 @@ def test_one_as_an_argument_and_as_a_result():
             yield plain, type(made), made.shape, made.whole, made.scale
 
     assert check(program, kiln.compile(fullgraph=True)).compiled_runs == 3
+
+
+class Scaled(torch.Tensor):
+    __slots__ = ("scale",)
+
+
+def test_slots_are_guarded():
+    def program(compile_):
+        own = torch.ones(3).as_subclass(Scaled)
+        compiled = compile_(lambda x: x * own.scale)
+        for scale in (2, 2, 2, 3, 3):
+            own.scale = scale
+            yield compiled(torch.ones(3))
+
+    assert check(program, kiln.compile(fullgraph=True)).compiled_runs == 3

@@ -29,8 +29,6 @@ PLAIN, TUPLE, LIST, DICT, TENSOR, FUNCTION, CELL, CLASS, WEAK_REFERENCE, MODULE 
 IS_HEAP_TYPE, _IS_IMMUTABLE, _HAS_NO_CONSTRUCTOR = 1 << 9, 1 << 8, 1 << 7
 _NATIVE_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _WORD = struct.calcsize("P")
-# While any call is recorded, Tensor has other conversions to numbers: see _recording/scalars.py.
-CONVERSIONS = ("__bool__", "__complex__", "__float__", "__index__", "__int__")
 
 
 class Rule(NamedTuple):
@@ -260,10 +258,10 @@ def _with_slots(rule: Rule, cls: type) -> Rule:
 
 def rule_for(cls: type) -> Rule:
     if issubclass(cls, torch.Tensor):
-        return Rule(TENSOR, has_attributes=True, skipped=eager.DYNAMOS_NOTES)
+        return _with_slots(Rule(TENSOR, has_attributes=True, skipped=eager.DYNAMOS_NOTES), cls)
     if issubclass(cls, type):
-        own = CONVERSIONS if issubclass(cls, natives.TensorMeta) else [eager.MODULE_CALL_OVERRIDE]
-        return Rule(CLASS, True, has_attributes=True, is_reported=True, skipped=frozenset(own))
+        skipped = frozenset([eager.MODULE_CALL_OVERRIDE])
+        return Rule(CLASS, True, has_attributes=True, is_reported=True, skipped=skipped)
     if cls is object or issubclass(cls, _NEVER_CHANGED) or cls.__module__ == typing.__name__:
         return _INERT
     if issubclass(cls, types.ModuleType):

@@ -140,7 +140,6 @@ _LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defin
 _FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__
 _ALIASES_WRAPPERS = _python_dispatch.return_and_correct_aliasing.__code__
 CustomOp = CustomOpDef
-TensorMeta = type(torch.Tensor)
 TensorBase = _C.TensorBase
 ScriptFunction = _C.ScriptFunction
 map_leaves = _pytree.tree_map

@@ -21,6 +21,7 @@ _SYMBOLIC_GRADIENTS = (
     "linalg_solve",
     "_trilinear",
 )
+_SELECT_BY_MASK = ("index", "masked_select")
 # Native code that asks a tensor for plain sizes reaches a mode as one of these.
 SIZE_QUERIES = frozenset(
     getattr(packet, overload)
@@ -57,7 +58,7 @@ def with_geometry(
 
 
 def has_symbolic_gradient(name: str) -> bool:
-    return name.startswith(_SYMBOLIC_GRADIENTS)
+    return name in _SELECT_BY_MASK or name.startswith(_SYMBOLIC_GRADIENTS)
 
 
 def marked_dims(tensor: torch.Tensor) -> tuple[set[int], set[int]]:
@@ -68,21 +69,21 @@ def marked_dims(tensor: torch.Tensor) -> tuple[set[int], set[int]]:
     return dynamic, set(notes.get("_dynamo_static_indices", ()))
 
 
-# It comes before autograd, and no tensor has it.
-_SPARE_KEY = "TESTING_ONLY_GenericMode"
+# These come before autograd, and no tensor has them.
+KEY_FOR_COMPOSITES, KEY_FOR_SCALARS = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
 
 
 class Overrides:
     """Kernels that take the place of composite ops, on the threads that have turned them on."""
 
-    def __init__(self, kernels: Mapping[str, Callable[..., Any]]) -> None:
-        key = _C._dispatch_key_parse(_SPARE_KEY)
+    def __init__(self, kernels: Mapping[str, Callable[..., Any]], spare_key: str) -> None:
+        key = _C._dispatch_key_parse(spare_key)
         self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        self._libraries[0].fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, spare_key)
         for name, kernel in kernels.items():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(_aten, packet), overload or "default")
-            self._libraries[1].impl(op, functools.partial(_try, key, kernel, op), _SPARE_KEY)
+            self._libraries[1].impl(op, functools.partial(_try, key, kernel, op), spare_key)
         turn = functools.partial(functools.partial, _C._dispatch_tls_set_dispatch_key_included, key)
         # For _native.call_within.
         self.turned_on = turn(True), turn(False)

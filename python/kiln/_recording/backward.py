@@ -18,6 +18,7 @@ from kiln._base.errors import Refusal
 from kiln._private import autograd, core, eager, settings
 from kiln._recording.region import Region, bits_of
 from kiln._recording.tape import Tape
+from kiln._recording.tape_mode import TapeMode
 from kiln._symbolic.stand_ins import StandIns
 
 
@@ -57,12 +58,12 @@ def is_ordinary(gradient: torch.Tensor) -> bool:
     )
 
 
-class _NodeScope(eager.Mode):
+class _NodeScope(TapeMode):
     """The tape, with stand-ins in place, for one node. It ends when autograd drops it, as that
     does after an error too."""
 
     def __init__(self, tape: Tape, stand_ins: StandIns, visible: list[torch.Tensor]) -> None:
-        self._tape = tape
+        super().__init__(tape)
         self._undoers: list[Callable[[], object]] = [
             functools.partial(stand_ins.shells.show_values, visible)
         ]
@@ -70,9 +71,6 @@ class _NodeScope(eager.Mode):
             make()
             self._undoers.append(undo)
         stand_ins.shells.show_symbols(visible)
-
-    def __torch_dispatch__(self, *given: Any) -> Any:
-        return self._tape.__torch_dispatch__(*given)
 
     def __del__(self) -> None:
         for undo in reversed(self._undoers):
@@ -209,7 +207,7 @@ class BackwardRecording:
 
     def _enter(self, _gradients: Any = None) -> None:
         if not self._is_elsewhere():
-            mode: eager.Mode = self.tape
+            mode = TapeMode(self.tape)
             if self._stand_ins:
                 # After a refusal, no tensor shows symbols any more.
                 alive = () if self.tape.refusal else (own() for own in self.visible)
@@ -271,7 +269,6 @@ class BackwardRecording:
 
 
 for _method in (
-    _NodeScope.__torch_dispatch__,
     _NodeScope.__del__,
     BackwardRecording._receive,
     BackwardRecording._enter,

@@ -16,7 +16,7 @@ from kiln._guards.state import Reads, State
 from kiln._guards.variation import Opened, Variation
 from kiln._private import autograd, eager, settings
 from kiln._private.natives import without_overrides
-from kiln._recording import scalars
+from kiln._recording import values
 from kiln._recording.analysis import Analysis
 from kiln._recording.backward import BackwardRecording
 from kiln._recording.locator import Locator
@@ -24,6 +24,7 @@ from kiln._recording.other_threads import OtherThreads
 from kiln._recording.region import NeedsRewrite
 from kiln._recording.symbolic_run import SymbolicRun
 from kiln._recording.tape import Tape
+from kiln._recording.tape_mode import TapeMode
 from kiln._recording.watcher import Watcher
 from kiln._recording.writes import Changed
 from kiln._symbolic import rewrites
@@ -55,7 +56,7 @@ def _undisturbed() -> list[settings.Change]:
     return [
         _pausing_collector(),
         (torch.clear_autocast_cache, torch.clear_autocast_cache),
-        scalars.MADE_VISIBLE,
+        values.visible_items().turned_on,
         *settings.changes_to(((settings.BACKWARD_THREADS, False), (settings.SCRIPT_FUSION, False))),
     ]
 
@@ -123,7 +124,7 @@ class Recording:
         It raises Abandoned, with all that it did undone, if the call must start again.
         """
         first_node, observer = autograd.next_sequence_number(), self.watcher.observer
-        modes = [eager.entering(mode) for mode in (beneath, self.tape) if mode]
+        modes = [eager.entering(mode) for mode in (beneath, TapeMode(self.tape)) if mode]
         watching = [] if self.subject.is_guarded_by_caller else [(observer.start, observer.stop)]
         try:
             return _native.call_within(

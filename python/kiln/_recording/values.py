@@ -8,7 +8,7 @@ import torch
 
 from kiln import _native
 from kiln._base.errors import Refusal
-from kiln._private import eager, natives
+from kiln._private import eager, natives, symbolic
 from kiln._symbolic import numbers
 
 _LONGEST_LIST = 64
@@ -25,6 +25,19 @@ def read_visibly(tensor: torch.Tensor) -> None:
     # Equality would confuse the two zeros, and deny a NaN.
     for element in elements:
         numbers.pinned(element.item())
+
+
+def _item(tensor: torch.Tensor) -> Any:
+    if not (eager.mode_count() and eager.are_modes_bypassed()):
+        return NotImplemented
+    with eager.with_modes():
+        return numbers.pinned(tensor.item())
+
+
+@functools.cache
+def visible_items() -> symbolic.Overrides:
+    """`torch.tensor([a, b])` bypasses dispatch modes to read the tensors in its list."""
+    return symbolic.Overrides({"item": _item}, symbolic.KEY_FOR_SCALARS)
 
 
 class Interceptor:

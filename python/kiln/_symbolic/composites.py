@@ -74,4 +74,4 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 @functools.cache
 def overrides() -> symbolic.Overrides:
-    return symbolic.Overrides(KERNELS)
+    return symbolic.Overrides(KERNELS, symbolic.KEY_FOR_COMPOSITES)

@@ -17,10 +17,11 @@ bool Walk::can_be_volatile(PyObject* value) {
   if (reads_.marks == nullptr || expected_ == nullptr || tokens_.size() >= reads_.marks->size() ||
       ((*reads_.marks)[tokens_.size()] & kVolatile) == 0 || value == nullptr)
     return false;
+  if (number_token(value)) return true;
   Tokens own;
-  return number_token(value) ||
-         (types_.rule(Py_TYPE(value)).form == Form::kTensor && position_of(value) < 0 &&
-          !has_attributes(value) && types_.describe(value, own));
+  const Rule& rule = types_.rule(Py_TYPE(value));
+  return rule.form == Form::kTensor && rule.contents == nullptr && position_of(value) < 0 &&
+         !has_attributes(value) && types_.describe(value, own);
 }
 
 void Walk::visit_item(PyObject* value, const Key& key, size_t stamp) {
