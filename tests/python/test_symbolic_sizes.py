@@ -346,3 +346,15 @@ def test_state_that_a_backward_reads_is_guarded_at_any_size(changes_between_pass
     before = kiln.stats()
     torch.testing.assert_close(gradients(kiln.compile), gradients(lambda function: function))
     assert Counts.since(before).compiled_runs >= 4
+
+
+def test_a_write_to_an_argument_joins_its_history():
+    def program(compile_):
+        compiled = compile_(lambda x: x.mul_(3).sin())
+        for size in SIZES[:4]:
+            leaf = randn(size, 2, grad=True)
+            x = leaf * 2
+            (compiled(x) + x).sum().backward()
+            yield leaf.grad
+
+    check(program, kiln.compile(dynamic=True))

@@ -14,7 +14,7 @@ from kiln._recording.undo import Undo
 from kiln._recording.writes import Changed
 from kiln._symbolic import graphs
 from kiln._symbolic.scrub import Scrubber
-from kiln._symbolic.stand_ins import StandIns
+from kiln._symbolic.stand_ins import StandIns, is_entry
 
 # Reentrant checkpointing runs its function without gradients first, and its rewrite does not.
 _SHOW_GRAD_MODE = frozenset(("is_grad_enabled", "requires_grad", "grad_fn"))
@@ -79,6 +79,7 @@ class SymbolicRun:
         has_grad = tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None)
         return (
             shell.requires_grad != tensor.requires_grad
+            or not (shell.is_leaf or is_entry(shell.grad_fn))
             or (shell.is_leaf and shell.grad is not None)
             or (has_grad and any("grad" in code.co_names for code in state.reads.users_code))
             or any(
