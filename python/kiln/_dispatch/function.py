@@ -20,6 +20,7 @@ from kiln._dispatch.family import (
 from kiln._dispatch.remedies import Remedies
 from kiln._dispatch.variant import EAGER, MISSED, WAITING, Outcome, Variant
 from kiln._guards import rules, settings
+from kiln._guards.set_aside import set_aside_natives
 from kiln._private import autograd, eager
 from kiln._recording import effects, tensors
 from kiln._recording.recording import Recording, Subject
@@ -135,6 +136,12 @@ class CompiledFunction(rules.Wrapper):
         if settings.is_interposed():
             reason = "it is called under a transform, a tracer, a mode or anomaly detection"
             return self._run_eagerly(args, kwargs, reason)
+        # Guards that had been made earlier would rely on seeing those attributes.
+        is_first = not (
+            self._families or self._types.set_aside or self._subject.is_guarded_by_caller
+        )
+        if is_first and set_aside_natives(self._types, arguments):
+            return self._dispatch(args, kwargs, route)
         kind = (arguments.family, settings.kind_of_call())
         family = self._families.get(kind) or Family(self._is_static)
         must_recur = kind not in self._families and self._idle_families() >= MOST_IDLE_FAMILIES

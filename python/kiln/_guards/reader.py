@@ -16,6 +16,7 @@ from kiln._guards.bytecode import Kind, instructions
 from kiln._guards.changes import ABSENT
 from kiln._guards.expressions import UNKNOWN, evaluate
 from kiln._guards.outsiders import NATIVE_CALLABLES, Outsiders
+from kiln._guards.set_aside import SetAside
 from kiln._guards.state import State
 from kiln._guards.uses import Chain, Import, Uses, uses_of
 from kiln._private import natives as pytorch
@@ -30,6 +31,7 @@ _OUTPUT_STREAMS = frozenset(("stdout", "stderr"))
 class CodeReader:
     def __init__(self, state: State) -> None:
         self.state, self.outsiders, self.doubts = state, Outsiders(state), Doubts()
+        self.set_aside = SetAside(state)
         # For the code that has started, by its globals: what depends on the frame's variables.
         self._chains_with_keys: dict[tuple[types.CodeType, int], list[Chain]] = {}
 
@@ -61,7 +63,8 @@ class CodeReader:
         is_import = reflection.note_import(self.state, frame)
         self.meet_new_objects()
         depends_on_frame = uses.computed or self._chains_with_keys[key] or reads_functions
-        return self.doubts.follow(frame) or bool(depends_on_frame or is_import)
+        is_followed = self.doubts.follow(frame) | self.set_aside.follow(frame)
+        return is_followed or bool(depends_on_frame or is_import)
 
     def meet_new_objects(self) -> None:
         self.outsiders.meet_new()
@@ -75,7 +78,9 @@ class CodeReader:
         reads.inner_code.update(c for c in code.co_consts if isinstance(c, types.CodeType))
         reads.called |= uses.called
         reads.passed |= uses.passed
-        state.read_names([code, *uses.names - pytorch.NAMED_IN_VAIN.get(code, frozenset())])
+        self.set_aside.note_code(code, uses.names)
+        names = uses.names - self.set_aside.names - pytorch.NAMED_IN_VAIN.get(code, frozenset())
+        state.read_names([code, *names])
         for chain in uses.chains:
             self._follow(chain, frame)
         if uses.matches_classes:

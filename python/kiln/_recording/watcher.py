@@ -93,6 +93,10 @@ class Watcher:
         """Judges what could be used without an event."""
         self.observer.stop()
         interceptor, self._interceptor = self._interceptor, None
+        if self.reader and self.reader.set_aside.may_be_read():
+            # The next recording looks into them, and can say what is wrong with them.
+            self.reader.state.types.set_aside.clear()
+            self.tape.refuse(Refusal("it reads a native object in its arguments"), may_pass=True)
         try:
             if interceptor and not interceptor.is_done:
                 raise Refusal("an op reads a tensor's values out of Kiln's sight")

@@ -58,6 +58,7 @@ void bind_guards(nb::module_& module) {
   nb::class_<Types>(module, "Types", collectable<Types>())
       .def(nb::init<const nb::object&, const Fields&>())
       .def("overlaps", overlaps)
+      .def_ro("set_aside", &Types::set_aside)
       .def("expect_log", [](Types& self, nb::handle log, bool is_one) {
         is_one ? void(self.logs.insert(log.ptr())) : void(self.logs.erase(log.ptr()));
       });

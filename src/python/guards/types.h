@@ -66,6 +66,8 @@ class Types {
   // The lists and deques that calls are expected only to add to, so that their items do not count.
   // These addresses are hints: each recording proves that of whatever lies there.
   std::unordered_set<PyObject*> logs;
+  // No walk looks into attributes with these names. See kiln._guards.set_aside.
+  nb::set set_aside;
 
  private:
   nb::handle keep(nb::handle object);

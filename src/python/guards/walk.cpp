@@ -310,7 +310,8 @@ void Walk::visit_sequence(PyObject* sequence, bool is_list) {
 }
 
 bool Walk::is_read(PyObject* owner, PyObject* name) {
-  if (is_in(types_.rule(Py_TYPE(owner)).skipped, name)) return false;
+  if (is_in(types_.rule(Py_TYPE(owner)).skipped, name) || is_in(types_.set_aside.ptr(), name))
+    return false;
   return !reads_.names || is_in(reads_.names.ptr(), name) || is_whole_[position_of(owner)];
 }
 
@@ -318,6 +319,8 @@ bool Walk::is_read(PyObject* owner, PyObject* name) {
 void Walk::visit_dict(PyObject* dict, PyObject* owner) {
   if (!stamps_ && PyDict_Size(dict) == 0) return emit(kEnd);
   PyObject* skipped = owner != nullptr ? types_.rule(Py_TYPE(owner)).skipped : nullptr;
+  PyObject* aside =
+      owner != nullptr && !types_.set_aside.empty() ? types_.set_aside.ptr() : nullptr;
   const bool reads_all = owner == nullptr || !reads_.names || is_whole_[position_of(owner)];
   Items items;
   std::vector<nb::object> alive;
@@ -326,7 +329,7 @@ void Walk::visit_dict(PyObject* dict, PyObject* owner) {
   PyObject* value = nullptr;
   PyObject* source = as_found(reads_.old_items, dict, dict);
   while (PyDict_Next(source, &position, &key, &value) != 0) {
-    const bool is_skipped = is_in(skipped, key);
+    const bool is_skipped = is_in(skipped, key) || is_in(aside, key);
     const bool counts = !is_skipped && (reads_all || is_in(reads_.names.ptr(), key));
     items.emplace_back(keep(key), counts ? original_of(value) : nullptr);
     if (!counts && !is_skipped) on_unread(key, dict, owner);
