@@ -9,6 +9,14 @@ class Argument:
     @staticmethod
     def constant(number: int, /) -> Argument: ...
 
+class DType(enum.Enum):
+    """The other members have the names of PyTorch's dtypes."""
+
+    opaque = ...
+    float32 = ...
+    @property
+    def dlpack(self) -> tuple[int, int]: ...
+
 class Size:
     def add(self, other: Size, /) -> Size: ...
     def mul(self, other: Size, /) -> Size: ...
@@ -31,7 +39,7 @@ class Sites:
 class Importer:
     def __init__(
         self,
-        default_float: int,
+        default_float: DType,
         deterministic: bool,
         allows_tf32: bool,
         convolves_in_tf32: bool,

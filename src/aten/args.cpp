@@ -12,9 +12,10 @@ using Kind = Argument::Kind;
 int category(DType dtype) { return is_float(dtype) ? 2 : (is_integer(dtype) ? 1 : 0); }
 
 DType promote(DType a, DType b) {
-  if (a > b) std::swap(a, b);
-  if (a == DType::kU8 && b == DType::kI8) return DType::kI16;
-  return a == DType::kF16 && b == DType::kBF16 ? DType::kF32 : b;
+  const auto rank = [](DType dtype) { return std::pair(category(dtype), bits_in(dtype)); };
+  if (a == b || rank(a) != rank(b)) return rank(a) > rank(b) ? a : b;
+  // Of two types with one width, neither holds the other.
+  return is_float(a) ? DType::kF32 : dtype_of(Encoding::kSigned, 2 * bits_in(a));
 }
 
 int64_t fixed(Expr e) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cfloat>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -10,38 +11,91 @@
 
 namespace kiln {
 
-// kOpaque is whatever only the host understands: complex or sparse tensors, tokens, objects.
-enum class DType : uint8_t { kBool, kU8, kI8, kI16, kI32, kI64, kF16, kBF16, kF32, kF64, kOpaque };
-
-struct DTypeTraits {
-  std::string_view name;
-  int bytes;
-  int64_t lowest = 0;  // of an integer type
-  int64_t highest = 0;
+// The values are DLPack's type codes, which packages and the C API also use.
+enum class Encoding : uint8_t {
+  kSigned = 0,
+  kUnsigned = 1,
+  kFloat = 2,
+  kOpaque = 3,
+  kBrainFloat = 4,
+  kBool = 6,
 };
 
-inline constexpr std::array<DTypeTraits, 11> kDTypes{{
-    {"bool", 1, 0, 1},
-    {"u8", 1, 0, UINT8_MAX},
-    {"i8", 1, INT8_MIN, INT8_MAX},
-    {"i16", 2, INT16_MIN, INT16_MAX},
-    {"i32", 4, INT32_MIN, INT32_MAX},
-    {"i64", 8, INT64_MIN, INT64_MAX},
-    {"f16", 2},
-    {"bf16", 2},
-    {"f32", 4},
-    {"f64", 8},
-    {"opaque", 0},
-}};
+// Says which numbers a floating-point type holds. Its exponents count as std::frexp does.
+struct FloatFormat {
+  int digits = 0;  // of the significand, in base two; other types have none
+  int least_normal_exponent = 0;
+  double largest = 0;
+};
+
+struct DTypeTraits {
+  std::string_view name;  // in printed IR and in generated code
+  std::string_view torch_name;
+  Encoding encoding;
+  int bits;
+  FloatFormat format;
+};
+
+// X(enumerator, name, PyTorch's name, encoding, bits, a float's format).
+// kOpaque is whatever only the host understands: complex or sparse tensors, tokens, objects.
+#define KILN_DTYPES(X)                                                 \
+  X(kBool, "bool", "bool", kBool, 8, {})                               \
+  X(kU8, "u8", "uint8", kUnsigned, 8, {})                              \
+  X(kI8, "i8", "int8", kSigned, 8, {})                                 \
+  X(kI16, "i16", "int16", kSigned, 16, {})                             \
+  X(kI32, "i32", "int32", kSigned, 32, {})                             \
+  X(kI64, "i64", "int64", kSigned, 64, {})                             \
+  X(kF16, "f16", "float16", kFloat, 16, {11, -13, 65504})              \
+  X(kBF16, "bf16", "bfloat16", kBrainFloat, 16, {8, -125, 0x1.fep127}) \
+  X(kF32, "f32", "float32", kFloat, 32, {24, -125, FLT_MAX})           \
+  X(kF64, "f64", "float64", kFloat, 64, {53, -1021, DBL_MAX})          \
+  X(kOpaque, "opaque", "opaque", kOpaque, 0, {})
+
+enum class DType : uint8_t {
+#define KILN_ENUMERATOR(enumerator, ...) enumerator,
+  KILN_DTYPES(KILN_ENUMERATOR)
+#undef KILN_ENUMERATOR
+};
+
+inline constexpr std::array kDTypes{
+#define KILN_ROW(enumerator, name, torch_name, encoding, ...) \
+  DTypeTraits{name, torch_name, Encoding::encoding, __VA_ARGS__},
+    KILN_DTYPES(KILN_ROW)
+#undef KILN_ROW
+};
 
 constexpr const DTypeTraits& traits(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }
-constexpr int bytes_of(DType dtype) { return traits(dtype).bytes; }
-constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
-constexpr bool is_float(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
-constexpr bool is_integer(DType dtype) { return dtype >= DType::kU8 && dtype <= DType::kI64; }
+constexpr int bits_in(DType dtype) { return traits(dtype).bits; }
+constexpr int bytes_of(DType dtype) { return bits_in(dtype) / 8; }
+constexpr bool is_float(DType dtype) { return traits(dtype).format.digits != 0; }
+constexpr bool is_half(DType dtype) { return is_float(dtype) && bits_in(dtype) == 16; }
+constexpr bool is_signed_integer(DType dtype) {
+  return traits(dtype).encoding == Encoding::kSigned;
+}
+constexpr bool is_integer(DType dtype) {
+  return is_signed_integer(dtype) || traits(dtype).encoding == Encoding::kUnsigned;
+}
 
-// Arithmetic on 16-bit floats happens in float32.
-constexpr DType math_type(DType dtype) { return is_half(dtype) ? DType::kF32 : dtype; }
+// These two give the range of an integer type, or of bool.
+constexpr int64_t highest(DType dtype) {
+  if (dtype == DType::kBool) return 1;
+  return INT64_MAX >> (64 - bits_in(dtype) - (is_signed_integer(dtype) ? 0 : 1));
+}
+constexpr int64_t lowest(DType dtype) { return is_signed_integer(dtype) ? -highest(dtype) - 1 : 0; }
+
+// Arithmetic on narrower floats happens in float32.
+constexpr DType math_type(DType dtype) {
+  return is_float(dtype) && bits_in(dtype) < 32 ? DType::kF32 : dtype;
+}
+
+// Gives kOpaque for a type that the table lacks.
+constexpr DType dtype_of(Encoding encoding, int bits) {
+  for (size_t row = 0; row < kDTypes.size(); ++row) {
+    if (kDTypes[row].encoding == encoding && kDTypes[row].bits == bits)
+      return static_cast<DType>(row);
+  }
+  return DType::kOpaque;
+}
 
 inline void append(std::string& out, DType dtype) { out += traits(dtype).name; }
 

@@ -9,14 +9,14 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-double round_to(double value, int digits, int min_exponent, int max_exponent) {
+double round_to(DType dtype, double value) {
   if (!std::isfinite(value)) return value;
+  const FloatFormat& format = traits(dtype).format;
   int exponent = 0;
   std::frexp(value, &exponent);
-  const int unit = std::max(exponent, min_exponent) - digits;
+  const int unit = std::max(exponent, format.least_normal_exponent) - format.digits;
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -unit)), unit);
-  return std::abs(rounded) < std::ldexp(1, max_exponent) ? rounded
-                                                         : std::copysign(kInfinity, value);
+  return std::abs(rounded) <= format.largest ? rounded : std::copysign(kInfinity, value);
 }
 
 }  // namespace
@@ -25,41 +25,27 @@ bool accepts(Domain domain, DType dtype) {
   if (dtype == DType::kOpaque) return false;
   if (domain == Domain::kAny) return true;
   if (is_float(dtype)) {
-    return !is_half(dtype) && domain != Domain::kInteger && domain != Domain::kBits;
+    return math_type(dtype) == dtype && domain != Domain::kInteger && domain != Domain::kBits;
   }
   if (dtype == DType::kBool) return domain == Domain::kBits || domain == Domain::kComparable;
   return domain != Domain::kFloat;
 }
 
 Scalar Scalar::of_real(DType dtype, double value) {
-  if (dtype == DType::kBool) return {value != 0 ? 1 : 0};
-  if (!is_float(dtype)) {
+  if (is_integer(dtype)) {
     return of_integer(dtype, std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
   }
-  // PyTorch reaches the 16-bit types through float32, rounding twice.
-  if (dtype != DType::kF64) value = round_to(value, 24, -125, 128);
-  if (dtype == DType::kBF16) value = round_to(value, 8, -125, 128);
-  if (dtype == DType::kF16) value = round_to(value, 11, -13, 16);
+  if (!is_float(dtype)) return {value != 0 ? 1 : 0};
+  // PyTorch reaches the narrower types through float32, rounding twice.
+  if (dtype != DType::kF64) value = round_to(dtype, round_to(DType::kF32, value));
   return {std::bit_cast<int64_t>(value)};
 }
 
 Scalar Scalar::of_integer(DType dtype, int64_t value) {
-  switch (dtype) {
-    case DType::kU8:
-      return {static_cast<uint8_t>(value)};
-    case DType::kI8:
-      return {static_cast<int8_t>(value)};
-    case DType::kI16:
-      return {static_cast<int16_t>(value)};
-    case DType::kI32:
-      return {static_cast<int32_t>(value)};
-    case DType::kI64:
-      return {value};
-    case DType::kF64:
-      return of_real(dtype, static_cast<double>(value));
-    default:
-      return of_real(dtype, static_cast<float>(value));
-  }
+  if (dtype == DType::kF64) return of_real(dtype, static_cast<double>(value));
+  if (!is_integer(dtype)) return of_real(dtype, static_cast<float>(value));
+  const int unused = 64 - bits_in(dtype);
+  return {is_signed_integer(dtype) ? value << unused >> unused : value & highest(dtype)};
 }
 
 Scalar identity(Reducer reducer, DType dtype) {
@@ -68,7 +54,7 @@ Scalar identity(Reducer reducer, DType dtype) {
   }
   const bool low = reducer == Reducer::kMax;
   if (is_float(dtype)) return Scalar::of_real(dtype, low ? -kInfinity : kInfinity);
-  return {low ? traits(dtype).lowest : traits(dtype).highest};
+  return {low ? lowest(dtype) : highest(dtype)};
 }
 
 std::string scalar_text(Scalar value, DType dtype) {

@@ -44,9 +44,8 @@ bool is_constant(const Node* value, int64_t number) {
 
 bool is_lossless(DType from, DType to) {
   if (from == DType::kBool) return true;
-  if (is_float(from)) return is_float(to) && bytes_of(to) > bytes_of(from);
-  return is_integer(to) && traits(to).lowest <= traits(from).lowest &&
-         traits(to).highest >= traits(from).highest;
+  if (is_float(from)) return is_float(to) && bits_in(to) > bits_in(from);
+  return is_integer(to) && lowest(to) <= lowest(from) && highest(to) >= highest(from);
 }
 
 // Each rule may edit the node, and returns the value that replaces it.

@@ -58,7 +58,7 @@ Argument to_argument(sym::Context& context, nb::handle value) {
 // A type is (dtype, CUDA index, sizes, strides, offset), or the size that a number binds.
 aten::TensorType to_type(sym::Context& context, nb::handle value) {
   if (!nb::isinstance<nb::tuple>(value)) return {.number = to_expr(context, value)};
-  return {static_cast<DType>(nb::cast<int>(value[0])),
+  return {nb::cast<DType>(value[0]),
           {nb::cast<int>(value[1])},
           {to_exprs(context, value[2]), to_exprs(context, value[3]), to_expr(context, value[4])}};
 }
@@ -79,6 +79,16 @@ nb::list add_call(Importer& self, std::string name, int function, const nb::list
     handles.append(handle < 0 ? nb::none() : nb::cast(tensor_argument(handle)));
   }
   return handles;
+}
+
+// Each member has PyTorch's name for the type, so Python needs no list of its own.
+void bind_dtype(nb::module_& module) {
+  nb::enum_<DType> dtype(module, "DType");
+  for (size_t row = 0; row < kDTypes.size(); ++row)
+    dtype.value(std::string(kDTypes[row].torch_name).c_str(), static_cast<DType>(row));
+  dtype.def_prop_ro("dlpack", [](DType self) {
+    return std::pair(static_cast<int>(traits(self).encoding), bits_in(self));
+  });
 }
 
 void bind_size(nb::module_& module) {
@@ -104,6 +114,7 @@ void bind_size(nb::module_& module) {
 }  // namespace
 
 void bind_importer(nb::module_& module) {
+  bind_dtype(module);
   bind_size(module);
   nb::class_<Argument>(module, "Argument",
                        "A tensor, or another argument that is not a plain Python value.")
@@ -125,12 +136,12 @@ void bind_importer(nb::module_& module) {
   nb::class_<Importer>(module, "Importer")
       .def(
           "__init__",
-          [](Importer* self, int default_float, bool deterministic, bool allows_tf32,
+          [](Importer* self, DType default_float, bool deterministic, bool allows_tf32,
              bool convolves_in_tf32, bool emulates_gpu, bool has_tensor_cores, bool is_inference,
              bool is_for_package, std::map<int, int64_t> resident_threads, int lowered_sites) {
-            new (self) Importer({static_cast<DType>(default_float), deterministic, allows_tf32,
-                                 convolves_in_tf32, emulates_gpu, has_tensor_cores, is_inference,
-                                 is_for_package, std::move(resident_threads), lowered_sites});
+            new (self) Importer({default_float, deterministic, allows_tf32, convolves_in_tf32,
+                                 emulates_gpu, has_tensor_cores, is_inference, is_for_package,
+                                 std::move(resident_threads), lowered_sites});
           },
           "default_float"_a, "deterministic"_a, "allows_tf32"_a, "convolves_in_tf32"_a,
           "emulates_gpu"_a, "has_tensor_cores"_a, "is_inference"_a, "is_for_package"_a,

@@ -91,8 +91,7 @@ class PythonHost final : public Host {
   HostValue allocate(const TensorInfo& type) override {
     nb::object& allocator = allocators_[{type.device, type.dtype}];
     if (!allocator) {
-      nb::object made =
-          services_.attr("allocator")(static_cast<int>(type.dtype), type.device.cuda_index);
+      nb::object made = services_.attr("allocator")(type.dtype, type.device.cuda_index);
       if (!allocator) allocator = std::move(made);
     }
     return own(allocator(integers(type.sizes), integers(type.strides)));

@@ -1,28 +1,9 @@
 #include "python/tensors.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "python/watched_tensors.h"
 
 namespace kiln::python {
-namespace {
-
-using dlpack::TypeCode;
-
-// By DType.
-constexpr std::array<dlpack::Type, 10> kTypes{{{TypeCode::kBool, 8},
-                                               {TypeCode::kUInt, 8},
-                                               {TypeCode::kInt, 8},
-                                               {TypeCode::kInt, 16},
-                                               {TypeCode::kInt, 32},
-                                               {TypeCode::kInt, 64},
-                                               {TypeCode::kFloat, 16},
-                                               {TypeCode::kBFloat, 16},
-                                               {TypeCode::kFloat, 32},
-                                               {TypeCode::kFloat, 64}}};
-
-}  // namespace
 
 const dlpack::ExchangeApi& exchange_api(nanobind::handle capsule) {
   auto* api =
@@ -33,12 +14,17 @@ const dlpack::ExchangeApi& exchange_api(nanobind::handle capsule) {
   return *api;
 }
 
-dlpack::Type dlpack_type(DType dtype) { return kTypes.at(static_cast<size_t>(dtype)); }
+dlpack::Type dlpack_type(DType dtype) {
+  return {static_cast<dlpack::TypeCode>(traits(dtype).encoding),
+          static_cast<uint8_t>(bits_in(dtype))};
+}
 
 TensorInfo tensor_info(const dlpack::Tensor& tensor) {
   const auto rank = static_cast<size_t>(tensor.rank);
   return {tensor.data != nullptr ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr,
-          static_cast<DType>(std::ranges::find(kTypes, tensor.type) - kTypes.begin()),
+          tensor.type.lanes == 1
+              ? dtype_of(static_cast<Encoding>(tensor.type.code), tensor.type.bits)
+              : DType::kOpaque,
           {tensor.device_type == dlpack::kCuda ? tensor.device_index : -1},
           {tensor.sizes, rank},
           {tensor.strides, rank}};

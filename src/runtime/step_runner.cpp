@@ -46,7 +46,7 @@ int64_t number_bits(uint64_t raw, DType dtype) {
     const auto single = static_cast<uint32_t>(dtype == DType::kBF16 ? raw << 16 : raw);
     return std::bit_cast<int64_t>(static_cast<double>(std::bit_cast<float>(single)));
   }
-  const int unused = dtype == DType::kU8 ? 0 : 64 - 8 * bytes_of(dtype);
+  const int unused = is_signed_integer(dtype) ? 64 - bits_in(dtype) : 0;
   return static_cast<int64_t>(raw << unused) >> unused;
 }
 

@@ -13,18 +13,6 @@ namespace {
 constexpr int64_t kAlignment = 64;
 constexpr int kHighestRank = 64;
 
-// By DType.
-constexpr std::array<package::ElementType, 10> kTypes{{{kDLBool, 8},
-                                                       {kDLUInt, 8},
-                                                       {kDLInt, 8},
-                                                       {kDLInt, 16},
-                                                       {kDLInt, 32},
-                                                       {kDLInt, 64},
-                                                       {kDLFloat, 16},
-                                                       {kDLBfloat, 16},
-                                                       {kDLFloat, 32},
-                                                       {kDLFloat, 64}}};
-
 void copy_elements(char* to, const char* from, const Tensor& target, const Tensor& source,
                    size_t dim) {
   const int64_t bytes = target.type.bits / 8;
@@ -46,7 +34,9 @@ std::string download(const Tensor& tensor, void* stream) {
 
 }  // namespace
 
-package::ElementType element_type(DType dtype) { return kTypes.at(static_cast<size_t>(dtype)); }
+package::ElementType element_type(DType dtype) {
+  return {static_cast<int>(traits(dtype).encoding), bits_in(dtype)};
+}
 
 DLDevice dl_device(Device device) {
   return {device.is_cuda() ? kDLCUDA : kDLCPU, std::max(device.cuda_index, 0)};
@@ -105,8 +95,7 @@ void Tensor::allocate(const std::function<std::shared_ptr<void>(int64_t)>& on_gp
 }
 
 TensorInfo Tensor::info() const {
-  return {data, static_cast<DType>(std::ranges::find(kTypes, type) - kTypes.begin()), device, sizes,
-          strides};
+  return {data, dtype_of(static_cast<Encoding>(type.code), type.bits), device, sizes, strides};
 }
 
 int64_t Tensor::bytes() const {

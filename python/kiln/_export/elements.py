@@ -6,19 +6,10 @@ import torch
 
 from kiln._base.errors import KilnError
 from kiln._private import core
+from kiln._programs import host
 
-# DLPack's code and bits.
-TYPES = {
-    torch.bool: (6, 8),
-    torch.uint8: (1, 8),
-    torch.int8: (0, 8),
-    torch.int16: (0, 16),
-    torch.int32: (0, 32),
-    torch.int64: (0, 64),
-    torch.float16: (2, 16),
-    torch.bfloat16: (4, 16),
-    torch.float32: (2, 32),
-    torch.float64: (2, 64),
+# Each has DLPack's code and bits. Only libtorch computes on the complex ones.
+TYPES = {dtype: own.dlpack for dtype, own in host.DTYPES.items()} | {
     torch.complex64: (5, 64),
     torch.complex128: (5, 128),
 }

@@ -17,8 +17,7 @@ from kiln._private import core
 from kiln._programs.compiler import Importer
 from kiln._programs.host import DTYPES
 
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_OPAQUE = len(DTYPES)
+_OPAQUE = _native.DType.opaque
 _OBJECT = (_OPAQUE, -1, (), (), 0)
 _NUMBERS = (*SYMBOLIC, int, float)
 # Stands for what a node gives when the graph does not say.
@@ -112,7 +111,7 @@ class GraphImporter:
             return _OBJECT
         size = self._symbols.size
         return (
-            _DTYPE_CODES.get(value.dtype, _OPAQUE),
+            DTYPES.get(value.dtype, _OPAQUE),
             (device.index or 0) if device.type == "cuda" else -1,
             [size(extent) for extent in value.shape],
             [self._symbols.stride(stride) for stride in value.stride()],

@@ -73,7 +73,7 @@ class ProgramCompiler:
         number, lowered_sites = self.journal.next_importer()
         majors = [gpu.major for gpu in _gpus()] + [self.gpu_architecture // 10 or 9]
         importer = Importer(
-            default_float=host.DTYPES.index(torch.get_default_dtype()),
+            default_float=host.DTYPES[torch.get_default_dtype()],
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             convolves_in_tf32=core.convolves_in_tf32(),

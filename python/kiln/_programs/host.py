@@ -6,22 +6,12 @@ from typing import Any
 
 import torch
 
+from kiln._native import DType
 from kiln._private import core, eager, generators
 from kiln._programs import graph_memory
 
-# In the order of src/base/dtype.h; the opaque type follows them.
-DTYPES = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-)
+# The dtypes that Kiln has kernels for. All others are opaque to it.
+DTYPES = {getattr(torch, own.name): own for own in DType if own is not DType.opaque}
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
 CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
@@ -58,8 +48,8 @@ def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any]
     return _BINDINGS.get(name) or core.fastest_entry(given), keywords
 
 
-def allocator(dtype: int, cuda_index: int) -> Callable[..., torch.Tensor]:
-    return core.allocator(DTYPES[dtype], cuda_index)
+def allocator(dtype: DType, cuda_index: int) -> Callable[..., torch.Tensor]:
+    return core.allocator(getattr(torch, dtype.name), cuda_index)
 
 
 def draw(cuda_index: int, count: int) -> tuple[int, int]:

@@ -1,6 +1,4 @@
 // Comparisons, bitwise operations and selection.
-#include <cfloat>
-
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -26,7 +24,7 @@ Term clamp_between(const Args& a, size_t lo, size_t hi) {
   for (const size_t bound : {lo, hi}) {
     const Expr number = a.at(bound).expr;
     if (!is_integer(a.dtype()) || a.at(bound).kind != Argument::Kind::kInt) continue;
-    if (number->hi < traits(a.dtype()).lowest || number->lo > traits(a.dtype()).highest) {
+    if (number->hi < lowest(a.dtype()) || number->lo > highest(a.dtype())) {
       throw Unsupported{"PyTorch's releases differ about a bound that the type cannot hold"};
     }
   }
@@ -41,19 +39,13 @@ Term ignoring_nan(const Args& a, Op op) {
   return where(is_nan(x), y, where(is_nan(y), x, ir::apply(op, {x, y})));
 }
 
-double largest(DType dtype) {
-  if (dtype == DType::kF16) return 65504;
-  if (dtype == DType::kBF16) return 0x1.fep127;
-  return dtype == DType::kF32 ? FLT_MAX : DBL_MAX;
-}
-
 Term nan_to_num(const Args& a) {
   const Term x = a.operand(0);
   if (!is_float(x->dtype)) return x;
   const auto choice = [&](size_t i, double otherwise) {
     return a.has(i) ? a.operand(i) : a.constant(x->dtype, otherwise);
   };
-  const double limit = largest(a.dtype());
+  const double limit = traits(a.dtype()).format.largest;
   return where(is_nan(x), choice(1, 0),
                where(eq(x, kInf), choice(2, limit), where(eq(x, -kInf), choice(3, -limit), x)));
 }
