@@ -56,7 +56,7 @@ install(DIRECTORY include/kiln DESTINATION ${prefix}include)
 install(FILES src/libtorch/torch_host.cc DESTINATION ${prefix}share/kiln)
 install(FILES cmake/kiln-config.cmake DESTINATION ${prefix}lib/cmake/kiln)
 
-file(GLOB preludes CONFIGURE_DEPENDS src/*/prelude/*)
+file(GLOB preludes CONFIGURE_DEPENDS src/*/prelude/* src/targets/*/prelude/*)
 add_custom_command(
   OUTPUT preludes.cpp
   COMMAND "${CMAKE_COMMAND}" "-DINPUTS=${preludes}" -DOUTPUT=preludes.cpp
@@ -73,7 +73,7 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
-     src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/kernel/*.cpp src/cpu/*.cpp src/cuda/*.cpp
+     src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/loop/*.cpp src/targets/*.cpp
      src/plan/*.cpp src/compile/*.cpp src/capture/*.cpp)
 add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp build_id.cpp)
 target_link_libraries(kiln_compiler PUBLIC kiln_core)

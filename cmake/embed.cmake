@@ -1,5 +1,5 @@
 # Writes the files in INPUTS to OUTPUT as strings in kiln::preludes, each named after its file.
-set(text "#include \"kernel/preludes.h\"\n\nnamespace kiln::preludes {\n")
+set(text "#include \"loop/preludes.h\"\n\nnamespace kiln::preludes {\n")
 foreach(input IN LISTS INPUTS)
   get_filename_component(name "${input}" NAME_WE)
   file(READ "${input}" content)

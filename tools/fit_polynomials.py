@@ -1,4 +1,4 @@
-"""Derives the constants in src/cpu/prelude/vector_math.c.
+"""Derives the constants in src/targets/cpu/prelude/vector_math.c.
 
 Run `python tools/fit_polynomials.py`. Coefficients print highest power first, as Horner's rule
 takes them. Needs mpmath and NumPy.

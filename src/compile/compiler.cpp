@@ -8,11 +8,11 @@
 #include "compile/generation.h"
 #include "compile/reproducer.h"
 #include "compile/toolchain.h"
-#include "cpu/generate.h"
-#include "cuda/generate.h"
 #include "ir/kernel_calls.h"
 #include "passes/passes.h"
 #include "plan/plan.h"
+#include "targets/cpu/generate.h"
+#include "targets/cuda/generate.h"
 
 namespace kiln {
 namespace {
@@ -86,7 +86,7 @@ class Compiler::Job {
     passes::assign_layouts(graph_, passes::choose_materialized(graph_, targets_));
     finished("layout", graph_);
 
-    const kernel::Schedule schedule = kernel::fuse(graph_, targets_);
+    const loop::Schedule schedule = loop::fuse(graph_, targets_);
     plan::reuse_dying_operands(graph_, schedule);
     dump("fuse.txt", [&] { return print(schedule); });
     finished("fuse");
@@ -114,7 +114,7 @@ class Compiler::Job {
   }
 
   // Returns how many steps it has dealt with.
-  size_t generate(const kernel::Schedule& schedule, size_t first) {
+  size_t generate(const loop::Schedule& schedule, size_t first) {
     auto [source, device, steps] = generate_step(schedule, first, targets_);
     const std::vector<ir::Origin> origins = plan::origins_of(schedule, first, steps);
     result_.notes.steps.push_back(plan::take_note(schedule, first, steps, origins));
@@ -126,8 +126,8 @@ class Compiler::Job {
     return steps;
   }
 
-  void request(kernel::Source made, Device device, size_t steps = 0) {
-    const kernel::Source& source = sources_.emplace_back(std::move(made));
+  void request(loop::Source made, Device device, size_t steps = 0) {
+    const loop::Source& source = sources_.emplace_back(std::move(made));
     const Target& target = targets_.at(device);
     const auto or_zero = [&](Expr e) { return e ? e : graph_.context().constant(0); };
     requests_.push_back({&source, target, toolchains_.at(device)});
@@ -221,7 +221,7 @@ class Compiler::Job {
   Targets targets_;
   std::map<Device, std::string> toolchains_;
 
-  std::deque<kernel::Source> sources_;
+  std::deque<loop::Source> sources_;
   std::unordered_map<std::string, std::string> name_endings_;  // by definition
   std::vector<KernelStore::Request> requests_;
   std::vector<plan::ReadyKernel> kernels_;

@@ -1,18 +1,18 @@
 #include "compile/generation.h"
 
-#include "cpu/attention.h"
-#include "cpu/generate.h"
-#include "cpu/selection.h"
-#include "cuda/bundle.h"
-#include "cuda/calls.h"
-#include "cuda/generate.h"
 #include "ir/kernel_calls.h"
+#include "targets/cpu/attention.h"
+#include "targets/cpu/generate.h"
+#include "targets/cpu/selection.h"
+#include "targets/cuda/bundle.h"
+#include "targets/cuda/calls.h"
+#include "targets/cuda/generate.h"
 
 namespace kiln {
 namespace {
 
-using kernel::Kernel;
-using kernel::Schedule;
+using loop::Kernel;
+using loop::Schedule;
 
 const Kernel* kernel_at(const Schedule& schedule, size_t step) {
   return step < schedule.steps.size() ? std::get_if<Kernel>(&schedule.steps[step]) : nullptr;
@@ -26,7 +26,7 @@ std::optional<Device> device_at(const Schedule& schedule, size_t step) {
   return ir::becomes_kernel(*call.call) ? std::optional(call.operands[0]->device) : std::nullopt;
 }
 
-kernel::Source for_cpu(const Schedule& schedule, size_t step, const Target& target) {
+loop::Source for_cpu(const Schedule& schedule, size_t step, const Target& target) {
   if (const Kernel* kernel = kernel_at(schedule, step)) return cpu::generate(*kernel, target);
   const ir::Node& call = *schedule.values[step][0];
   const bool selects = call.call->name == ir::kSelect;

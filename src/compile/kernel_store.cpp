@@ -6,8 +6,8 @@
 #include <atomic>
 #include <future>
 
-#include "cpu/generate.h"
-#include "cuda/generate.h"
+#include "targets/cpu/generate.h"
+#include "targets/cuda/generate.h"
 
 namespace kiln {
 namespace {
@@ -53,7 +53,7 @@ void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
     const auto own = std::span(units).subspan(first);
     const auto unit =
         std::ranges::min_element(own, {}, [](const Unit& u) { return u.source.size(); });
-    const kernel::Source& source = *kernel.request->source;
+    const loop::Source& source = *kernel.request->source;
     unit->source += (target.is_gpu ? cuda::function : cpu::function)(kernel.name, source);
     unit->kernels.emplace_back(kernel.name, source.width);
     kernel.unit = first + (unit - own.begin());
@@ -104,7 +104,7 @@ std::vector<KernelStore::Compiled> KernelStore::get(
   std::vector<const Compiled*> answers;
   std::map<std::string, std::vector<Pending>> families;
   for (const Request& request : requests) {
-    const kernel::Source& source = *request.source;
+    const loop::Source& source = *request.source;
     const std::string family = family_of(request);
     const std::string content = cat(family, ' ', source.kind, source.width, source.definition);
     const std::string key = digest(cat(request.toolchain, content));

@@ -4,7 +4,7 @@
 
 #include "compile/disk_cache.h"
 #include "ir/target.h"
-#include "kernel/source.h"
+#include "loop/source.h"
 
 namespace kiln {
 
@@ -18,7 +18,7 @@ struct Unit {
 class KernelStore {
  public:
   struct Request {
-    const kernel::Source* source;
+    const loop::Source* source;
     Target target;
     std::string_view toolchain;  // identifies what would compile it
   };

@@ -11,7 +11,7 @@ namespace kiln::ir {
 enum class Domain : uint8_t { kFloat, kNumber, kInteger, kBits, kComparable, kAny };
 
 // X(enumerator, name, arity, domain, gives bool, cost in simple instructions).
-// A kFloat operation without a rule in kernel/scalar_source.cpp is the C function of its name.
+// A kFloat operation without a rule in loop/scalar_source.cpp is the C function of its name.
 #define KILN_SCALAR_OPS(X)                           \
   X(kNeg, neg, 1, kNumber, false, 1)                 \
   X(kAbs, abs, 1, kNumber, false, 1)                 \

@@ -8,14 +8,14 @@ namespace {
 
 using ir::Node;
 using ir::Prim;
-using kernel::Code;
-using kernel::Instruction;
-using kernel::Kernel;
-using kernel::storage_of;
+using loop::Code;
+using loop::Instruction;
+using loop::Kernel;
+using loop::storage_of;
 
 class InPlace {
  public:
-  InPlace(ir::Graph& graph, const kernel::Schedule& schedule) : graph_(graph), schedule_(schedule) {
+  InPlace(ir::Graph& graph, const loop::Schedule& schedule) : graph_(graph), schedule_(schedule) {
     for (size_t step = 0; step < schedule.steps.size(); ++step) {
       if (const auto* call = std::get_if<const Node*>(&schedule.steps[step])) {
         note_operands(**call, step);
@@ -86,14 +86,14 @@ class InPlace {
   }
 
   ir::Graph& graph_;
-  const kernel::Schedule& schedule_;
+  const loop::Schedule& schedule_;
   std::unordered_map<const Node*, size_t> last_use_;
   std::unordered_set<const Node*> exposed_;
 };
 
 }  // namespace
 
-void reuse_dying_operands(ir::Graph& graph, const kernel::Schedule& schedule) {
+void reuse_dying_operands(ir::Graph& graph, const loop::Schedule& schedule) {
   InPlace(graph, schedule).run();
 }
 

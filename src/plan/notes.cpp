@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cctype>
 
-#include "kernel/sweeps.h"
+#include "loop/sweeps.h"
 
 namespace kiln::plan {
 namespace {
 
 using ir::Node;
-using kernel::Code;
+using loop::Code;
 
 constexpr size_t kOpsInName = 3;
 constexpr size_t kLongestOpInName = 32;
@@ -25,9 +25,9 @@ double bytes_in(const Node& value) { return elements(value.shape) * bytes_of(val
 
 int64_t whole(double amount) { return static_cast<int64_t>(std::clamp(amount, 0.0, 1e18)); }
 
-StepNote measure(const kernel::Kernel& kernel) {
+StepNote measure(const loop::Kernel& kernel) {
   const double iterations = elements({kernel.row_count(), kernel.row_length()});
-  const kernel::Sweeps sweeps(kernel);
+  const loop::Sweeps sweeps(kernel);
   const auto times = [&](int id) {
     double count = 1;
     for (int axis = 0; axis < std::ssize(kernel.axes); ++axis) {
@@ -38,11 +38,11 @@ StepNote measure(const kernel::Kernel& kernel) {
   std::map<std::pair<const Node*, Code>, double> touched;
   double operations = 0;
   for (int id = 0; id < std::ssize(kernel.body); ++id) {
-    const kernel::Instruction& instruction = kernel.body[id];
+    const loop::Instruction& instruction = kernel.body[id];
     const Code code = instruction.code;
     if (code == Code::kApply || code == Code::kScan) operations += times(id);
     if (code == Code::kReduce)
-      operations += iterations * (instruction.arguments[1] != kernel::kNone ? 2 : 1);
+      operations += iterations * (instruction.arguments[1] != loop::kNone ? 2 : 1);
     if (instruction.is_access())
       touched[{instruction.buffer, code}] += times(id) * bytes_of(instruction.dtype);
   }
@@ -108,7 +108,7 @@ std::string short_name(std::string_view op) {
 
 }  // namespace
 
-std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t first, size_t count) {
+std::vector<ir::Origin> origins_of(const loop::Schedule& schedule, size_t first, size_t count) {
   std::vector<const Node*> pending;
   for (const auto& values : std::span(schedule.values).subspan(first, count))
     pending.insert(pending.end(), values.begin(), values.end());
@@ -142,11 +142,11 @@ std::string name_after(const std::vector<ir::Origin>& origins) {
   return join(names, "");
 }
 
-StepNote take_note(const kernel::Schedule& schedule, size_t first, size_t count,
+StepNote take_note(const loop::Schedule& schedule, size_t first, size_t count,
                    const std::vector<ir::Origin>& origins) {
   StepNote note;
   for (size_t step = first; step < first + count; ++step) {
-    const auto* kernel = std::get_if<kernel::Kernel>(&schedule.steps[step]);
+    const auto* kernel = std::get_if<loop::Kernel>(&schedule.steps[step]);
     const StepNote own = kernel != nullptr ? measure(*kernel) : measure(*schedule.values[step][0]);
     note.bytes += own.bytes;
     note.operations += own.operations;

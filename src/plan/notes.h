@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "kernel/fusion.h"
+#include "loop/fusion.h"
 #include "runtime/program.h"
 
 namespace kiln::plan {
@@ -21,11 +21,11 @@ struct Notes {
 };
 
 // The calls whose work these steps do, in their order.
-std::vector<ir::Origin> origins_of(const kernel::Schedule& schedule, size_t first, size_t count);
+std::vector<ir::Origin> origins_of(const loop::Schedule& schedule, size_t first, size_t count);
 // The first few of their ops, as part of an identifier: `_addmm_gelu`.
 std::string name_after(const std::vector<ir::Origin>& origins);
 
-StepNote take_note(const kernel::Schedule& schedule, size_t first, size_t count,
+StepNote take_note(const loop::Schedule& schedule, size_t first, size_t count,
                    const std::vector<ir::Origin>& origins);
 
 // By step, the bytes of the buffers that are alive, without the arguments.

@@ -1,14 +1,14 @@
 // Turns a schedule into a program: steps, and the memory that they use.
 #pragma once
 
-#include "kernel/fusion.h"
+#include "loop/fusion.h"
 #include "runtime/program.h"
 
 namespace kiln::plan {
 
 // Lets a kernel store over an operand that nothing reads afterwards. This changes the kernel's
 // source, so it comes before that is generated.
-void reuse_dying_operands(ir::Graph& graph, const kernel::Schedule& schedule);
+void reuse_dying_operands(ir::Graph& graph, const loop::Schedule& schedule);
 
 // A kernel of the schedule, compiled.
 struct ReadyKernel {
@@ -18,7 +18,7 @@ struct ReadyKernel {
 };
 
 // `kernels` are in the schedule's order.
-Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
+Program build_program(const ir::Graph& graph, const loop::Schedule& schedule,
                       std::vector<ReadyKernel> kernels, const Targets& targets);
 
 // By step: what keeps it out of a CUDA graph, if anything but its device does.

@@ -18,7 +18,7 @@ class ProgramBuilder {
     for (const auto& node : graph.nodes()) {
       if (node->prim == Prim::kInput) add_argument(*node);
       if (node->prim == Prim::kResult) results_of_[node->operands[0]].push_back(node.get());
-      if (!node->is_external() && kernel::storage_of(node.get())->prim == Prim::kInput)
+      if (!node->is_external() && loop::storage_of(node.get())->prim == Prim::kInput)
         program_.buffers[buffer_of(node.get())].is_written = true;
     }
   }
@@ -82,7 +82,7 @@ class ProgramBuilder {
   }
 
   int buffer_of(const Node* value) {
-    value = kernel::storage_of(value);
+    value = loop::storage_of(value);
     const auto [entry, is_new] = buffers_.try_emplace(value, program_.buffers.size());
     if (is_new) {
       const bool is_tensor = value->dtype != DType::kOpaque;
@@ -109,7 +109,7 @@ class ProgramBuilder {
 
 }  // namespace
 
-Program build_program(const ir::Graph& graph, const kernel::Schedule& schedule,
+Program build_program(const ir::Graph& graph, const loop::Schedule& schedule,
                       std::vector<ReadyKernel> kernels, const Targets& targets) {
   ProgramBuilder builder(graph, targets);
   auto next_kernel = kernels.begin();

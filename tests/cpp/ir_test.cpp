@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "compile/compiler.h"
-#include "kernel/fusion.h"
+#include "loop/fusion.h"
 #include "passes/passes.h"
 
 namespace kiln {

@@ -11,8 +11,8 @@
 #endif
 #endif
 
-#include "cpu/prelude/vector.c"
-#include "cpu/prelude/vector_math.c"
+#include "targets/cpu/prelude/vector.c"
+#include "targets/cpu/prelude/vector_math.c"
 
 #define EACH_VECTOR(i) for (int i = 0; i < count; i += KILN_LANES)
 

@@ -1,5 +1,5 @@
-// The instructions of src/cuda/prelude/tiles.cu, with the layouts that NVIDIA's PTX manual gives.
-// Include it after simt.h.
+// The instructions of src/targets/cuda/prelude/tiles.cu, with the layouts that NVIDIA's PTX manual
+// gives. Include it after simt.h.
 //
 // A copy spoils its target at once, and fills it only when its thread waits for it. So one that
 // starts too soon, or is read too soon, gives a wrong answer.

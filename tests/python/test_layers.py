@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 RUNTIME = ["kiln", "base", "sym", "runtime", "package", "standalone", "libtorch"]
-COMPILER = ["ir", "aten", "capture", "passes", "kernel", "cpu", "cuda", "plan", "compile", "python"]
+COMPILER = ["ir", "aten", "capture", "passes", "loop", "targets", "plan", "compile", "python"]
 PACKAGES = [
     "_native",
     "_private",

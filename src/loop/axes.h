@@ -1,0 +1,22 @@
+// Chooses a kernel's loops.
+#pragma once
+
+#include "loop/kernel.h"
+
+namespace kiln::loop {
+
+// Splits axes until indices need no division, orders them as memory is, and merges neighbours
+// that every access treats as one.
+void normalize_axes(Kernel& kernel);
+
+// What `e` grows by for each step of `variable`, if that is the same everywhere; otherwise null.
+Expr stride_along(Expr e, Expr variable);
+
+// Whether most of a normalized kernel's traffic runs along its rows, and not across them.
+bool rows_run_along_memory(const Kernel& kernel);
+
+// For a kernel whose accesses disagree about the innermost axis: the parallel axis along which
+// the largest load that disagrees is contiguous. Otherwise kNone.
+int transposed_axis(const Kernel& kernel);
+
+}  // namespace kiln::loop

@@ -1,0 +1,87 @@
+#include "loop/rewrites.h"
+
+#include <algorithm>
+
+#include "loop/axes.h"
+
+namespace kiln::loop {
+namespace {
+
+bool applies(const Instruction& instruction, ir::Op op) {
+  return instruction.code == Code::kApply && instruction.op == op;
+}
+
+bool implies(const Kernel& kernel, int mask, int condition) {
+  if (mask == kNone || mask == condition) return mask == condition;
+  const Instruction& own = kernel.body[mask];
+  return applies(own, ir::Op::kAnd) && (implies(kernel, own.arguments[0], condition) ||
+                                        implies(kernel, own.arguments[1], condition));
+}
+
+bool pads_with_zero(const Kernel& kernel, const Instruction& own) {
+  if (!applies(own, ir::Op::kWhere)) return false;
+  const Instruction& fill = kernel.body[own.arguments[2]];
+  return fill.code == Code::kConstant && fill.scalar.bits == 0;
+}
+
+bool is_zero_unless(const Kernel& kernel, int value, int condition) {
+  const Instruction& own = kernel.body[value];
+  if (applies(own, ir::Op::kCast)) return is_zero_unless(kernel, own.arguments[0], condition);
+  if (pads_with_zero(kernel, own)) return is_zero_unless(kernel, own.arguments[1], condition);
+  return own.code == Code::kLoad && implies(kernel, own.mask, condition);
+}
+
+// The x of sum(exp(x - max(x))), or kNone.
+int exponent_of(const Kernel& kernel, const Instruction& sum) {
+  const auto reduces = [](const Instruction& own, ir::Reducer reducer) {
+    return own.code == Code::kReduce && own.reducer == reducer;
+  };
+  if (!reduces(sum, ir::Reducer::kSum)) return kNone;
+  const Instruction& power = kernel.body[sum.arguments[0]];
+  if (!applies(power, ir::Op::kExp)) return kNone;
+  const Instruction& shifted = kernel.body[power.arguments[0]];
+  if (!applies(shifted, ir::Op::kSub)) return kNone;
+  const Instruction& largest = kernel.body[shifted.arguments[1]];
+  const int x = shifted.arguments[0];
+  return reduces(largest, ir::Reducer::kMax) && largest.arguments[0] == x ? x : kNone;
+}
+
+}  // namespace
+
+Kernel pad_by_masks(Kernel kernel) {
+  const auto is_needless = [&](const Instruction& own) {
+    return pads_with_zero(kernel, own) &&
+           is_zero_unless(kernel, own.arguments[1], own.arguments[0]);
+  };
+  if (std::ranges::none_of(kernel.body, is_needless)) return kernel;
+  return rewrite(kernel, [&](Builder&, Transplant& into, const Instruction& own) {
+    return is_needless(own) ? into.copy(own.arguments[1]) : kNone;
+  });
+}
+
+bool prefers_one_sweep(const Kernel& kernel) {
+  constexpr int64_t kBytesInRegisters = 128 << 10;
+  constexpr int64_t kColumnInRegisters = 64;
+  // A kernel that stores no elements need keep none, and so can stream any row that is worth it.
+  constexpr int64_t kShortestStreamed = 512;
+  if (!kernel.has(Code::kReduce) || kernel.is_product()) return false;
+  int64_t widest = 0;
+  for (const Instruction& own : kernel.body) {
+    if (own.code == Code::kReduce && own.dtype != DType::kF32) return false;
+    if (own.code == Code::kLoad && own.expr.uses(kernel.axes.back().variable))
+      widest = std::max<int64_t>(widest, bytes_of(own.dtype));
+  }
+  if (!rows_run_along_memory(kernel)) return kernel.row_length()->hint > kColumnInRegisters;
+  return kernel.row_length()->hint * widest >
+         (kernel.stores_elements() ? kBytesInRegisters : kShortestStreamed);
+}
+
+Kernel sum_exponentials_at_once(const Kernel& kernel) {
+  if (!rows_run_along_memory(kernel)) return kernel;
+  return rewrite(kernel, [&](Builder& out, Transplant& into, const Instruction& own) {
+    const int x = exponent_of(kernel, own);
+    return x == kNone ? kNone : out.reduce(ir::Reducer::kExponentials, into.copy(x));
+  });
+}
+
+}  // namespace kiln::loop

@@ -1,0 +1,18 @@
+// Rewrites of a fused kernel.
+#pragma once
+
+#include "loop/kernel.h"
+
+namespace kiln::loop {
+
+// A masked load gives zero already, so nothing need choose between it and zero padding. This must
+// follow fusion, which replaces loads with values that have no mask.
+Kernel pad_by_masks(Kernel kernel);
+
+// Whether a GPU does better to make a softmax's or a variance's two sweeps as one, in rows
+// that are not empty.
+bool prefers_one_sweep(const Kernel& kernel);
+// Finds a softmax's total in the sweep that finds its largest element, if rows run along memory.
+Kernel sum_exponentials_at_once(const Kernel& kernel);
+
+}  // namespace kiln::loop

@@ -1,0 +1,92 @@
+// What the C and CUDA generators share: their result, and the spelling of scalar code.
+#pragma once
+
+#include "loop/kernel.h"
+#include "runtime/program.h"
+
+namespace kiln::loop {
+
+struct Source {
+  std::string kind;               // a word for the kernel's name
+  std::string definition;         // from the parameter list on; equal kernels have equal text
+  int width = 0;                  // vector lanes on a CPU, threads in a block on a GPU
+  Expr work;                      // items that threads share out on a CPU, blocks on a GPU
+  Expr cost;                      // simple instructions in all, to decide how many threads pay
+  bool needs_products = false;    // their prelude, attention's and selection's
+  bool limits_registers = false;  // on a GPU: held to 128 registers a thread
+  bool waits = false;  // on a GPU, for earlier kernels, so that it may start before they end
+  std::vector<const ir::Node*> buffers;
+  std::vector<bool> written;
+  Exprs sizes;
+  std::vector<KernelCheck>
+      checks;  // a CPU kernel returns the failed one's position, counting from 1
+
+  std::string pointer_type(size_t parameter) const;
+};
+
+// The C type of a value in a register, and in memory.
+std::string_view value_type(DType dtype);
+std::string_view memory_type(DType dtype);
+std::string literal(ir::Scalar value, DType dtype);
+std::string from_memory(DType dtype, const std::string& text);
+std::string to_memory(DType dtype, const std::string& text);
+
+// What a failed check says after the op's name.
+std::string_view complaint(const Instruction& check);
+
+// The C operator for `op` with spaces around it, or nothing.
+std::string_view infix(ir::Op op);
+std::string c_math_name(ir::Op op, DType dtype);
+// Names the language's version of a C math function.
+using MathName = std::string (*)(ir::Op op, DType dtype);
+
+// `op` on operands of type `from`, which are names or other primary expressions.
+std::string scalar_op(ir::Op op, DType from, DType to, std::span<const std::string> operands,
+                      MathName math_name);
+
+// Collects a kernel's parameters and the lines of its body.
+class SourceWriter {
+ public:
+  explicit SourceWriter(const Kernel& kernel);
+
+  template <typename... Parts>
+  void line(const Parts&... parts) {
+    body_.append(2 * depth_, ' ');
+    (append(body_, parts), ...);
+    body_ += '\n';
+  }
+
+  // Another writer's body.
+  void lines(std::string_view text);
+
+  // Writes `head {`, runs `inside`, and closes the block.
+  template <typename Inside>
+  void block(const std::string& head, const Inside& inside) {
+    line(head, head.empty() ? "{" : " {");
+    ++depth_;
+    inside();
+    --depth_;
+    line('}');
+  }
+
+  std::string pointer(const ir::Node* value) const;
+  // Makes it a parameter, unless it is one.
+  std::string add_pointer(const ir::Node* value, bool is_written);
+
+  // Spells the variables other than sizes.
+  using Variables = std::function<std::string(Expr)>;
+  // `narrow` says that values fit 32 bits, and that unsigned division is the quicker.
+  std::string index(Expr e, const Variables& variables = {}, bool narrow = false);
+
+  Source& source() { return source_; }
+  const std::string& body() const { return body_; }
+  // The source, with the body as its definition.
+  Source take_body();
+
+ private:
+  Source source_;
+  std::string body_;
+  size_t depth_ = 1;
+};
+
+}  // namespace kiln::loop

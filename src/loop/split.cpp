@@ -1,0 +1,195 @@
+#include "loop/split.h"
+
+#include <algorithm>
+
+#include "base/integers.h"
+#include "loop/axes.h"
+#include "loop/sweeps.h"
+
+namespace kiln::loop {
+namespace {
+
+using ir::Op;
+using ir::Reducer;
+using sym::Role;
+
+int64_t gpu_parts(int64_t processors, int64_t rows, int64_t length, bool along_memory) {
+  if (along_memory) {
+    if (length <= 32768 || rows >= 2 * processors) return 1;
+    return std::min(ceil_div(8 * processors, rows), length / 8192);
+  }
+  // A block covers up to 256 neighbouring rows, 16 bytes a thread.
+  const int64_t blocks = ceil_div(rows, 256);
+  if (length <= 128 || rows * length <= (1 << 17) || blocks >= 2 * processors) return 1;
+  const int64_t shortest = std::max<int64_t>(32, 8192 / std::min<int64_t>(rows, 256));
+  return std::min(ceil_div(4 * processors, blocks), length / shortest);
+}
+
+int64_t cpu_parts(int64_t threads, int64_t rows, int64_t length, bool along_memory) {
+  // Long chains of additions lose precision, so even one thread sums in parts.
+  const int64_t longest_chain = along_memory ? 1 << 18 : 1 << 12;
+  const int64_t shortest = along_memory ? 1 << 15 : 1 << 7;
+  // Columns that come from memory are read fastest in runs of a page or more.
+  const int64_t tasks =
+      along_memory ? rows : ceil_div(rows, rows * length >= (1 << 19) ? 4096 : 64);
+  const int64_t for_threads =
+      tasks < threads && rows * length > (1 << 17) ? ceil_div(4 * threads, tasks) : 1;
+  return std::max(length > longest_chain ? length * 4 / longest_chain : 1,
+                  std::min(for_threads, length / shortest));
+}
+
+// How the reduced axes divide into axes that count parts, and axes within a part.
+struct Cut {
+  size_t first_inner;  // reduced axes before this one count parts
+  int64_t chunk;       // this one is cut into chunks
+  Exprs part_extents;
+};
+
+Cut choose_cut(const Kernel& kernel, int64_t parts, bool along_memory) {
+  Cut cut{static_cast<size_t>(kernel.parallel_count())};
+  while (cut.first_inner + 1 < kernel.axes.size() &&
+         kernel.axes[cut.first_inner].extent->hint <= parts) {
+    cut.part_extents.push_back(kernel.axes[cut.first_inner++].extent);
+    parts = ceil_div(parts, std::max<int64_t>(cut.part_extents.back()->hint, 1));
+  }
+  const Expr extent = kernel.axes[cut.first_inner].extent;
+  // Chunks of the innermost axis hold whole vectors, and a whole number for each thread.
+  const bool is_innermost = cut.first_inner + 1 == kernel.axes.size();
+  const int64_t granule = is_innermost ? (along_memory ? 256 : 32) : 1;
+  cut.chunk = std::max<int64_t>(round_up(ceil_div(extent->hint, parts), granule), 2);
+  cut.part_extents.push_back(sym::ceil_div(extent, cut.chunk));
+  return cut;
+}
+
+// One of the two kernels. Both have the same rows and parts, in another order.
+struct Half {
+  Half(const Kernel& whole, const Cut& cut, bool combines, bool along_memory)
+      : kernel{.context = whole.context, .device = whole.device},
+        builder(kernel),
+        old_axes(whole.axes.size()) {
+    sym::Context& context = *whole.context;
+    const size_t parallel = whole.parallel_count();
+    Exprs parts;
+    const auto add_parts = [&] {
+      for (const Expr extent : cut.part_extents) parts.push_back(add_axis(extent, combines));
+    };
+    if (!combines) add_parts();
+    Expr row = context.constant(0);
+    for (size_t k = 0; k < parallel; ++k) {
+      old_axes[k] = add_axis(whole.axes[k].extent, false);
+      row = row * whole.axes[k].extent + old_axes[k];
+    }
+    if (combines) add_parts();
+    std::ranges::copy(parts, old_axes.begin() + static_cast<ptrdiff_t>(parallel));
+
+    const Expr whole_extent = whole.axes[cut.first_inner].extent;
+    const Expr start = parts.back() * cut.chunk;
+    const Expr chunk = context.constant(cut.chunk);
+    part_length =
+        sym::is_multiple(whole_extent, cut.chunk) ? chunk : min(chunk, whole_extent - start);
+    if (!combines) old_axes[cut.first_inner] = start + add_axis(part_length, true);
+    for (size_t k = cut.first_inner + 1; k < whole.axes.size(); ++k) {
+      if (!combines) old_axes[k] = add_axis(whole.axes[k].extent, true);
+      part_length = part_length * whole.axes[k].extent;
+    }
+    const Expr part = dot(context, parts, contiguous_strides(cut.part_extents));
+    slot = along_memory ? row * element_count(context, cut.part_extents) + part
+                        : part * whole.row_count() + row;
+  }
+
+  Expr add_axis(Expr extent, bool reduced) {
+    const Expr variable = kernel.context->index(Role::kAxis, std::ssize(kernel.axes), extent);
+    if (!extent.is(1)) kernel.axes.push_back({variable, extent, reduced});
+    return variable;
+  }
+
+  Kernel kernel;
+  Builder builder;
+  Exprs old_axes;
+  Expr part_length;
+  Expr slot;  // where this row's and part's result is kept
+};
+
+int squared_distance(Builder& out, int a, int b) {
+  const DType dtype = out.kernel().body[a].dtype;
+  const int difference = out.apply(Op::kSub, dtype, a, b);
+  return out.apply(Op::kMul, dtype, difference, difference);
+}
+
+int divide(Builder& out, int total, Expr count) {
+  const DType dtype = out.kernel().body[total].dtype;
+  return out.apply(Op::kDiv, dtype, total, out.index(count, dtype));
+}
+
+}  // namespace
+
+int64_t parts_per_row(const Target& target, int64_t rows, int64_t length, bool along_memory) {
+  const auto parts = target.is_gpu ? gpu_parts : cpu_parts;
+  return std::max<int64_t>(
+      parts(target.processors, std::max<int64_t>(rows, 1), length, along_memory), 1);
+}
+
+std::pair<Kernel, Kernel> split_rows(const Kernel& kernel, int64_t parts,
+                                     const NewBuffer& new_buffer) {
+  const bool along_memory = rows_run_along_memory(kernel);
+  const Cut cut = choose_cut(kernel, parts, along_memory);
+  const Expr slots = kernel.row_count() * element_count(*kernel.context, cut.part_extents);
+  Half first(kernel, cut, false, along_memory);
+  Half second(kernel, cut, true, along_memory);
+  Transplant into_first(kernel, first.builder, first.old_axes);
+
+  // Reduces `value` over a part in the first kernel, and loads the result in the second.
+  std::unordered_map<int, const ir::Node*> buffers;
+  const auto partial = [&](Reducer reducer, int value) {
+    const int result = first.builder.reduce(reducer, into_first.copy(value));
+    const DType dtype = first.kernel.body[result].dtype;
+    const ir::Node*& buffer = buffers[result];
+    if (buffer == nullptr) buffer = new_buffer(dtype, slots);
+    first.builder.add({.code = Code::kStore,
+                       .dtype = dtype,
+                       .arguments = {result, kNone, kNone},
+                       .expr = first.slot,
+                       .buffer = buffer,
+                       .per_row = true});
+    return second.builder.add(
+        {.code = Code::kLoad, .dtype = dtype, .expr = second.slot, .buffer = buffer});
+  };
+  const auto combine = [&](Transplant&, const Instruction& instruction) {
+    if (instruction.code != Code::kReduce) return kNone;
+    Builder& out = second.builder;
+    const int own = partial(instruction.reducer, instruction.arguments[0]);
+    if (instruction.reducer != Reducer::kSquaredDeviations) {
+      return out.reduce(instruction.reducer, own);
+    }
+    // Each part's deviations are from its own mean; the distance to the row's makes up the rest.
+    const DType dtype = instruction.dtype;
+    const int sum = partial(Reducer::kSum, instruction.arguments[0]);
+    const int mean = divide(out, out.reduce(Reducer::kSum, sum), kernel.row_length());
+    const int distance = squared_distance(out, divide(out, sum, second.part_length), mean);
+    const int rest = out.apply(Op::kMul, dtype, distance, out.index(second.part_length, dtype));
+    return out.reduce(Reducer::kSum, out.apply(Op::kAdd, dtype, own, rest));
+  };
+  Transplant into_second(kernel, second.builder, second.old_axes, combine);
+
+  const Sweeps sweeps(kernel);
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    if (kernel.body[id].code != Code::kStore && !kernel.body[id].is_check()) continue;
+    (sweeps.is_per_element(id) ? into_first : into_second).copy(id);
+  }
+  return {std::move(first.kernel), std::move(second.kernel)};
+}
+
+Kernel expand_deviations(const Kernel& kernel) {
+  const auto is_deviations = [](const Instruction& instruction) {
+    return instruction.code == Code::kReduce && instruction.reducer == Reducer::kSquaredDeviations;
+  };
+  if (std::ranges::none_of(kernel.body, is_deviations)) return kernel;
+  return rewrite(kernel, [&](Builder& out, Transplant& into, const Instruction& instruction) {
+    if (!is_deviations(instruction)) return kNone;
+    const int x = into.copy(instruction.arguments[0]);
+    const int mean = divide(out, out.reduce(Reducer::kSum, x), kernel.row_length());
+    return out.reduce(Reducer::kSum, squared_distance(out, x, mean));
+  });
+}
+
+}  // namespace kiln::loop

@@ -1,0 +1,22 @@
+// Spreads long rows over processors: one kernel reduces parts of each row, another combines them.
+#pragma once
+
+#include "ir/target.h"
+#include "loop/kernel.h"
+
+namespace kiln::loop {
+
+// Into how many parts to cut each row; 1 keeps rows whole.
+int64_t parts_per_row(const Target& target, int64_t rows, int64_t length, bool along_memory);
+
+// Makes a buffer for partial results.
+using NewBuffer = std::function<const ir::Node*(DType, Expr elements)>;
+
+// For a kernel whose elements do not depend on its reductions.
+std::pair<Kernel, Kernel> split_rows(const Kernel& kernel, int64_t parts,
+                                     const NewBuffer& new_buffer);
+
+// Rewrites each sum of squared deviations as two sums, the mean's and the squares'.
+Kernel expand_deviations(const Kernel& kernel);
+
+}  // namespace kiln::loop

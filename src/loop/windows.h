@@ -1,0 +1,13 @@
+// Reductions over sliding windows, such as depthwise convolutions.
+#pragma once
+
+#include "loop/kernel.h"
+
+namespace kiln::loop {
+
+bool has_windows(const Kernel& kernel);
+// The same kernel, with each row of a window written out and a few neighbouring windows to an
+// iteration, so that they share their loads.
+Kernel unroll_windows(const Kernel& kernel);
+
+}  // namespace kiln::loop

@@ -1,0 +1,62 @@
+// The loops are in prelude/attention.c. A kernel only tells them where its tensors are.
+#include "targets/cpu/attention.h"
+
+#include <ranges>
+
+#include "ir/kernel_calls.h"
+#include "targets/cpu/generate.h"
+
+namespace kiln::cpu {
+
+loop::Source generate_attention(const ir::Node& call, const Target& target) {
+  const loop::Kernel empty{.context = &context_of(&call)};
+  loop::SourceWriter out(empty);
+  loop::Source& source = out.source();
+  const std::vector<Argument>& arguments = call.call->arguments;
+  const bool is_backward = call.call->name == ir::attention::kBackward;
+  const Shape& query = arguments[0].layout.value().sizes;
+  const Shape& key = arguments[1].layout.value().sizes;
+  if (const Expr values = arguments[2].layout.value().sizes[2]; values != key[2]) {
+    source.checks = {{cat(call.origin.op, ": the keys and the values differ in length")}};
+    out.line("if (", out.index(values - key[2]), ") return 1;");
+  }
+  out.line("kiln_attention job = {",
+           join(Shape{query[1], query[1] / key[1], query[2], key[2], query[3]}, ", ",
+                [&](Expr size) { return out.index(size); }),
+           ", ", loop::literal({arguments[4].expr->value}, DType::kF64), ", ", arguments[5].expr,
+           "};");
+  const auto describe = [&](std::string_view name, const ir::Node* value, const Layout& layout,
+                            bool is_written) {
+    out.line("job.", name, " = (kiln_heads){(f32*)p", source.buffers.size(), " + (",
+             out.index(layout.offset), "), ",
+             join(std::span(layout.strides).first(3), ", ",
+                  [&](Expr stride) { return out.index(stride); }),
+             "};");
+    source.buffers.push_back(loop::storage_of(value));
+    source.written.push_back(is_written);
+  };
+  constexpr std::array kOperands{"query", "key",    "value",   "mask",           "",
+                                 "",      "result", "log_sum", "result_gradient"};
+  for (size_t k = 0; k < arguments.size(); ++k) {
+    if (const auto& layout = arguments[k].layout)
+      describe(kOperands.at(k), call.operands[arguments[k].number], *layout, false);
+  }
+  constexpr std::array kResults{"result", "log_sum", "query_gradient", "key_gradient",
+                                "value_gradient"};
+  for (const auto& node : call.graph->nodes() | std::views::drop(call.id + 1)) {
+    if (node->prim != ir::Prim::kResult || node->operands[0] != &call) break;
+    describe(kResults.at(node->number + (is_backward ? 2 : 0)), node.get(),
+             {node->shape, node->strides.value(), empty.context->constant(0)}, true);
+  }
+  out.line("for (i64 item = begin; item < end; ++item) kiln_attend", is_backward ? "_backward" : "",
+           "(&job, item, workspace);");
+  source.kind = "attention";
+  source.work =
+      query[0] *
+      (is_backward ? key[1] : query[1] * sym::ceil_div(query[2], ir::attention::kQueriesInABlock));
+  source.cost = query[0] * query[1] * (query[2] + 8) * (key[2] + 8) * (query[3] + 20);
+  source.needs_products = true;
+  return finish(empty, out, target.vector_bytes / 4);
+}
+
+}  // namespace kiln::cpu

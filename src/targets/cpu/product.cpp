@@ -1,0 +1,205 @@
+// The loops of a kernel that sums the products of two operands, such as a convolution.
+//
+// An item is a block of each operand's rows. One operand is packed into panels, unless it lies so;
+// the other is broadcast from where it lies, a slab at a time. An operand that is not a plain
+// matrix of floats, such as the windows of a padded image, is first computed a piece at a time. The
+// rest of the kernel runs on each slab of sums as soon as that is complete.
+#include "targets/cpu/product.h"
+
+#include "targets/cpu/generate.h"
+#include "targets/cpu/thin_product.h"
+
+namespace kiln::cpu {
+namespace {
+
+class BlockedProduct {
+ public:
+  explicit BlockedProduct(ProductWriter& writer)
+      : writer_(writer),
+        out_(writer.out()),
+        broadcast_(writer.factors()[0]),
+        packed_(writer.factors()[1]) {
+    // A size that is small now may not stay so.
+    for (Factor* factor : {&broadcast_, &packed_}) {
+      if (!writer.extent(factor->rows).constant())
+        factor->side.rows = std::max(factor->side.rows, kSlab);
+    }
+    const auto plan = [&](const Factor& broadcast, const Factor& packed) {
+      return choose_blocking(broadcast.side, packed.side, writer.hint(writer.depth()),
+                             writer.extent(writer.depth()).constant().has_value(),
+                             writer.hint(writer.batch()), writer.target());
+    };
+    if (plan(packed_, broadcast_).cycles < plan(broadcast_, packed_).cycles)
+      std::swap(broadcast_, packed_);
+    blocking_ = plan(broadcast_, packed_);
+  }
+
+  // Returns the number of items.
+  Expr write() {
+    const Expr down = block_count(broadcast_, blocking_.broadcast);
+    const Expr across = block_count(packed_, blocking_.packed);
+    const int64_t parts = blocking_.parts;
+    out_.line("const i64 down = ", out_.index(down), ", across = ", out_.index(across), ';');
+    out_.block("for (i64 part = begin; part < end; ++part)", [&] {
+      out_.line("const i64 item = part / ", parts, ';');
+      writer_.locate(writer_.batch(), "item / down / across");
+      // Neighbouring items share the larger operand.
+      const bool shares_packed = packed_.side.rows > broadcast_.side.rows;
+      deal("row", broadcast_, blocking_.broadcast,
+           shares_packed ? "item % down" : "item / across % down", "down");
+      deal("column", packed_, blocking_.packed,
+           shares_packed ? "item / down % across" : "item % across", "across");
+      out_.line("const i64 columns = column_end - column_begin, pitch = (columns + ",
+                writer_.lanes() - 1, ") & ", -writer_.lanes(), ';');
+      out_.line("const i64 slabs = (row_end - row_begin + ", kSlab - 1, ") / ", kSlab, ';');
+      const auto edge = [&](int next) {
+        return cat("row_begin + (part % ", parts, " + ", next, ") * slabs / ", parts, " * ", kSlab);
+      };
+      out_.block(cat("for (i64 k = 0; k == 0 || k < depth; k += ", blocking_.depth, ')'), [&] {
+        out_.line("const i64 k_end = KILN_MIN(k + ", blocking_.depth,
+                  ", depth), steps = k_end - k;");
+        declare_panels();
+        out_.block(cat("for (i64 slab = ", edge(0), "; slab < ", edge(1), "; slab += ", kSlab, ')'),
+                   [&] { multiply_slab(); });
+      });
+    });
+    return writer_.extent(writer_.batch()) * down * across * parts;
+  }
+
+ private:
+  Expr block_count(const Factor& operand, const Cut& cut) const {
+    const Expr needed = sym::ceil_div(writer_.extent(operand.rows), cut.most);
+    return sym::max(sym::ceil_div(needed, cut.count), writer_.kernel().context->constant(1)) *
+           cut.count;
+  }
+
+  void deal(std::string_view name, const Factor& operand, const Cut& cut, std::string_view block,
+            std::string_view blocks) {
+    const std::string rows = out_.index(writer_.extent(operand.rows));
+    const std::string units = out_.index(sym::ceil_div(writer_.extent(operand.rows), cut.unit));
+    const auto edge = [&](int next) {
+      return cat("KILN_MIN((", block, " + ", next, ") * (", units, ") / ", blocks, " * ", cut.unit,
+                 ", ", rows, ')');
+    };
+    out_.line("const i64 ", name, "_begin = ", edge(0), ", ", name, "_end = ", edge(1), ';');
+  }
+
+  // Declares `from`, which has these rows of the operand at the block's depth.
+  void fetch(const Factor& operand, const std::string& begin, const std::string& end,
+             int64_t most) {
+    if (operand.side.is_in_memory) return writer_.declare_in_memory("from", operand, begin);
+    const Range rows{operand.rows, begin, end};
+    const Range steps{writer_.depth(), "k", "k_end"};
+    if (operand.side.runs_along_depth) {
+      // Not a power of two, at which the rows would share sets of the cache.
+      const std::string pitch = cat(blocking_.depth + 16);
+      writer_.stage(operand, rows, steps, pitch);
+      out_.line("const kiln_operand from = {stage, ", pitch, ", 1};");
+    } else {
+      writer_.stage(operand, steps, rows, cat(most));
+      out_.line("const kiln_operand from = {stage, 1, ", most, "};");
+    }
+  }
+
+  void pack() {
+    const int64_t piece = packed_.side.is_in_memory ? kWidest : kPiece;
+    out_.block(cat("for (i64 piece = column_begin; piece < column_end; piece += ", piece, ')'),
+               [&] {
+                 out_.line("const i64 piece_end = KILN_MIN(piece + ", piece, ", column_end);");
+                 fetch(packed_, "piece", "piece_end", piece);
+                 out_.line(
+                     "kiln_pack(from, piece_end - piece, steps, kiln_packed_panels(panels.at + "
+                     "(piece - column_begin) * steps, steps));");
+               });
+  }
+
+  void declare_panels() {
+    if (packed_.side.is_in_panels) {
+      out_.line("kiln_panels panels = kiln_packed_panels(0, depth);");
+      return writer_.take_address("panels.at", packed_, "column_begin", "k");
+    }
+    out_.line("const kiln_panels panels = kiln_packed_panels(workspace + ", kPanels, ", steps);");
+    out_.block(blocking_.parts > 1 ? "if (*(i64*)workspace != item + 1)" : "", [&] { pack(); });
+    out_.line("*(i64*)workspace = item + 1;");
+  }
+
+  // The last whole slab asks for the panels that follow these: the deeper ones, or else the next.
+  void look_ahead_to_panels() {
+    if (!packed_.side.is_in_panels) return;
+    out_.line(
+        "if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
+        " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
+        writer_.target().panel_width(), " : columns * depth - k * ", writer_.target().panel_width(),
+        ");");
+  }
+
+  // The next slab, which may be the first at the next depth.
+  void look_ahead() {
+    out_.line("kiln_ahead ahead = {0};");
+    if (!broadcast_.row_step) return;
+    out_.line(
+        "const i64 next = slab_end < row_end ? slab_end : row_begin, next_k = slab_end < row_end ? "
+        "k : k_end;");
+    out_.block("if (next_k < depth)", [&] {
+      const int bytes = bytes_of(writer_.kernel().body[broadcast_.load].dtype);
+      out_.line("ahead = (kiln_ahead){0, ", out_.index(broadcast_.row_step * bytes), ", ",
+                out_.index(broadcast_.depth_step * bytes), ", KILN_MIN(row_end - next, ", kSlab,
+                ")};");
+      writer_.take_address("ahead.at", broadcast_, "next", "next_k");
+    });
+  }
+
+  void multiply_slab() {
+    out_.line("const i64 slab_end = KILN_MIN(slab + ", kSlab, ", row_end);");
+    out_.line("f32* const sums = workspace + ", kSums, " + (depth > ", blocking_.depth,
+              " ? (slab - row_begin) * pitch : 0);");
+    fetch(broadcast_, "slab", "slab_end", kSlab);
+    look_ahead();
+    look_ahead_to_panels();
+    out_.line(
+        "kiln_multiply(from, slab_end - slab, panels, columns, steps, "
+        "kiln_plain_panels(sums, pitch), k != 0, workspace + ",
+        kStrips, ", ahead);");
+    out_.line("if (k_end < depth) continue;");
+    writer_.finish_sums(broadcast_, {broadcast_.rows, "slab", "slab_end"},
+                        {packed_.rows, "column_begin", "column_end"}, "pitch", kSlab);
+  }
+
+  ProductWriter& writer_;
+  loop::SourceWriter& out_;
+  Factor broadcast_;
+  Factor packed_;
+  Blocking blocking_{};
+};
+
+// Where only a call's sizes tell whether the product is thin, the kernel has both kinds of loops.
+Expr write_loops(ProductWriter& writer) {
+  const Expr is_thin = thinness(writer);
+  if (is_thin.is(0)) return BlockedProduct(writer).write();
+  if (is_thin.is(1)) return write_thin_product(writer);
+  Expr thin_items;
+  writer.out().block(cat("if (", writer.out().index(is_thin), ')'), [&] {
+    thin_items = write_thin_product(writer);
+    writer.out().line("return 0;");
+  });
+  const Expr blocked_items = BlockedProduct(writer).write();
+  return is_thin * thin_items + (-is_thin + 1) * blocked_items;
+}
+
+}  // namespace
+
+loop::Source generate_product(const loop::Kernel& kernel, const Target& target) {
+  ProductWriter writer(kernel, target);
+  loop::Source& source = writer.out().source();
+  const Expr rows = writer.extent(writer.factors()[0].rows);
+  const Expr columns = writer.extent(writer.factors()[1].rows);
+  const Expr depth = writer.extent(writer.depth());
+  source.kind = "product";
+  source.work = write_loops(writer);
+  source.cost = writer.extent(writer.batch()) *
+                (rows * columns * (depth / 2 + 10) + (rows + columns) * depth * 4);
+  source.needs_products = true;
+  return finish(kernel, writer.out(), writer.lanes());
+}
+
+}  // namespace kiln::cpu
