@@ -7,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "base/scanner.h"
 #include "base/text.h"
 
 namespace kiln {
@@ -108,6 +109,10 @@ struct Device {
 
 inline void append(std::string& out, Device device) {
   out += device.is_cuda() ? cat("cuda:", device.cuda_index) : "cpu";
+}
+
+inline Device parse_device(Scanner& in) {
+  return in.accept("cpu") ? Device() : Device{static_cast<int>(in.integer_after("cuda:"))};
 }
 
 }  // namespace kiln

@@ -87,8 +87,9 @@ class Compiler::Job {
     finished("layout", graph_);
 
     const loop::Schedule schedule = loop::fuse(graph_, targets_);
-    plan::reuse_dying_operands(graph_, schedule);
     dump("fuse.txt", [&] { return print(schedule); });
+    loop::verify(schedule, graph_);
+    plan::reuse_dying_operands(graph_, schedule);
     finished("fuse");
 
     for (size_t step = 0; step < schedule.steps.size();) step += generate(schedule, step);

@@ -14,9 +14,7 @@ Value Graph::add(Node node) {
   return put_back(std::make_unique<Node>(std::move(node)));
 }
 
-void Graph::set_origin(Origin origin) {
-  origin_ = {*op_names_.emplace(origin.op).first, origin.site};
-}
+void Graph::set_origin(Origin origin) { origin_ = {intern_op_name(origin.op), origin.site}; }
 
 Value Graph::put_back(std::unique_ptr<Node> node) {
   node->id = static_cast<int>(nodes_.size());

@@ -144,6 +144,8 @@ class Graph {
   // Names the origin of the nodes added from now on.
   void set_origin(Origin origin);
   Origin origin() const { return origin_; }
+  // Returns a copy of `name` that lasts as long as the graph.
+  std::string_view intern_op_name(std::string_view name) { return *op_names_.emplace(name).first; }
 
   // A pass that inserts or drops nodes takes them all out, and puts back those it keeps.
   std::vector<std::unique_ptr<Node>> take_nodes() { return std::exchange(nodes_, {}); }

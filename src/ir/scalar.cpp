@@ -31,6 +31,17 @@ bool accepts(Domain domain, DType dtype) {
   return domain != Domain::kFloat;
 }
 
+bool is_well_typed(Op op, std::span<const DType> operands, DType result) {
+  if (std::ssize(operands) != traits(op).arity) return false;
+  const DType taken = operands.back();
+  for (size_t k = 0; k < operands.size(); ++k) {
+    if (operands[k] != (op == Op::kWhere && k == 0 ? DType::kBool : taken)) return false;
+  }
+  if (op == Op::kFromBits) return taken == DType::kI64 && result == DType::kF64;
+  return accepts(traits(op).domain, taken) &&
+         (op == Op::kCast || result == (traits(op).gives_bool ? DType::kBool : taken));
+}
+
 Scalar Scalar::of_real(DType dtype, double value) {
   if (is_integer(dtype)) {
     return of_integer(dtype, std::abs(value) < 0x1p63 ? static_cast<int64_t>(value) : INT64_MIN);
@@ -59,6 +70,11 @@ Scalar identity(Reducer reducer, DType dtype) {
 
 std::string scalar_text(Scalar value, DType dtype) {
   return is_float(dtype) ? float_text(value.real()) : cat(value.bits);
+}
+
+Scalar parse_scalar(Scanner& in, DType dtype) {
+  return is_float(dtype) ? Scalar::of_real(dtype, in.real())
+                         : Scalar::of_integer(dtype, in.integer());
 }
 
 }  // namespace kiln::ir

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <bit>
+#include <span>
 
 #include "base/dtype.h"
+#include "base/scanner.h"
 
 namespace kiln::ir {
 
@@ -100,6 +102,8 @@ inline constexpr std::array kOps{
 
 constexpr const OpTraits& traits(Op op) { return kOps[static_cast<size_t>(op)]; }
 bool accepts(Domain domain, DType dtype);
+// Whether `op` takes operands of these types, and gives this result.
+bool is_well_typed(Op op, std::span<const DType> operands, DType result);
 
 // kSquaredDeviations is the sum of (x - mean)^2. It is a primitive so that a reduction that is
 // split across processors can still read its input once. kExponentials is the sum of
@@ -141,5 +145,6 @@ struct Scalar {
 
 Scalar identity(Reducer reducer, DType dtype);
 std::string scalar_text(Scalar value, DType dtype);
+Scalar parse_scalar(Scanner& in, DType dtype);
 
 }  // namespace kiln::ir

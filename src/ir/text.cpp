@@ -77,7 +77,7 @@ class Parser {
     if (has_reducer(node)) node.reducer = in_.named<Reducer>(kReducers);
     node.dtype = in_.named<DType>(kDTypes);
     node.shape = exprs();
-    if (!in_.accept("cpu")) node.device.cuda_index = static_cast<int>(in_.integer_after("cuda:"));
+    node.device = parse_device(in_);
     in_.list("(", ")", [&] {
       const int64_t id = in_.integer_after("%");
       if (id < 0 || id >= std::ssize(graph_)) in_.reject("operand is not defined yet");
@@ -99,10 +99,7 @@ class Parser {
       return graph_.context().index(role, number, extents[number]);
     };
     if (in_.accept("number")) node.number = static_cast<int>(in_.integer());
-    if (in_.accept("scalar")) {
-      node.scalar = is_float(node.dtype) ? Scalar::of_real(node.dtype, in_.real())
-                                         : Scalar::of_integer(node.dtype, in_.integer());
-    }
+    if (in_.accept("scalar")) node.scalar = parse_scalar(in_, node.dtype);
     if (in_.accept("expr")) node.expr = sym::parse(in_, graph_.context(), variable);
     if (in_.accept("dims")) {
       in_.list("[", "]", [&] { node.dims.push_back(static_cast<int>(in_.integer())); });

@@ -90,20 +90,15 @@ class Verifier {
   }
 
   void pointwise() const {
-    const OpTraits& op = traits(node_.op);
-    arity(op.arity);
-    const DType taken = node_.operands.back()->dtype;
-    require(accepts(op.domain, taken), cat(op.name, " does not take ", taken));
-    for (int k = 0; k < op.arity; ++k) {
+    const int count = traits(node_.op).arity;
+    arity(count);
+    std::array<DType, 3> taken{};
+    for (int k = 0; k < count; ++k) {
       require(operand(k).shape == node_.shape, "operand has another shape");
-      const bool is_condition = node_.op == Op::kWhere && k == 0;
-      require(operand(k).dtype == (is_condition ? DType::kBool : taken), "operand types differ");
+      taken[k] = operand(k).dtype;
     }
-    if (node_.op == Op::kCast) return;
-    if (node_.op == Op::kFromBits) {
-      return require(taken == DType::kI64 && node_.dtype == DType::kF64, "not i64 to f64");
-    }
-    require(node_.dtype == (op.gives_bool ? DType::kBool : taken), "wrong result type");
+    require(is_well_typed(node_.op, std::span(taken).first(count), node_.dtype),
+            "the types do not suit the op");
   }
 
   void indexed(const Node& domain, size_t first_index) const {

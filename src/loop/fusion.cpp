@@ -245,15 +245,7 @@ class Fusion {
 
   NewBuffer new_buffer_beside(const Node& value) {
     return [this, &value](DType dtype, Expr elements) {
-      const int id = static_cast<int>(graph_.size() + schedule_.partial_results.size());
-      return &schedule_.partial_results.emplace_back(Node{.prim = Prim::kEmpty,
-                                                          .dtype = dtype,
-                                                          .device = value.device,
-                                                          .shape = {elements},
-                                                          .strides = contiguous_strides({elements}),
-                                                          .origin = value.origin,
-                                                          .graph = value.graph,
-                                                          .id = id});
+      return schedule_.add_partial_result(*value.graph, dtype, value.device, elements);
     };
   }
 
@@ -341,16 +333,6 @@ class Fusion {
 
 Schedule fuse(const ir::Graph& graph, const Targets& targets) {
   return Fusion(graph, targets).run();
-}
-
-std::string print(const Schedule& schedule) {
-  std::string text;
-  for (const auto& step : schedule.steps) {
-    const auto* call = std::get_if<const Node*>(&step);
-    text += call != nullptr ? cat("call %", (*call)->id, ' ', (*call)->call->name, '\n')
-                            : print(std::get<Kernel>(step));
-  }
-  return text;
 }
 
 }  // namespace kiln::loop

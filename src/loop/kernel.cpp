@@ -15,34 +15,6 @@ Expr extent_product(const Kernel& kernel, bool reduced) {
   return total;
 }
 
-std::string describe(const Instruction& instruction) {
-  switch (instruction.code) {
-    case Code::kConstant:
-      return scalar_text(instruction.scalar, instruction.dtype);
-    case Code::kIndex:
-      return cat("index ", instruction.expr);
-    case Code::kCondition:
-      return cat(instruction.expr, " >= 0");
-    case Code::kLoad:
-      return cat("load %", instruction.buffer->id, '[', instruction.expr, ']');
-    case Code::kApply:
-      return cat(traits(instruction.op).name);
-    case Code::kReduce:
-      return cat("reduce.", traits(instruction.reducer).name);
-    case Code::kScan:
-      return cat("scan.", traits(instruction.reducer).name);
-    case Code::kBind:
-      return cat("bind below ", instruction.expr);
-    case Code::kNonzero:
-      return "check_nonzero";
-    case Code::kStore:
-      return cat(instruction.accumulates ? traits(instruction.reducer).name : "store", " %",
-                 instruction.buffer->id, '[', instruction.expr,
-                 instruction.per_row ? "] per_row" : "]", instruction.is_carried ? " carried" : "");
-  }
-  return "";
-}
-
 }  // namespace
 
 bool Kernel::has(Code code) const {
@@ -110,22 +82,6 @@ std::vector<int> dependencies(const Instruction& instruction) {
     });
   }
   return needed;
-}
-
-std::string print(const Kernel& kernel) {
-  std::string text = cat("kernel on ", kernel.device, " over ");
-  text += join(kernel.axes, ", ", [](const Axis& axis) {
-    return cat(axis.reduced ? "reduced " : "", axis.variable, " < ", axis.extent);
-  });
-  for (size_t id = 0; id < kernel.body.size(); ++id) {
-    const Instruction& instruction = kernel.body[id];
-    text += cat("\n  t", id, " = ", instruction.dtype, ' ', describe(instruction));
-    for (const int argument : instruction.arguments) {
-      if (argument != kNone) text += cat(" t", argument);
-    }
-    if (instruction.mask != kNone) text += cat(" if t", instruction.mask);
-  }
-  return text + '\n';
 }
 
 size_t Builder::Hash::operator()(const Instruction& instruction) const {

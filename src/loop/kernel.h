@@ -2,6 +2,7 @@
 // The elements that share their parallel coordinates make a row.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <unordered_map>
 
@@ -30,6 +31,26 @@ enum class Code : uint8_t {
   kStore,      // the argument to `buffer` at `expr`
 };
 
+struct CodeTraits {
+  std::string_view name;
+  int arity;  // which for kApply is the op's instead
+  bool has_expr = false;
+  bool takes_mask = false;
+};
+
+inline constexpr std::array<CodeTraits, 10> kCodes{{{"constant", 0},
+                                                    {"index", 0, true},
+                                                    {"condition", 0, true},
+                                                    {"load", 0, true, true},
+                                                    {"apply", 0},
+                                                    {"reduce", 1},
+                                                    {"scan", 1},
+                                                    {"bind", 1, true, true},
+                                                    {"nonzero", 1, false, true},
+                                                    {"store", 1, true}}};
+
+constexpr const CodeTraits& traits(Code code) { return kCodes[static_cast<size_t>(code)]; }
+
 struct Instruction {
   Code code = Code::kConstant;
   DType dtype = DType::kBool;
@@ -48,6 +69,9 @@ struct Instruction {
   std::string_view origin;   // the op that a failed check names
 
   bool operator==(const Instruction&) const = default;
+  int argument_count() const {
+    return static_cast<int>(std::ranges::find(arguments, kNone) - arguments.begin());
+  }
   bool is_access() const { return code == Code::kLoad || code == Code::kStore; }
   // Whether it stores over memory that the kernel may also read.
   bool overwrites() const {
@@ -83,8 +107,6 @@ bool is_light(const Kernel& kernel);
 
 // The instructions that `instruction` needs, those that its index names included.
 std::vector<int> dependencies(const Instruction& instruction);
-
-std::string print(const Kernel& kernel);
 
 // Appends instructions to a kernel, each at most once.
 class Builder {

@@ -8,6 +8,7 @@
 
 #include "compile/disk_cache.h"
 #include "compile/toolchain.h"
+#include "loop/schedule.h"
 #include "runtime/cuda_driver.h"
 
 namespace kiln::python {
@@ -39,6 +40,14 @@ std::pair<uint64_t, uint64_t> reserve_draws(uintptr_t function, uintptr_t genera
   return std::bit_cast<Reserve>(function)(generator, count);
 }
 
+// Parses, verifies and prints the fused kernels of a dump, whose buffers are those of `graph`.
+std::string reprint_kernels(const std::string& graph, const std::string& kernels) {
+  const std::unique_ptr<ir::Graph> values = ir::parse(graph);
+  const loop::Schedule schedule = loop::parse(kernels, *values);
+  loop::verify(schedule, *values);
+  return print(schedule);
+}
+
 }  // namespace
 
 void bind_machine(nb::module_& module) {
@@ -48,6 +57,7 @@ void bind_machine(nb::module_& module) {
   module.def("reserve_draws", reserve_draws);
   module.def("compile_cuda", build_cubin);
   module.def("identify_nvrtc", identify_nvrtc);
+  module.def("reprint_kernels", reprint_kernels);
   module.def("survey_cache", survey_cache);
 }
 
