@@ -73,8 +73,8 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS
-     src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/loop/*.cpp src/targets/*.cpp
-     src/plan/*.cpp src/compile/*.cpp src/capture/*.cpp)
+     src/ir/*.cpp src/aten/*.cpp src/passes/*.cpp src/select/*.cpp src/loop/*.cpp
+     src/targets/*.cpp src/plan/*.cpp src/compile/*.cpp src/capture/*.cpp)
 add_library(kiln_compiler STATIC ${compiler_sources} preludes.cpp build_id.cpp)
 target_link_libraries(kiln_compiler PUBLIC kiln_core)
 

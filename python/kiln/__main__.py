@@ -84,8 +84,9 @@ def _cache(args: argparse.Namespace) -> None:
 
 
 def _replay(args: argparse.Namespace) -> None:
-    program = _native.Compiler().replay(args.reproducer.read_bytes())
-    print(f"It compiles, to {len(program.steps())} steps. This build does not have the fault.")
+    parts, *_ = _native.Compiler().replay(args.reproducer.read_bytes())
+    steps = sum(len(program.steps()) for program, *_ in parts)
+    print(f"It compiles, to {steps} steps. This build does not have the fault.")
 
 
 def _parser() -> argparse.ArgumentParser:

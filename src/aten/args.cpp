@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "aten/lowering.h"
-#include "base/cpu_levels.h"
 
 namespace kiln::aten {
 namespace {
@@ -41,10 +40,10 @@ const TensorType& Args::result(std::optional<size_t> k) const {
   throw Unsupported{"it has no results"};
 }
 
-// A GPU op may take a 0-d CPU tensor, which reaches the kernel by value.
+// An op on another device may take a 0-d tensor of the host's, which reaches the kernel by value.
 Term Args::from_host(int handle) const {
   const Term x = importer_.value(handle);
-  if (x->device.is_cuda() || x->rank() != 0)
+  if (!x->device.is_host() || x->rank() != 0)
     throw Unsupported{"its operands are on different devices"};
   ir::Graph& graph = importer_.graph();
   if (x->prim == ir::Prim::kConstant) return ir::constant(graph, x->dtype, device(), x->scalar);
@@ -152,10 +151,20 @@ Term Args::index_value(DType dtype, Expr e, Shape shape) const {
   return ir::index_value(importer_.graph(), dtype, device(), e, std::move(shape));
 }
 
-bool Args::multiplies_itself() const {
-  const bool library_is_faster =
-      dtype() == DType::kBF16 && !settings().is_for_package && multiplies_bfloat16();
-  return !targets_gpu() && math_type(dtype()) == DType::kF32 && !library_is_faster;
+ir::Node Args::heavy(Heavy kind, const std::vector<ir::OperandRole>& roles, Exprs parameters,
+                     bool allows_tf32) const {
+  ir::Node node{.prim = ir::Prim::kHeavy,
+                .device = device(),
+                .heavy = kind,
+                .parameters = std::move(parameters),
+                .allows_tf32 = allows_tf32};
+  for (const ir::OperandRole own : roles) {
+    const size_t i = own.position;
+    if (!has(i)) continue;
+    node.operands.push_back(is_tensor(i) ? tensor(i) : value(i, DType::kF64));
+    node.roles.push_back(own);
+  }
+  return node;
 }
 
 }  // namespace kiln::aten

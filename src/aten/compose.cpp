@@ -62,30 +62,16 @@ Term wrap_index(Term index, Expr size) {
 
 Term scatter_reduce(const Args& a, Reducer reducer, Term base, Term updates, Exprs map,
                     const std::vector<ir::Indirect>& indirect) {
+  const bool is_atomic = a.rules().scatters_atomically;
   DType wide = math_type(base->dtype);
-  if (wide == DType::kBool || (a.targets_gpu() && bytes_of(wide) < 4)) wide = DType::kI32;
-  if (a.targets_gpu() && is_float(wide) &&
-      (reducer == Reducer::kSum || reducer == Reducer::kProd)) {
+  if (wide == DType::kBool || (is_atomic && bytes_of(wide) < 4)) wide = DType::kI32;
+  if (is_atomic && is_float(wide) && (reducer == Reducer::kSum || reducer == Reducer::kProd)) {
     if (a.settings().deterministic) throw Unsupported{"deterministic algorithms are on"};
     // Atomic updates come in any order. In float64 the order no longer shows in the rounded result.
     wide = DType::kF64;
   }
   return cast(scatter(cast(base, wide), cast(updates, wide), std::move(map), indirect, reducer),
               base->dtype);
-}
-
-Argument library_operand(Term x, Exprs strides) {
-  Layout layout{x->shape, strides, context_of(x).constant(0)};
-  return {.kind = Argument::Kind::kTensor,
-          .number = copy(x, std::move(strides), false)->id,
-          .layout = std::move(layout)};
-}
-
-TensorType library_result(Term like, Shape shape, std::span<const int> order) {
-  Exprs strides = dense_strides(shape, order);
-  return {like->dtype,
-          like->device,
-          {std::move(shape), std::move(strides), context_of(like).constant(0)}};
 }
 
 }  // namespace kiln::aten

@@ -40,15 +40,4 @@ Term wrap_index(Term index, Expr size);
 Term scatter_reduce(const Args& a, Reducer reducer, Term base, Term updates, Exprs map,
                     const std::vector<ir::Indirect>& indirect);
 
-// For a call into one of PyTorch's libraries: an operand, and a result, with these strides.
-Argument library_operand(Term x, Exprs strides);
-inline Argument contiguous_operand(Term x) {
-  return library_operand(x, contiguous_strides(x->shape));
-}
-inline constexpr std::array kChannelsLast{0, 2, 3, 1};
-inline Argument channels_last(Term x) {
-  return library_operand(x, dense_strides(x->shape, kChannelsLast));
-}
-TensorType library_result(Term like, Shape shape, std::span<const int> order);
-
 }  // namespace kiln::aten

@@ -14,35 +14,7 @@ using ir::Prim;
 using ir::Unsupported;
 using Kind = Argument::Kind;
 
-Node external(Prim prim, const TensorType& type, int number) {
-  const Expr offset = type.layout.offset;
-  // A symbolic offset goes by the example; the runtime copies a tensor that breaks the pattern.
-  return {.prim = prim,
-          .dtype = type.dtype,
-          .device = type.device,
-          .shape = type.layout.sizes,
-          .expr = type.number,
-          .number = number,
-          .unaligned = offset && offset->hint * bytes_of(type.dtype) % 16 != 0,
-          .strides = type.layout.strides};
-}
-
 Argument integer(Expr e) { return {.kind = Kind::kInt, .expr = e}; }
-
-Shape without_ones(Shape shape) {
-  std::erase_if(shape, [](Expr size) { return size.is(1); });
-  return shape;
-}
-
-// Lowerings may leave the last cast, and dimensions of size one, to this.
-Term conform(Term value, const TensorType& type) {
-  if (without_ones(value->shape) != without_ones(type.layout.sizes)) {
-    throw Unsupported{
-        cat("is [", join(value->shape), "] the shape [", join(type.layout.sizes), ']')};
-  }
-  if (value->device != type.device) throw Unsupported{"the result is on another device"};
-  return ir::reshape(ir::cast(value, type.dtype), type.layout.sizes);
-}
 
 }  // namespace
 
@@ -67,7 +39,7 @@ int Importer::add_input(const TensorType& type, const std::vector<int>& order, b
 }
 
 Term Importer::storage(int handle, bool needs_true_offset) const {
-  const auto& [value, layout, in_memory] = *tensors_[handle].storage;
+  const auto& [value, layout, in_memory, from_pytorch] = *tensors_[handle].storage;
   if (!is_dense(layout.sizes, layout.strides) || (needs_true_offset && value->is_external())) {
     throw Unsupported{"it may reach parts of a storage that the graph does not see"};
   }
@@ -78,7 +50,7 @@ Argument Importer::in_memory(int handle, bool shares_memory) {
   const Tensor& tensor = tensors_[handle];
   Storage& storage = *tensor.storage;
   if (storage.in_memory == nullptr) {
-    storage.in_memory = ir::copy(storage.value, storage.layout.strides, false);
+    storage.in_memory = ir::copy(storage.source(), storage.layout.strides, false);
   }
   if (shares_memory && storage.in_memory->prim == Prim::kCopy) storage.in_memory->fresh = true;
   Argument argument{.kind = Kind::kTensor, .number = storage.in_memory->id};
@@ -95,26 +67,6 @@ void Importer::place_arguments(std::vector<Argument>& arguments, bool shares_mem
   });
 }
 
-std::vector<ir::Value> Importer::emit_call(Call call, const ResultTypes& results) {
-  Node node{.prim = call.name.empty() ? Prim::kReturn : Prim::kCall};
-  for_each_leaf(call.arguments, [&](Argument& argument) {
-    if (argument.kind != Kind::kTensor) return;
-    node.operands.push_back(graph_.nodes()[argument.number].get());
-    argument.number = static_cast<int>(node.operands.size()) - 1;
-  });
-  node.call = std::make_shared<Call>(std::move(call));
-  const ir::Value made = graph_.add(std::move(node));
-  std::vector<ir::Value> values(results.size());
-  for (int k = 0; k < std::ssize(results); ++k) {
-    const auto& type = results[k];
-    if (!type) continue;
-    Node result = external(Prim::kResult, *type, k);
-    result.operands = {made};
-    values[k] = graph_.add(std::move(result));
-  }
-  return values;
-}
-
 std::vector<int> Importer::fall_back(Call call, const ResultTypes& results, bool shares_memory) {
   registry().describe(call);
   place_arguments(call.arguments, shares_memory);
@@ -129,28 +81,33 @@ std::vector<int> Importer::fall_back(Call call, const ResultTypes& results, bool
   return handles;
 }
 
-std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
-  const Lowering& lowering = *registry().find(call.name);
+void Importer::require_kernels(const Call& call, std::span<const std::optional<TensorType>> results,
+                               bool is_view) const {
   for_each_leaf(call.arguments, [&](const Argument& argument) {
     if (argument.kind == Kind::kTensor && value(argument.number)->dtype == DType::kOpaque) {
       throw Unsupported{"Kiln has no kernels for an operand's type or device"};
     }
   });
-  for (const auto& type : std::span(results).first(lowering.is_partial ? 1 : results.size())) {
+  for (const auto& type : results) {
     if (!type) continue;
     if (type->dtype == DType::kOpaque)
       throw Unsupported{"Kiln has no kernels for the result's type or device"};
     const Layout& layout = type->layout;
     const bool is_plain = layout.offset.is(0) && is_non_overlapping(layout.sizes, layout.strides);
-    if (!lowering.is_view && !is_plain) throw Unsupported{"the result has an unusual layout"};
+    if (!is_view && !is_plain) throw Unsupported{"the result has an unusual layout"};
   }
-  Args args(*this, call, results);
+}
+
+std::vector<int> Importer::lower(const Lowering& lowering, const Call& call,
+                                 const ResultTypes& results) {
+  const size_t checked = lowering.has_side_results ? 1 : results.size();
+  require_kernels(call, std::span(results).first(checked), lowering.is_view);
+  const Args args(*this, call, results);
+  if (lowering.describe) return add_heavy(lowering.describe(args), call, results);
   const Results values = lowering.build(args);
-  const bool leaves_some = lowering.is_partial && values.size() < results.size();
-  KILN_CHECK(leaves_some || values.size() == results.size(), call.name, " was lowered to ",
-             values.size(), " results");
-  std::vector<int> handles =
-      leaves_some ? fall_back(call, results, false) : std::vector<int>(values.size(), -1);
+  KILN_CHECK(values.size() == results.size(), call.name, " was lowered to ", values.size(),
+             " results");
+  std::vector<int> handles(values.size(), -1);
   for (size_t k = 0; k < values.size(); ++k) {
     const auto& type = results[k];
     if (!type || values[k] == nullptr) continue;
@@ -159,6 +116,36 @@ std::vector<int> Importer::lower(const Call& call, const ResultTypes& results) {
     } else {
       handles[k] = add_owner(conform(values[k], *type), type->layout, false);
     }
+  }
+  return handles;
+}
+
+std::vector<int> Importer::add_heavy(const Node& description, Call call,
+                                     const ResultTypes& results) {
+  registry().describe(call);
+  // Selection may not need these copies, so no later call is made to share them.
+  for_each_leaf(call.arguments, [&](Argument& argument) {
+    if (argument.kind != Kind::kTensor) return;
+    Storage& storage = *tensors_[argument.number].storage;
+    const ir::Value known = storage.in_memory;
+    argument = in_memory(argument.number, false);
+    storage.in_memory = known;
+  });
+  std::vector<int> handles(results.size(), -1);
+  for (const ir::Value result : emit_call(std::move(call), results)) {
+    if (result == nullptr) continue;
+    const Layout& layout = results[result->number]->layout;
+    if (result->dtype == DType::kOpaque) {
+      handles[result->number] = add_owner(result, layout, true);
+      continue;
+    }
+    Node heavy = description;
+    heavy.dtype = result->dtype;
+    heavy.device = result->device;
+    heavy.shape = result->shape;
+    heavy.operands.insert(heavy.operands.begin(), result);
+    handles[result->number] = add_owner(graph_.add(std::move(heavy)), layout, false);
+    storages_.back().from_pytorch = result;
   }
   return handles;
 }
@@ -292,7 +279,7 @@ std::vector<int> Importer::translate(Call call, const ResultTypes& results, bool
     refusal = "lowering is turned off";
   } else {
     try {
-      return lower(call, results);
+      return lower(*lowering, call, results);
     } catch (const Unsupported& unsupported) {
       refusal = unsupported.why;
     }
@@ -320,7 +307,7 @@ void Importer::finish(std::vector<Argument> results, const std::vector<int>& any
       continue;
     }
     if (storage.in_memory == nullptr)
-      storage.in_memory = ir::copy(storage.value, std::nullopt, true);
+      storage.in_memory = ir::copy(storage.source(), std::nullopt, true);
     result.number = storage.in_memory->id;
   }
   for (const auto& [input, source] : std::exchange(writes_, {}))

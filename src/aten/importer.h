@@ -8,21 +8,18 @@
 #include <limits>
 #include <map>
 
-#include "ir/build.h"
+#include "aten/tensor_type.h"
+#include "ir/target_traits.h"
 #include "runtime/arithmetic.h"
 
 namespace kiln::aten {
 
-// What eager says about a tensor. A Python number, or any other object, has the opaque dtype.
-struct TensorType {
-  DType dtype = DType::kOpaque;
-  Device device;
-  Layout layout;
-  Expr number;  // the size that a Python number binds
-};
+struct Lowering;
 
-// Null where a call returns None.
-using ResultTypes = std::vector<std::optional<TensorType>>;
+struct Generator {
+  int number;                // by which the host knows it
+  int64_t resident_threads;  // that its device holds at once, which eager's draws depend on
+};
 
 // The settings of PyTorch that lowerings depend on.
 struct Settings {
@@ -30,12 +27,9 @@ struct Settings {
   bool deterministic = false;
   bool allows_tf32 = false;
   bool convolves_in_tf32 = false;
-  bool emulates_gpu = false;
-  bool has_tensor_cores = false;  // every GPU does, of compute capability 8.0 or later
-  bool is_inference = false;    // no backward program follows, though this one may hold a backward
-  bool is_for_package = false;  // which may have to run without PyTorch
-  // For each GPU whose random numbers Kiln may draw itself, how many threads it holds at once.
-  std::map<int, int64_t> resident_threads;
+  std::function<DeviceRules(Device)> rules_for = [](Device) { return DeviceRules(); };
+  // For each device whose random numbers Kiln may draw itself.
+  std::map<Device, Generator> generators;
   // Calls from this site on go to PyTorch, but for views. It serves to find a wrong lowering.
   int lowered_sites = std::numeric_limits<int>::max();
 };
@@ -84,10 +78,9 @@ class Importer {
   const Layout& layout(int handle) const { return tensors_[handle].layout; }
   // All of the storage that the tensor is a view of, as a flat value.
   ir::Term storage(int handle, bool needs_true_offset) const;
-  // An operand for emit_call, laid out as in eager.
-  Argument in_memory(int handle, bool shares_memory);
-  // Makes a call whose tensor arguments have the ids of nodes as their numbers.
-  std::vector<ir::Value> emit_call(Call call, const ResultTypes& results);
+  std::vector<ir::Value> emit_call(Call call, const ResultTypes& results) {
+    return add_call_node(graph_, std::move(call), results);
+  }
   // Binds `size` to a tensor's one element; a float gives its bits as a float64.
   void read_number(int handle, Expr size, bool may_miss = false);
   void note_channels_last() { uses_channels_last_ = true; }
@@ -97,6 +90,11 @@ class Importer {
     ir::Value value;
     Layout layout;
     ir::Value in_memory = nullptr;
+    // For a heavy op's result, the memory that PyTorch would return. A copy of that, unlike a copy
+    // of the value, is dropped if selection leaves the op to PyTorch.
+    ir::Value from_pytorch = nullptr;
+
+    ir::Value source() const { return from_pytorch != nullptr ? from_pytorch : value; }
   };
 
   struct Tensor {
@@ -108,8 +106,13 @@ class Importer {
   void add_site(const Call& call);
   std::vector<int> translate(Call call, const ResultTypes& results, bool shares_memory,
                              bool may_lower);
-  std::vector<int> lower(const Call& call, const ResultTypes& results);
+  void require_kernels(const Call& call, std::span<const std::optional<TensorType>> results,
+                       bool is_view) const;
+  std::vector<int> lower(const Lowering& lowering, const Call& call, const ResultTypes& results);
+  std::vector<int> add_heavy(const ir::Node& description, Call call, const ResultTypes& results);
   std::vector<int> fall_back(Call call, const ResultTypes& results, bool shares_memory);
+  // Gives an operand for a call, laid out as in eager.
+  Argument in_memory(int handle, bool shares_memory);
   void place_arguments(std::vector<Argument>& arguments, bool shares_memory);
   bool add_write(const Call& call);
   bool add_scalar_step(Call& call, const ResultTypes& results);

@@ -7,8 +7,10 @@
 
 namespace kiln::aten {
 
+using ir::Heavy;
 using ir::Op;
 using ir::Reducer;
+using ir::Role;
 using ir::Term;
 using ir::Unsupported;
 
@@ -65,10 +67,12 @@ class Args {
   Expr number(int64_t value) const { return context().constant(value); }
   Exprs indices(const Shape& shape) const { return ir::dim_variables(context(), shape); }
 
-  // Whether the GPU's generator will compile this op.
-  bool targets_gpu() const { return device().is_cuda() || settings().emulates_gpu; }
-  // Whether Kiln's own CPU kernels do this op's products.
-  bool multiplies_itself() const;
+  // Describes the call as a heavy op, whose operands are the arguments at these positions. Those
+  // that are None are left out, and numbers become float64.
+  ir::Node heavy(ir::Heavy kind, const std::vector<ir::OperandRole>& roles, Exprs parameters = {},
+                 bool allows_tf32 = false) const;
+
+  DeviceRules rules() const { return settings().rules_for(device()); }
   const Settings& settings() const { return importer_.settings(); }
   sym::Context& context() const { return importer_.graph().context(); }
   Importer& importer() const { return importer_; }
@@ -95,8 +99,10 @@ struct Results : std::vector<Term> {
 struct Lowering {
   std::function<Results(const Args&)> build;
   bool is_view = false;  // its results share the storage of argument 0
-  // It may give only the first results. PyTorch then makes the rest, if anything reads them.
-  bool is_partial = false;
+  // A heavy op has this in place of `build`: see Args::heavy.
+  std::function<ir::Node(const Args&)> describe;
+  // The results after the first only serve the backward op, and may be of any type and layout.
+  bool has_side_results = false;
 };
 
 // `names` are separated by spaces, and leave out "aten." and ".default".
@@ -104,8 +110,9 @@ class Registry {
  public:
   void add(std::string_view names, const std::function<Results(const Args&)>& build);
   void add_view(std::string_view names, const std::function<Results(const Args&)>& build);
-  void add_partial(std::string_view names, const std::function<Results(const Args&)>& build);
-  // Ops that go to PyTorch, neither keep nor return an operand, and never wait for a GPU.
+  void add_heavy(std::string_view names, const std::function<ir::Node(const Args&)>& describe,
+                 bool has_side_results = false);
+  // Ops that go to PyTorch, neither keep nor return an operand, and never wait for a device.
   // See Call for `live_results`.
   void add_library(std::string_view names, int live_results = Call::kAllResults);
 

@@ -34,9 +34,10 @@ void Registry::add_view(std::string_view names, const std::function<Results(cons
   insert(names, {build, true});
 }
 
-void Registry::add_partial(std::string_view names,
-                           const std::function<Results(const Args&)>& build) {
-  insert(names, {.build = build, .is_partial = true});
+void Registry::add_heavy(std::string_view names,
+                         const std::function<ir::Node(const Args&)>& describe,
+                         bool has_side_results) {
+  insert(names, {.describe = describe, .has_side_results = has_side_results});
 }
 
 void Registry::add_library(std::string_view names, int live_results) {

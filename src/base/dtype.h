@@ -104,6 +104,8 @@ struct Device {
   int cuda_index = -1;  // negative for the CPU
 
   bool is_cuda() const { return cuda_index >= 0; }
+  // Whether it is the processor that runs the program's steps, and holds its numbers.
+  bool is_host() const { return !is_cuda(); }
   auto operator<=>(const Device&) const = default;
 };
 

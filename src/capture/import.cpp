@@ -16,9 +16,10 @@ Argument tensor_argument(int handle) { return {.kind = Kind::kTensor, .number = 
 Solution solve(std::span<const Recorded> traces, aten::Importer& importer) {
   std::vector<const Trace*> all;
   for (const Recorded& own : traces) all.push_back(own.trace.get());
-  const bool uses_gpu = importer.settings().emulates_gpu ||
-                        std::ranges::any_of(all[0]->storages, &Device::is_cuda, &Storage::device);
-  return {all, importer.graph().shared_context(), uses_gpu};
+  const bool limits_tensors = std::ranges::any_of(all[0]->storages, [&](const Storage& storage) {
+    return importer.settings().rules_for(storage.device).prefers_32_bit_indices;
+  });
+  return {all, importer.graph().shared_context(), limits_tensors};
 }
 
 class TraceImporter {
@@ -41,9 +42,8 @@ class TraceImporter {
     for (int version = 0; version < forward.versions_end; ++version) add_outsider(version);
     for (int step = 0; step < forward.steps_end; ++step) add_step(first.steps[step]);
     finish_forward(forward);
-    result_.sizes = numbers_.bound();
     for (; current_ < std::ssize(traces_); ++current_) {
-      if (trace().phases.size() < 2) continue;
+      if (trace().phases.size() < 2 || traces_[current_].skips_backward) continue;
       const Phase& backward = trace().phases[1];
       owners_.resize(forward.versions_end);
       owners_.resize(backward.versions_end);
@@ -157,7 +157,7 @@ class TraceImporter {
     const int handle = importer_.add_input(type_of(version, layout), {}, is_stable);
     owners_[version] = {handle, layout};
     if (feed.is_written || (is_input && !is_stable && !saved_by_eager_.contains(id)))
-      result_.unsaved.insert(importer_.value(handle));
+      importer_.value(handle)->may_change = true;
     result_.feeds.push_back(feed);
   }
 
@@ -264,10 +264,12 @@ class TraceImporter {
                          {}, true, true);
     }
     importer_.finish(std::move(results), {});
-    const ir::Node& end = *importer_.graph().nodes().back();
-    for (size_t k = 0; k < phase.results.size(); ++k) {
+    ir::Node& end = *importer_.graph().nodes().back();
+    end.parameters = numbers_.bound();
+    // The caller may change any result that eager did not save.
+    for (int k = 0; k < std::ssize(phase.results); ++k) {
       if (!saved_by_eager_.contains(trace().versions[phase.results[k].version].storage))
-        result_.unsaved.insert(end.operands[k]);
+        end.dims.push_back(k);
     }
   }
 

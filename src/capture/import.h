@@ -1,8 +1,6 @@
 // Turns traces into tensor IR, through the importer and the lowerings that FX graphs use.
 #pragma once
 
-#include <unordered_set>
-
 #include "aten/importer.h"
 #include "capture/domain.h"
 #include "capture/trace.h"
@@ -13,6 +11,8 @@ struct Recorded {
   std::shared_ptr<const Trace> trace;
   int first_constant;   // where its constants start among the host's
   int first_place = 0;  // and its places
+  // A trace may have gained a backward phase that the host has not kept the constants for.
+  bool skips_backward = false;
 };
 
 // What the caller passes for an input of the graph.
@@ -29,10 +29,6 @@ struct Feed {
 
 struct Imported {
   std::vector<Feed> feeds;
-  // The inputs and results that eager did not save, which a caller may change before the backward.
-  std::unordered_set<const ir::Node*> unsaved;
-  // The sizes that the forward binds, which a backward takes from it.
-  Exprs sizes;
   std::optional<Domain> domain;
 };
 

@@ -1,26 +1,17 @@
 #include "compile/compiler.h"
 
 #include <chrono>
-#include <set>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
-#include "compile/generation.h"
+#include "compile/build_id.h"
+#include "compile/program_kernels.h"
 #include "compile/reproducer.h"
-#include "compile/toolchain.h"
-#include "ir/kernel_calls.h"
-#include "passes/passes.h"
-#include "plan/plan.h"
-#include "targets/cpu/generate.h"
-#include "targets/cuda/generate.h"
+#include "passes/split.h"
 
 namespace kiln {
 namespace {
-
-std::string build_natively(const Unit& unit) {
-  return unit.target.is_gpu ? compile_cuda(unit.source, unit.target.architecture)
-                            : compile_c(unit.source, unit.target.architecture);
-}
 
 std::set<std::string> distinct_kernels(const Program& program) {
   std::set<std::string> names;
@@ -32,179 +23,133 @@ std::set<std::string> distinct_kernels(const Program& program) {
 
 }  // namespace
 
-// One compilation.
+// One compilation. Every route into Kiln ends in `run`.
 class Compiler::Job {
  public:
-  Job(Compiler& compiler, ir::Graph& graph, const CompileOptions& options)
-      : compiler_(compiler),
-        graph_(graph),
+  Job(Compiler& compiler, const CompileOptions& options)
+      : targets_(compiler.targets_),
+        store_(compiler.kernels_),
         options_(options),
-        disk_(compiler.emulates_gpu() ? "" : options.cache_folder, options.cache_bytes) {
-    for (const auto& node : graph.nodes()) {
-      if (!targets_.contains(node->device)) {
-        targets_[node->device] =
-            compiler.emulates_gpu()
-                ? compiler.emulated_
-                : detect_target(
-                      node->device, options.cpu_threads,
-                      node->device.is_cuda() ? options.gpu_architecture : options.cpu_level);
-      }
-      // A program that leaves a device to PyTorch needs no compiler for it.
-      const bool is_computed = node->call ? ir::becomes_kernel(*node->call) : !node->is_external();
-      if (is_computed && !toolchains_.contains(node->device)) {
-        toolchains_[node->device] = compiler.identify_toolchain(targets_[node->device]);
-      }
-    }
-    finished("toolchain");
-  }
+        disk_(compiler.may_use_disk_ ? options.cache_folder : "", options.cache_bytes) {}
 
-  // `text` is the graph, printed.
-  Compilation run(std::string_view text) {
-    finished("import", graph_);
-    const std::string key = disk_.is_open() ? program_key(text) : "";
-    const bool is_cached = options_.dump_prefix.empty() && load(key);
-    finished("cache");
-    if (!is_cached) {
-      run_stages();
-      if (disk_.is_open()) save(key);
-      finished("cache");
+  Compilation run(const ir::Graph& imported) {
+    finished("import", imported, ir::verify_joint);
+    const TraitsByDevice traits = targets_.traits_for(imported, options_.machine);
+    finished("toolchain");
+
+    auto [joint, refusals] = select::select_heavy_ops(
+        imported, traits, options_.purpose,
+        [&](const select::HeavyOp& op) { return targets_.serving(op.device()).choose(op); });
+    finished("select", *joint, ir::verify_joint);
+
+    passes::prepare(*joint);
+    for (const auto& [device, own] : traits) targets_.serving(device).refine_choices(*joint);
+    finished("simplify", *joint, ir::verify_joint);
+
+    passes::Split split = passes::split(*joint, traits);
+    joint.reset();
+    Compilation result{{}, std::move(split.is_read), split.saved_sizes, std::move(refusals)};
+    for (auto& [graph, sources] : split.parts) {
+      CompiledPart part{.sources = std::move(sources),
+                        .storing = passes::how_inputs_are_stored(*graph)};
+      if (auto frozen = options_.freezes ? passes::freeze(*graph, traits) : std::nullopt) {
+        part.folding = Folding{to_program(*frozen->folding.graph, {options_.machine.cpu_threads}),
+                               frozen->folding.sources, frozen->rest.sources};
+        graph = std::move(frozen->rest.graph);
+      }
+      part.compiled = to_program(*graph, options_.machine);
+      result.parts.push_back(std::move(part));
     }
-    for (const std::string& name : distinct_kernels(result_.program)) {
-      ++(fresh_.contains(name) ? result_.kernels_compiled : result_.kernels_reused);
-    }
-    result_.cache_warning = disk_.warning();
-    return std::move(result_);
+    return result;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  void run_stages() {
-    if (!options_.is_prepared) passes::prepare(graph_);
-    passes::scatter_into_inputs(graph_);
-    finished("simplify", graph_);
-    passes::assign_layouts(graph_, passes::choose_materialized(graph_, targets_));
-    finished("layout", graph_);
-
-    const loop::Schedule schedule = loop::fuse(graph_, targets_);
-    dump("fuse.txt", [&] { return print(schedule); });
-    loop::verify(schedule, graph_);
-    plan::reuse_dying_operands(graph_, schedule);
-    finished("fuse");
-
-    for (size_t step = 0; step < schedule.steps.size();) step += generate(schedule, step);
-    const size_t kernel_count = kernels_.size();
-    for (const auto& [device, toolchain] : toolchains_) {
-      if (targets_.at(device).is_gpu && schedule.steps.size() > 1) request(cuda::copier(), device);
-    }
-    finished("generate");
-
-    build_kernels();
+  // These are the stages that follow the split, which the cache can stand in for.
+  CompiledProgram to_program(ir::Graph& graph, const MachineOptions& machine) {
+    finished("split", graph, ir::verify);
+    const TraitsByDevice traits = targets_.traits_for(graph, machine);
+    ProgramKernels kernels(graph, targets_, traits);
     finished("toolchain");
 
-    std::map<Device, Launch> copiers;
-    for (const plan::ReadyKernel& copier : std::span(kernels_).subspan(kernel_count))
-      copiers[copier.launch.device] = copier.launch;
-    Program& program = result_.program =
-        plan::build_program(graph_, schedule, std::move(kernels_), targets_);
-    plan::cut_segments(program, copiers);
-    plan::plan_memory(program, targets_);
-    dump("plan.txt", [&] { return print(program); });
-    verify(program);
-    finished("plan");
-  }
+    // PyTorch's settings act through the lowerings, so the graph covers them.
+    const std::string key =
+        disk_.is_open() ? digest(cat(build_id(), print(graph), kernels.describe_targets())) : "";
+    CompiledProgram made;
+    const bool is_cached = options_.dump_prefix.empty() && load(key, made);
+    finished("cache");
+    if (is_cached) return with_counts(std::move(made), kernels);
 
-  // Returns how many steps it has dealt with.
-  size_t generate(const loop::Schedule& schedule, size_t first) {
-    auto [source, device, steps] = generate_step(schedule, first, targets_);
-    const std::vector<ir::Origin> origins = plan::origins_of(schedule, first, steps);
-    result_.notes.steps.push_back(plan::take_note(schedule, first, steps, origins));
-    if (!source) return steps;
-    // Equal kernels get one name, so that they compile once.
-    source->kind +=
-        name_endings_.try_emplace(source->definition, plan::name_after(origins)).first->second;
-    request(std::move(*source), device, steps);
-    return steps;
-  }
+    passes::scatter_into_inputs(graph);
+    passes::assign_layouts(graph, passes::choose_materialized(graph, traits));
+    finished("layout", graph, ir::verify);
 
-  void request(loop::Source made, Device device, size_t steps = 0) {
-    const loop::Source& source = sources_.emplace_back(std::move(made));
-    const Target& target = targets_.at(device);
-    const auto or_zero = [&](Expr e) { return e ? e : graph_.context().constant(0); };
-    requests_.push_back({&source, target, toolchains_.at(device)});
-    kernels_.push_back({{.device = device,
-                         .threads = source.width,
-                         .work = or_zero(source.work),
-                         .cost = or_zero(source.cost),
-                         .sizes = source.sizes,
-                         .checks = source.checks,
-                         .starts_early = source.waits && target.can_start_early()},
-                        source.buffers,
-                        steps});
-  }
+    const loop::Schedule schedule = loop::fuse(graph, traits);
+    dump("fuse.txt", [&] { return print(schedule); });
+    loop::verify(schedule, graph);
+    plan::reuse_dying_operands(graph, schedule);
+    finished("fuse");
 
-  void build_kernels() {
-    const auto built = compiler_.kernels_.get(requests_, disk_, [&](const Unit& unit) {
-      dump(unit.target.is_gpu ? "kernels.cu" : "kernels.c", [&] { return unit.source; });
+    kernels.generate(schedule, made.notes);
+    finished("generate");
+
+    kernels.build(store_, disk_, made.notes, [&](const Target& target, const Unit& unit) {
+      dump(cat("kernels", target.source_extension()), [&] { return unit.source; });
     });
-    for (size_t k = 0; k < kernels_.size(); ++k) {
-      kernels_[k].launch.binary = built[k].binary;
-      kernels_[k].launch.name = built[k].name;
-      binaries_.insert(built[k].binary.get());
-      if (std::string& text = result_.notes.sources[built[k].name]; text.empty())
-        text = (requests_[k].target.is_gpu ? cuda::function : cpu::function)(built[k].name,
-                                                                             sources_[k]);
-      if (built[k].is_reused) continue;
-      fresh_.insert(built[k].name);
-      written_.insert(built[k].binary.get());
-    }
+    finished("toolchain");
+
+    made.program = plan::build_program(graph, schedule, kernels.scheduled(), traits);
+    plan::cut_segments(made.program, kernels.copiers());
+    plan::plan_memory(made.program, traits);
+    dump("plan.txt", [&] { return print(made.program); });
+    verify(made.program);
+    finished("plan");
+
+    if (disk_.is_open()) save(key, made, kernels);
+    finished("cache");
+    return with_counts(std::move(made), kernels);
   }
 
-  // PyTorch's settings act through the lowerings, so the graph covers them.
-  std::string program_key(std::string_view graph) const {
-    std::string key = cat(build_id(), graph);
-    for (const auto& [device, toolchain] : toolchains_) {
-      const Target& target = targets_.at(device);
-      key += cat(device, ' ', toolchain, ' ', target.processors, ' ', target.vector_bytes, ' ',
-                 target.architecture, '\n');
-    }
-    return digest(key);
+  CompiledProgram with_counts(CompiledProgram made, const ProgramKernels& kernels) {
+    for (const std::string& name : distinct_kernels(made.program))
+      ++(kernels.is_new(name) ? made.kernels_compiled : made.kernels_reused);
+    made.seconds = std::exchange(seconds_, {});
+    made.cache_warning = disk_.warning();
+    return made;
   }
 
-  bool load(const std::string& key) {
+  bool load(const std::string& key, CompiledProgram& made) {
     const std::optional<std::string> text = disk_.get(entry_name(EntryKind::kProgram, key));
     const std::optional<std::string> notes = disk_.get(entry_name(EntryKind::kNotes, key));
     if (!text || !notes) return false;
     try {
-      result_.program = parse_program(
-          *text, [&](const std::string& id) { return compiler_.kernels_.find_binary(id, disk_); });
-      verify(result_.program);
-      result_.notes = plan::parse_notes(*notes);
+      made.program = parse_program(
+          *text, [&](const std::string& id) { return store_.find_binary(id, disk_); });
+      verify(made.program);
+      made.notes = plan::parse_notes(*notes);
     } catch (const Error&) {
       return false;
     }
     return true;
   }
 
-  void save(const std::string& key) {
-    // This process may have compiled a kernel for another folder, or the entry may have gone.
-    for (const Binary* binary : binaries_) {
-      const std::string name = entry_name(EntryKind::kBinary, binary->id());
-      if (!written_.contains(binary) && !disk_.get(name)) disk_.put(name, binary->bytes());
-    }
-    disk_.put(entry_name(EntryKind::kNotes, key), print(result_.notes));
-    disk_.put(entry_name(EntryKind::kProgram, key), print(result_.program));
+  void save(const std::string& key, const CompiledProgram& made, const ProgramKernels& kernels) {
+    kernels.save_missing_binaries(disk_);
+    disk_.put(entry_name(EntryKind::kNotes, key), print(made.notes));
+    disk_.put(entry_name(EntryKind::kProgram, key), print(made.program));
   }
 
   void finished(std::string_view stage) {
     const auto now = Clock::now();
-    result_.seconds.emplace_back(stage, std::chrono::duration<double>(now - start_).count());
+    seconds_.emplace_back(stage, std::chrono::duration<double>(now - start_).count());
     start_ = now;
   }
 
-  void finished(std::string_view stage, const ir::Graph& graph) {
+  void finished(std::string_view stage, const ir::Graph& graph,
+                void (*verifier)(const ir::Graph&, std::string_view)) {
     dump(cat(stage, ".ir"), [&] { return print(graph); });
-    ir::verify(graph, stage);
+    verifier(graph, stage);
     finished(stage);
   }
 
@@ -215,54 +160,28 @@ class Compiler::Job {
   }
 
   Clock::time_point start_ = Clock::now();
-  Compiler& compiler_;
-  ir::Graph& graph_;
+  const Targets& targets_;
+  KernelStore& store_;
   const CompileOptions& options_;
   DiskCache disk_;
-  Targets targets_;
-  std::map<Device, std::string> toolchains_;
-
-  std::deque<loop::Source> sources_;
-  std::unordered_map<std::string, std::string> name_endings_;  // by definition
-  std::vector<KernelStore::Request> requests_;
-  std::vector<plan::ReadyKernel> kernels_;
-  std::set<const Binary*> binaries_;
-  std::set<const Binary*> written_;  // those that the store has just saved
-  std::set<std::string> fresh_;      // the kernels that were compiled just now
-  Compilation result_;
+  std::vector<std::pair<std::string, double>> seconds_;  // since the last program was finished
   int dumped_ = 0;
 };
 
-Compiler::Compiler() : kernels_(build_natively) {}
-Compiler::Compiler(KernelStore::Toolchain emulator, int multiprocessors)
-    : kernels_(std::move(emulator)),
-      emulated_{.is_gpu = true, .processors = multiprocessors, .architecture = 90} {}
-
-std::string Compiler::identify_toolchain(const Target& target) {
-  if (emulates_gpu()) return "emulator";
-  if (target.is_gpu) return digest(cat(build_id(), identify_nvrtc()));
-  const std::scoped_lock lock(mutex_);
-  std::string& identity = c_compilers_[c_compiler_command()];
-  if (identity.empty()) identity = digest(cat(build_id(), identify_c_compiler()));
-  return identity;
-}
-
-Compilation Compiler::compile(ir::Graph& graph, const CompileOptions& options) {
-  const std::string text = print(graph);
+Compilation Compiler::compile(const ir::Graph& imported, const CompileOptions& options) {
   try {
-    return Job(*this, graph, options).run(text);
+    return Job(*this, options).run(imported);
   } catch (const Error& error) {
     if (error.fault() != Fault::kInternal) throw;
-    throw Error(error.fault(), cat(error.what(), save_reproducer(text, options)));
+    throw Error(error.fault(), cat(error.what(), save_reproducer(print(imported), options)));
   } catch (const std::logic_error& error) {
-    fail(Fault::kInternal, error.what(), save_reproducer(text, options));
+    fail(Fault::kInternal, error.what(), save_reproducer(print(imported), options));
   }
 }
 
 Compilation Compiler::replay(std::string_view reproducer) {
   const auto [text, options] = read_reproducer(reproducer);
-  const std::unique_ptr<ir::Graph> graph = ir::parse(text);
-  return Job(*this, *graph, options).run(text);
+  return Job(*this, options).run(*ir::parse(text));
 }
 
 }  // namespace kiln

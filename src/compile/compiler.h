@@ -1,60 +1,82 @@
-// The pipeline from tensor IR to a program.
+// The pipeline from imported tensor IR to programs.
 #pragma once
 
 #include "compile/kernel_store.h"
-#include "ir/graph.h"
+#include "passes/passes.h"
 #include "plan/notes.h"
 #include "runtime/program.h"
+#include "select/select.h"
+#include "targets/targets.h"
 
 namespace kiln {
 
 struct CompileOptions {
-  int cpu_threads = 1;
+  select::Purpose purpose;
+  // Work on the weights alone goes into a program of its own.
+  bool freezes = false;
+  MachineOptions machine;
   // If set, each stage's output is written to a file whose path starts with this.
   std::string dump_prefix;
   // Without a folder, nothing is kept on disk.
   std::string cache_folder;
   int64_t cache_bytes = 0;
-  // The graph has been through passes::prepare, as the parts of a joint graph have.
-  bool is_prepared = false;
-  // See Target::architecture.
-  int cpu_level = 0;
-  int gpu_architecture = 0;
 };
 
-struct Compilation {
+struct CompiledProgram {
   Program program;
   plan::Notes notes;
   int kernels_compiled = 0;
   int kernels_reused = 0;
-  std::vector<std::pair<std::string, double>> seconds;  // by stage
+  // These are by stage. The stages that all parts share count for the first program.
+  std::vector<std::pair<std::string, double>> seconds;
   std::string cache_warning;
+};
+
+// The program that folds a part's weights. It is always for this machine.
+struct Folding {
+  CompiledProgram compiled;
+  std::vector<int> weights;  // its arguments, as positions among the part's
+  // For each argument of the part's own program: its position among the part's, or ~k for result k
+  // of this one.
+  std::vector<int> sources;
+};
+
+// The forward pass, or a backward one.
+struct CompiledPart {
+  CompiledProgram compiled;
+  std::vector<int> sources;  // see passes::Part
+  std::vector<passes::Storing> storing;
+  std::optional<Folding> folding;
+};
+
+// See passes::Split for the first three.
+struct Compilation {
+  std::vector<CompiledPart> parts;
+  std::vector<bool> is_read;
+  size_t saved_sizes = 0;
+  std::vector<select::Refusal> refusals;
 };
 
 // Remembers the kernels that it has compiled. Any number of threads may use one.
 class Compiler {
  public:
-  Compiler();
-  // Generates CUDA for CPU tensors too, and has `emulator` make it into CPU kernels whose work
-  // items are blocks. This tests the GPU's code without a GPU.
-  explicit Compiler(KernelStore::Toolchain emulator, int multiprocessors = 4);
+  Compiler() = default;
+  // Has one target for all devices, such as an emulator, and keeps nothing on disk.
+  explicit Compiler(std::shared_ptr<const Target> only)
+      : targets_(std::move(only)), may_use_disk_(false) {}
 
-  bool emulates_gpu() const { return emulated_.is_gpu; }
-  // A failure inside Kiln writes a reproducer, and its message says where.
-  Compilation compile(ir::Graph& graph, const CompileOptions& options);
+  const Targets& targets() const { return targets_; }
+  // Takes a joint graph too. A failure inside Kiln writes a reproducer, and its message says where.
+  Compilation compile(const ir::Graph& imported, const CompileOptions& options);
   // Compiles what a reproducer holds.
   Compilation replay(std::string_view reproducer);
 
  private:
   class Job;
 
-  // A digest of Kiln's build and of what compiles for the target.
-  std::string identify_toolchain(const Target& target);
-
-  ForkSafeMutex mutex_;
-  std::map<std::string, std::string> c_compilers_;  // identities, by command
+  Targets targets_;
+  bool may_use_disk_ = true;
   KernelStore kernels_;
-  Target emulated_;
 };
 
 }  // namespace kiln

@@ -6,21 +6,11 @@
 #include <atomic>
 #include <future>
 
-#include "targets/cpu/generate.h"
-#include "targets/cuda/generate.h"
-
 namespace kiln {
 namespace {
 
 // Starting a compiler costs about as much as this many bytes of kernels.
 constexpr size_t kSmallestUnit = 4000;
-
-// Kernels of one family can share a unit.
-std::string family_of(const KernelStore::Request& request) {
-  return request.target.is_gpu
-             ? cat("sm", request.target.architecture)
-             : cat("lanes", request.source->width, " level", request.target.architecture);
-}
 
 size_t usable_cores() {
   cpu_set_t cores;
@@ -36,37 +26,40 @@ struct Pending {
   size_t size() const { return request->source->definition.size(); }
 };
 
+struct TargetUnit : Unit {
+  const Target* target;
+};
+
 // Deals a family's kernels, largest first, to whichever of its units is the smallest so far.
-void deal(std::vector<Pending>& family, std::vector<Unit>& units) {
+void deal(std::vector<Pending>& family, std::vector<TargetUnit>& units) {
   size_t total = 0;
   for (const Pending& kernel : family) total += kernel.size();
   const size_t count =
       std::clamp<size_t>(total / kSmallestUnit, 1, std::min(usable_cores(), family.size()));
-  const auto& [example, target, toolchain] = *family[0].request;
+  const auto& [example, target, architecture, toolchain] = *family[0].request;
   const size_t first = units.size();
   const bool has_products = std::ranges::any_of(
       family, [](const Pending& kernel) { return kernel.request->source->needs_products; });
-  units.resize(first + count, {target, target.is_gpu ? cuda::prelude(has_products)
-                                                     : cpu::prelude(example->width, has_products)});
+  units.resize(first + count,
+               {{architecture, target->prelude(example->width, has_products)}, target});
   std::ranges::stable_sort(family, std::greater(), &Pending::size);
   for (Pending& kernel : family) {
     const auto own = std::span(units).subspan(first);
     const auto unit =
         std::ranges::min_element(own, {}, [](const Unit& u) { return u.source.size(); });
     const loop::Source& source = *kernel.request->source;
-    unit->source += (target.is_gpu ? cuda::function : cpu::function)(kernel.name, source);
+    unit->source += target->function(kernel.name, source);
     unit->kernels.emplace_back(kernel.name, source.width);
     kernel.unit = first + (unit - own.begin());
   }
 }
 
-std::vector<std::shared_ptr<Binary>> build(const std::vector<Unit>& units,
-                                           const KernelStore::Toolchain& toolchain) {
+std::vector<std::shared_ptr<Binary>> build(const std::vector<TargetUnit>& units) {
   std::vector<std::shared_ptr<Binary>> binaries(units.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t k = next++; k < units.size(); k = next++) {
-      binaries[k] = std::make_shared<Binary>(toolchain(units[k]));
+      binaries[k] = std::make_shared<Binary>(units[k].target->build(units[k]));
     }
   };
   std::vector<std::future<void>> helpers;
@@ -97,15 +90,14 @@ std::shared_ptr<Binary> KernelStore::find_kernel(const std::string& key, const D
   return home ? find_binary(*home, disk) : nullptr;
 }
 
-std::vector<KernelStore::Compiled> KernelStore::get(
-    const std::vector<Request>& requests, DiskCache& disk,
-    const std::function<void(const Unit&)>& inspect) {
+std::vector<KernelStore::Compiled> KernelStore::get(const std::vector<Request>& requests,
+                                                    DiskCache& disk, const Inspector& inspect) {
   std::unordered_map<std::string, Compiled> distinct;
   std::vector<const Compiled*> answers;
   std::map<std::string, std::vector<Pending>> families;
   for (const Request& request : requests) {
     const loop::Source& source = *request.source;
-    const std::string family = family_of(request);
+    const std::string family = request.target->family(source, request.architecture);
     const std::string content = cat(family, ' ', source.kind, source.width, source.definition);
     const std::string key = digest(cat(request.toolchain, content));
     const auto [entry, is_new] = distinct.try_emplace(key);
@@ -118,10 +110,10 @@ std::vector<KernelStore::Compiled> KernelStore::get(
     if (!answer.binary) families[family].push_back({&request, key, answer.name});
   }
 
-  std::vector<Unit> units;
+  std::vector<TargetUnit> units;
   for (auto& [name, family] : families) deal(family, units);
-  for (const Unit& unit : units) inspect(unit);
-  const auto binaries = build(units, toolchain_);
+  for (const TargetUnit& unit : units) inspect(*unit.target, unit);
+  const auto binaries = build(units);
 
   const std::scoped_lock lock(mutex_);
   for (const auto& binary : binaries) {

@@ -9,6 +9,8 @@ namespace {
 
 constexpr int64_t kMostThreads = 1 << 12;
 constexpr int64_t kNewestArchitecture = 999;
+constexpr std::array<Flag<select::Purpose>, 2> kPurposes{
+    {{"inference", &select::Purpose::is_inference}, {"package", &select::Purpose::is_for_package}}};
 
 }  // namespace
 
@@ -16,9 +18,10 @@ std::string save_reproducer(std::string_view graph, const CompileOptions& option
   try {
     TemporaryFolder folder;
     const std::string path = folder.file("reproducer.ir");
-    write_file(path, cat("reproducer prepared ", options.is_prepared ? 1 : 0, " threads ",
-                         options.cpu_threads, " level ", options.cpu_level, " sm ",
-                         options.gpu_architecture, '\n', graph));
+    const auto [threads, level, architecture] = options.machine;
+    write_file(path, cat("reproducer threads ", threads, " level ", level, " sm ", architecture,
+                         print_flags(options.purpose, kPurposes), options.freezes ? " freezes" : "",
+                         '\n', graph));
     folder.keep();
     return cat("\nPlease report it with this file, which holds no weights: kiln replay ", path);
   } catch (const Error& error) {
@@ -36,10 +39,11 @@ std::pair<std::string_view, CompileOptions> read_reproducer(std::string_view tex
     return static_cast<int>(value);
   };
   CompileOptions options;
-  options.is_prepared = number("prepared", 0, 1) != 0;
-  options.cpu_threads = number("threads", 1, kMostThreads);
-  options.cpu_level = number("level", 0, std::ssize(kCpuLevels));
-  options.gpu_architecture = number("sm", 0, kNewestArchitecture);
+  options.machine.cpu_threads = number("threads", 1, kMostThreads);
+  options.machine.cpu_level = number("level", 0, std::ssize(kCpuLevels));
+  options.machine.gpu_architecture = number("sm", 0, kNewestArchitecture);
+  in.flags(options.purpose, kPurposes);
+  options.freezes = in.accept("freezes");
   return {text.substr(end), options};
 }
 

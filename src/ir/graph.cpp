@@ -31,4 +31,18 @@ const Node* factor_behind(const Node* operand) {
   return operand;
 }
 
+const Node* unmoved_source(const Node* value) {
+  while (value->prim == Prim::kCopy || value->is_plain_view()) value = value->operands[0];
+  return value;
+}
+
+std::vector<const Node*> results_of(const Node& call) {
+  std::vector<const Node*> results;
+  for (const auto& node : std::span(call.graph->nodes()).subspan(call.id + 1)) {
+    if (node->prim != Prim::kResult || node->operands[0] != &call) break;
+    results.push_back(node.get());
+  }
+  return results;
+}
+
 }  // namespace kiln::ir

@@ -5,6 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "ir/heavy.h"
 #include "ir/scalar.h"
 #include "runtime/call.h"
 
@@ -28,7 +29,7 @@ enum class Prim : uint8_t {
   // `reducer` over `dims`, which stay as size one.
   kReduce,
   // The sum over `dims` of the products of two float32 operands, each of which may have size one
-  // where the other does not. If it `allows_tf32`, a GPU may first round them to that.
+  // where the other does not. If it `allows_tf32`, a target may first round them to that.
   kProduct,
   // The running `reducer` along dims[0].
   kScan,
@@ -42,11 +43,17 @@ enum class Prim : uint8_t {
   // Overwrites operand 0, an input, with operand 1. Every other use of the input sees the old
   // value.
   kWrite,
-  // Has the host make `call`. Its operands are in memory.
+  // Has the host make `call`. Its operands are in memory. If `heavy` is set, the target has a
+  // kernel of its own for that op, which takes these arguments instead.
   kCall,
   // Result `number` of a call; `fresh` as for a copy. A Python number binds the size in `expr`.
   kResult,
-  // Ends the graph; the results are the arguments of `call`.
+  // A result of the op `heavy`, with its `parameters`. Operand 0 is that result as PyTorch would
+  // make it, and the others have the `roles`. None is left after selection.
+  kHeavy,
+  // Ends the graph, or a phase of a joint one; the results are the arguments of `call`. A forward
+  // phase lists in `dims` the operands that the caller may change before a backward one, and in
+  // `parameters` the sizes that it passes on.
   kReturn,
 };
 
@@ -54,7 +61,7 @@ struct PrimTraits {
   std::string_view name;
 };
 
-inline constexpr std::array<PrimTraits, 16> kPrims{{{"input"},
+inline constexpr std::array<PrimTraits, 17> kPrims{{{"input"},
                                                     {"constant"},
                                                     {"index"},
                                                     {"pointwise"},
@@ -69,6 +76,7 @@ inline constexpr std::array<PrimTraits, 16> kPrims{{{"input"},
                                                     {"write"},
                                                     {"call"},
                                                     {"result"},
+                                                    {"heavy"},
                                                     {"return"}}};
 
 inline constexpr int kNoSite = -1;
@@ -90,6 +98,7 @@ struct Node {
 
   Op op = Op::kNeg;
   Reducer reducer = Reducer::kSum;
+  Heavy heavy = Heavy::kNone;
   Scalar scalar;
   Expr expr;
   int number = 0;
@@ -97,11 +106,16 @@ struct Node {
   Exprs map;
   Exprs conditions;
   Exprs bounds;
+  Exprs parameters;
+  std::vector<OperandRole> roles;
   bool accumulates = false;
   bool allows_tf32 = false;
   bool fresh = false;
-  bool unaligned = false;  // an input or result that may not start on a 16-byte boundary
-  bool stable = false;     // an input, such as a parameter, whose address seldom changes
+  bool unaligned = false;   // an input or result that may not start on a 16-byte boundary
+  bool stable = false;      // an input, such as a parameter, whose address seldom changes
+  bool may_change = false;  // an input that the caller may change before the backward pass
+  // It holds the weights of attention that PyTorch has spelled out, or the gradient of its scores.
+  bool weighs_attention = false;
   std::shared_ptr<Call> call;
 
   // A value with strides is computed once, and lives in memory unless fusion finds no need.
@@ -121,6 +135,7 @@ struct Node {
   bool is_plain_view() const {
     return prim == Prim::kView && operands.size() == 1 && conditions.empty();
   }
+  bool is_kernel_call() const { return prim == Prim::kCall && heavy != Heavy::kNone; }
   // Whether its memory is filled by someone other than Kiln's kernels.
   bool is_external() const { return prim == Prim::kInput || prim == Prim::kResult; }
 };
@@ -162,6 +177,12 @@ class Graph {
 // it.
 const Node* factor_behind(const Node* operand);
 
+// Looks through copies and plain views, which only move elements.
+const Node* unmoved_source(const Node* value);
+
+// Gives the results of a call that are still in the graph, in order.
+std::vector<const Node*> results_of(const Node& call);
+
 inline sym::Context& context_of(const Node* value) { return value->graph->context(); }
 inline Expr element_count(const Node* value) {
   return kiln::element_count(context_of(value), value->shape);
@@ -175,5 +196,7 @@ std::string print(const Graph& graph);
 std::unique_ptr<Graph> parse(std::string_view text);
 // Throws if the graph is malformed, naming the node and the stage that produced it.
 void verify(const Graph& graph, std::string_view stage);
+// The same for a joint graph, which has a return for the forward and for each backward pass.
+void verify_joint(const Graph& graph, std::string_view stage);
 
 }  // namespace kiln::ir

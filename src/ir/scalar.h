@@ -107,7 +107,7 @@ bool is_well_typed(Op op, std::span<const DType> operands, DType result);
 
 // kSquaredDeviations is the sum of (x - mean)^2. It is a primitive so that a reduction that is
 // split across processors can still read its input once. kExponentials is the sum of
-// exp(x - the largest x), which only a GPU's kernels have, for the same reason.
+// exp(x - the largest x), which only loop IR has, for the same reason.
 enum class Reducer : uint8_t { kSum, kProd, kMax, kMin, kSquaredDeviations, kExponentials };
 
 struct ReducerTraits {

@@ -2,7 +2,7 @@
 //
 //   size s0 from 2 to 1024 hint 8
 //   %0 = input f32[s0, 4] cpu () number 0 strides [4, 1]
-//   %1 = view f32[4, s0] cpu (%0) map [i1, i0] from "aten.t.default" at 0
+//   %1 = view f32[4, s0] cpu (%0) map [i1, i0] from "transpose" at 0
 #include "ir/graph.h"
 
 namespace kiln::ir {
@@ -14,13 +14,17 @@ struct ListAttribute {
 };
 
 // Bounds come first, since they define the variables that the map uses.
-constexpr std::array<ListAttribute, 3> kLists{
-    {{"bounds", &Node::bounds}, {"map", &Node::map}, {"conditions", &Node::conditions}}};
+constexpr std::array<ListAttribute, 4> kLists{{{"bounds", &Node::bounds},
+                                               {"map", &Node::map},
+                                               {"conditions", &Node::conditions},
+                                               {"parameters", &Node::parameters}}};
 
-constexpr std::array<Flag<Node>, 5> kFlags{{{"fresh", &Node::fresh},
+constexpr std::array<Flag<Node>, 7> kFlags{{{"fresh", &Node::fresh},
                                             {"tf32", &Node::allows_tf32},
                                             {"unaligned", &Node::unaligned},
                                             {"stable", &Node::stable},
+                                            {"may_change", &Node::may_change},
+                                            {"weighs_attention", &Node::weighs_attention},
                                             {"accumulates", &Node::accumulates}}};
 
 bool has_reducer(const Node& node) {
@@ -31,6 +35,7 @@ std::string print(const Node& node) {
   std::string line = cat('%', node.id, " = ", kPrims[static_cast<int>(node.prim)].name);
   if (node.prim == Prim::kPointwise) line += cat('.', traits(node.op).name);
   if (has_reducer(node)) line += cat('.', traits(node.reducer).name);
+  if (node.heavy != Heavy::kNone) line += cat('.', traits(node.heavy).name);
   line += cat(' ', node.dtype, '[', join(node.shape), "] ", node.device, " (",
               join(node.operands, ", ", [](Value operand) { return cat('%', operand->id); }), ')');
   if (node.is_external()) line += cat(" number ", node.number);
@@ -42,6 +47,10 @@ std::string print(const Node& node) {
   for (const auto& [name, member] : kLists) {
     if (!(node.*member).empty()) line += cat(' ', name, " [", join(node.*member), ']');
   }
+  const auto role_text = [](OperandRole own) {
+    return cat(kRoles[static_cast<int>(own.role)].name, ' ', own.position);
+  };
+  if (!node.roles.empty()) line += cat(" roles [", join(node.roles, ", ", role_text), ']');
   line += print_flags(node, kFlags);
   if (node.accumulates) line += cat(' ', traits(node.reducer).name);
   if (node.strides) line += cat(" strides [", join(*node.strides), ']');
@@ -75,6 +84,7 @@ class Parser {
     if (node.prim == Prim::kPointwise || has_reducer(node)) in_.expect(".");
     if (node.prim == Prim::kPointwise) node.op = in_.named<Op>(kOps);
     if (has_reducer(node)) node.reducer = in_.named<Reducer>(kReducers);
+    if (in_.accept(".")) node.heavy = in_.named<Heavy>(kHeavies);
     node.dtype = in_.named<DType>(kDTypes);
     node.shape = exprs();
     node.device = parse_device(in_);
@@ -106,6 +116,11 @@ class Parser {
     }
     for (const auto& [name, member] : kLists) {
       if (in_.accept(name)) node.*member = exprs(variable);
+    }
+    if (in_.accept("roles")) {
+      in_.list("[", "]", [&] {
+        node.roles.push_back({in_.named<Role>(kRoles), static_cast<int>(in_.integer())});
+      });
     }
     in_.flags(node, kFlags);
     if (node.accumulates) node.reducer = in_.named<Reducer>(kReducers);

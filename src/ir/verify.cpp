@@ -23,6 +23,7 @@ class Verifier {
     if (is_call) return call();
     if (node_.is_external()) return external();
     require(node_.dtype != DType::kOpaque, "only the host can make an opaque value");
+    if (node_.prim == Prim::kHeavy) return heavy();
     for (const Node* operand : node_.operands) {
       require(operand->device == node_.device, "operands are on different devices");
     }
@@ -156,7 +157,23 @@ class Verifier {
     }
   }
 
+  void heavy() const {
+    arity(1 + node_.roles.size());
+    require(node_.heavy != Heavy::kNone && operand(0).prim == Prim::kResult, "not a call's result");
+    same_type(operand(0));
+    const std::vector<Argument>& arguments = operand(0).operands[0]->call->arguments;
+    uint32_t missing = traits(node_.heavy).required_roles;
+    for (const auto [role, position] : node_.roles) {
+      require(position >= 0 && position < std::ssize(arguments), "a role names no argument");
+      missing &= ~set_of(role);
+    }
+    require(missing == 0, "a role is not filled");
+    require(node_.parameters.size() >= traits(node_.heavy).least_parameters, "too few parameters");
+  }
+
   void call() const {
+    for (const int position : node_.dims)
+      require(position >= 0 && position < std::ssize(node_.operands), "dims names no operand");
     for (const Node* value : node_.operands) {
       require(value->strides || node_.prim == Prim::kReturn, "an operand is not in memory");
     }
@@ -175,13 +192,17 @@ class Verifier {
 
 }  // namespace
 
+void verify_joint(const Graph& graph, std::string_view stage) {
+  for (const auto& node : graph.nodes()) Verifier(*node, stage).run();
+  KILN_CHECK(graph.size() > 0 && graph.nodes().back()->prim == Prim::kReturn, "after ", stage,
+             ": the graph does not end with a return");
+}
+
 void verify(const Graph& graph, std::string_view stage) {
-  for (const auto& node : graph.nodes()) {
-    Verifier(*node, stage).run();
-    KILN_CHECK((node->prim == Prim::kReturn) == (node == graph.nodes().back()), "after ", stage,
-               ": a graph ends with its one return");
-  }
-  KILN_CHECK(graph.size() > 0, "after ", stage, ": the graph is empty");
+  verify_joint(graph, stage);
+  const auto prim_of = [](const auto& node) { return node->prim; };
+  KILN_CHECK(std::ranges::count(graph.nodes(), Prim::kReturn, prim_of) == 1, "after ", stage,
+             ": the graph has several returns");
 }
 
 }  // namespace kiln::ir

@@ -131,11 +131,10 @@ double vote(const std::vector<Traffic>& all, int a, int b) {
   return total;
 }
 
-void order_axes(Kernel& kernel) {
+void order_axes(Kernel& kernel, const TargetTraits& target) {
   std::vector<Traffic> traffic = traffic_of(kernel);
-  // A CPU would rather scatter a row's result than gather each of its elements.
   for (Traffic& each : traffic) {
-    if (each.access->per_row && !kernel.device.is_cuda()) each.bytes /= kStoreWeight;
+    if (each.access->per_row) each.bytes *= target.row_store_weight;
   }
   // Without a reduction, reduced axes stand for an order that must be kept. A product's lowering
   // has chosen theirs.
@@ -190,11 +189,11 @@ Expr stride_along(Expr e, Expr variable) {
   return stride && !stride->uses_indices() ? *stride : Expr();
 }
 
-void normalize_axes(Kernel& kernel) {
+void normalize_axes(Kernel& kernel, const TargetTraits& target) {
   constexpr size_t kMaxAxes = 24;
   while (kernel.axes.size() < kMaxAxes && split_one_axis(kernel)) {
   }
-  if (kernel.axes.size() > 1) order_axes(kernel);
+  if (kernel.axes.size() > 1) order_axes(kernel, target);
   for (int k = static_cast<int>(kernel.axes.size()) - 2; k >= 0; --k) merge_with_next(kernel, k);
 }
 

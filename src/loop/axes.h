@@ -1,13 +1,14 @@
 // Chooses a kernel's loops.
 #pragma once
 
+#include "ir/target_traits.h"
 #include "loop/kernel.h"
 
 namespace kiln::loop {
 
 // Splits axes until indices need no division, orders them as memory is, and merges neighbours
 // that every access treats as one.
-void normalize_axes(Kernel& kernel);
+void normalize_axes(Kernel& kernel, const TargetTraits& target);
 
 // What `e` grows by for each step of `variable`, if that is the same everywhere; otherwise null.
 Expr stride_along(Expr e, Expr variable);

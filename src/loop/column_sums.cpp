@@ -2,21 +2,11 @@
 
 #include <algorithm>
 
-#include "base/integers.h"
 #include "loop/axes.h"
 #include "loop/sweeps.h"
 
 namespace kiln::loop {
 namespace {
-
-// What fits a thread's 128 registers.
-constexpr int64_t kElementsOfAThread = 24;
-constexpr int64_t kSumsOfAThread = 48;
-
-constexpr int64_t kLanes = 8;
-constexpr int64_t kShortestRow = 64;
-// With fewer, the partial sums would be as much traffic as is saved.
-constexpr int64_t kFewestRowsOfABlock = 8;
 
 bool stores(const Instruction& own) { return own.code == Code::kStore; }
 
@@ -106,21 +96,16 @@ class Merger {
 
 }  // namespace
 
-Carriers::Carriers(int64_t row_length)
-    : in_a_row(static_cast<int>(power_of_two(ceil_div(row_length, kElementsOfAThread)))),
-      // Only rows within one warp can add their sums together.
-      in_a_block(in_a_row <= 32 ? 256 : in_a_row) {}
-
-bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns, const Target& target,
-                       const NewBuffer& new_buffer) {
+bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns,
+                       const TargetTraits& target, const NewBuffer& new_buffer) {
   const Kernel& rows = kernels[0];
   const auto conflicts = [&](const Kernel& later) { return must_take_turns(later, columns); };
   if (std::any_of(kernels.begin() + 1, kernels.end(), conflicts)) return false;
   const int64_t length = rows.row_length().constant().value_or(0);
-  if (!is_matrix(rows) || !is_matrix(columns) || columns.parts != 0 || length < kShortestRow ||
-      length % kLanes != 0 || !columns.row_count().is(length) ||
-      columns.row_length() != rows.row_count() || !rows_run_along_memory(rows) ||
-      std::ranges::any_of(rows.body, &Instruction::overwrites) || Sweeps(columns).count() != 1)
+  if (!is_matrix(rows) || !is_matrix(columns) || columns.parts != 0 || length == 0 ||
+      !columns.row_count().is(length) || columns.row_length() != rows.row_count() ||
+      !rows_run_along_memory(rows) || std::ranges::any_of(rows.body, &Instruction::overwrites) ||
+      Sweeps(columns).count() != 1)
     return false;
   int64_t sums = std::ranges::count(rows.body, true, &Instruction::is_carried);
   for (const Instruction& own : columns.body) {
@@ -128,13 +113,10 @@ bool carry_column_sums(std::vector<Kernel>& kernels, const Kernel& columns, cons
     if (own.reducer != ir::Reducer::kSum || own.dtype != DType::kF32) return false;
     ++sums;
   }
-  const Carriers threads(length);
-  const int64_t parts = int64_t{target.processors} * kThreadsAt128Registers / threads.in_a_block;
+  const int64_t parts =
+      target.column_sum_parts(target.processors, rows.row_count()->hint, length, sums);
   Merger merger(rows, columns);
-  if (threads.in_a_row > kThreadsAt128Registers ||
-      sums * round_up(ceil_div(length, threads.in_a_row), kLanes) > kSumsOfAThread ||
-      rows.row_count()->hint < parts * kFewestRowsOfABlock || !merger.fits())
-    return false;
+  if (parts == 0 || !merger.fits()) return false;
   auto [merged, rest] = merger.merge(parts, new_buffer);
   kernels[0] = std::move(merged);
   kernels.push_back(std::move(rest));

@@ -21,7 +21,7 @@ bool separates_updates(const Node& scatter, Expr dim) {
 
 class Expansion {
  public:
-  Expansion(const Node& root, const Target& target, Kernel& kernel)
+  Expansion(const Node& root, const TargetTraits& target, Kernel& kernel)
       : root_(root), target_(target), kernel_(kernel), context_(*kernel.context), out_(kernel) {}
 
   void run() {
@@ -30,9 +30,9 @@ class Expansion {
     if (root_.prim == Prim::kScatter) {
       const Node& updates = *root_.operands[1];
       const Exprs dims = ir::dim_variables(context_, updates.shape);
-      // A GPU adds atomically. A CPU takes updates that may collide one after another.
+      // Without atomics, updates that may collide are taken one after another.
       index = make_axes(updates.shape, [&](int dim) {
-        return !target_.is_gpu && !separates_updates(root_, dims[dim]);
+        return !target_.rules.scatters_atomically && !separates_updates(root_, dims[dim]);
       });
       store.arguments[0] = value(updates, index, kNone);
       store.accumulates = root_.accumulates;
@@ -148,9 +148,8 @@ class Expansion {
       require_nonzero(node, arguments[0], mask);
       return out_.constant(node.dtype, {1});
     }
-    // Eager raises for an integer division by zero, but only on the CPU.
     if ((node.op == Op::kDiv || node.op == Op::kFmod) && is_integer(node.dtype) &&
-        !target_.is_gpu) {
+        target_.rules.checks_integer_division) {
       require_nonzero(node, arguments[1], mask);
     }
     return out_.apply(node.op, node.dtype, arguments[0], arguments[1], arguments[2]);
@@ -224,7 +223,7 @@ class Expansion {
   }
 
   const Node& root_;
-  const Target& target_;
+  const TargetTraits& target_;
   Kernel& kernel_;
   sym::Context& context_;
   Builder out_;
@@ -233,7 +232,7 @@ class Expansion {
 
 }  // namespace
 
-Kernel expand(const ir::Node& root, const Target& target) {
+Kernel expand(const ir::Node& root, const TargetTraits& target) {
   Kernel kernel{.context = &context_of(&root), .device = root.device};
   Expansion(root, target, kernel).run();
   return kernel;

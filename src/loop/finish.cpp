@@ -5,18 +5,18 @@
 
 namespace kiln::loop {
 
-std::vector<Kernel> finish(Kernel kernel, bool may_split, const Target& target,
+std::vector<Kernel> finish(Kernel kernel, bool may_split, const TargetTraits& target,
                            const NewBuffer& new_buffer) {
-  if (target.is_gpu) kernel = pad_by_masks(std::move(kernel));
+  if (target.pads_by_masks) kernel = pad_by_masks(std::move(kernel));
   const int64_t parts =
       may_split && kernel.has(Code::kReduce)
           ? parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
                           rows_run_along_memory(kernel))
           : 1;
-  const bool may_sweep_once = target.is_gpu && kernel.row_length()->lo > 0;
+  const bool may_sweep_once = target.prefers_one_sweep != nullptr && kernel.row_length()->lo > 0;
   const auto choose_sweeps = [&](const Kernel& own) {
-    return may_sweep_once && prefers_one_sweep(own) ? sum_exponentials_at_once(own)
-                                                    : expand_deviations(own);
+    return may_sweep_once && target.prefers_one_sweep(own) ? sum_exponentials_at_once(own)
+                                                           : expand_deviations(own);
   };
   if (parts == 1) return {choose_sweeps(kernel)};
   auto [partial, combined] = split_rows(kernel, parts, new_buffer);

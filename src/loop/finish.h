@@ -6,7 +6,7 @@
 namespace kiln::loop {
 
 // The kernel as its generator takes it, or the two that its rows are split over.
-std::vector<Kernel> finish(Kernel kernel, bool may_split, const Target& target,
+std::vector<Kernel> finish(Kernel kernel, bool may_split, const TargetTraits& target,
                            const NewBuffer& new_buffer);
 
 // The same for one that carries or finishes column sums, and still has all of its stores.

@@ -24,7 +24,8 @@ constexpr int kSiblingDistance = 64;
 constexpr int kSiblingsTried = 4;
 // Column sums are placed last, when all the rest of a backward pass follows each norm.
 constexpr int kLongestSearch = 1 << 16;
-// The priority of the host's work on numbers, which in its own place would cut a CUDA graph in two.
+// The priority of the host's work on numbers, which in its own place would cut a captured segment
+// in two.
 constexpr int kAtOnce = -1;
 
 bool is_any(const Node* /*value*/) { return true; }
@@ -47,7 +48,7 @@ struct Candidate {
 
 class Fusion {
  public:
-  Fusion(const ir::Graph& graph, const Targets& targets)
+  Fusion(const ir::Graph& graph, const TraitsByDevice& targets)
       : graph_(graph),
         targets_(targets),
         producer_(graph.size(), kNone),
@@ -144,19 +145,19 @@ class Fusion {
     if (node.call->mutates) wait_for_all(predecessors);
     if (last_check_ != kNone) predecessors.push_back(last_check_);
     if (node.call->checks) last_check_ = task;
-    const auto is_on_gpu = [](const Node* operand) { return operand->device.is_cuda(); };
+    const auto is_on_host = [](const Node* operand) { return operand->device.is_host(); };
     const bool is_host_chore = builtin::serves(*node.call) && !node.call->writes_out &&
-                               std::ranges::none_of(node.operands, is_on_gpu);
+                               std::ranges::all_of(node.operands, is_on_host);
     producer_[node.id] = order_.add(predecessors, is_host_chore ? kAtOnce : node.id);
     if (node.call->has_effect || node.call->mutates) order_.set_barrier(task);
     tasks_.push_back({&node});
   }
 
   void add_kernel(const Node& node) {
-    const Target& target = targets_.at(node.device);
+    const TargetTraits& target = targets_.at(node.device);
     if (node.prim != Prim::kScatter && element_count(&node).is(0)) return;
     Kernel kernel = expand(node, target);
-    normalize_axes(kernel);
+    normalize_axes(kernel, target);
 
     std::vector<int> predecessors;
     std::vector<Candidate> candidates;
@@ -197,7 +198,7 @@ class Fusion {
 
   // The copies that make results stand at the graph's end, but free their sources if run early.
   int priority(const Node& node, const std::vector<int>& predecessors) const {
-    if (targets_.size() > 1 && !node.device.is_cuda() && node.shape.empty()) return kAtOnce;
+    if (targets_.size() > 1 && node.device.is_host() && node.shape.empty()) return kAtOnce;
     if (node.prim != Prim::kCopy || !is_returned_[node.id] || predecessors.empty()) return node.id;
     return tasks_[std::ranges::max(predecessors)].node->id;
   }
@@ -224,14 +225,15 @@ class Fusion {
     second.reset();
   }
 
-  // A GPU's light kernels can share a launch, if they stand side by side.
+  // Light kernels can share a launch, if they stand side by side.
   void mark_light_tasks() {
     std::vector<int64_t> result_bytes(tasks_.size());
     std::vector<bool> is_heavy(tasks_.size());
     for (int task = 0; task < std::ssize(tasks_); ++task) {
       const auto& [node, kernel, group, carrying] = tasks_[task];
       const int leader = order_.leader(task);
-      if (!kernel || !targets_.at(node->device).is_gpu || !carrying.empty() || !is_light(*kernel)) {
+      const auto is_light = targets_.at(node->device).is_light;
+      if (!kernel || is_light == nullptr || !carrying.empty() || !is_light(*kernel)) {
         is_heavy[leader] = true;
       } else if (node->prim != Prim::kWrite && node->prim != Prim::kScatter) {
         result_bytes[leader] += element_count(node)->hint * bytes_of(node->dtype);
@@ -253,10 +255,10 @@ class Fusion {
     Task& host = tasks_[rows];
     const bool has_rows = !host.carrying.empty() || (host.group && host.group->reduces());
     if (rows == columns || !has_rows) return;
+    const TargetTraits& target = targets_.at(summing.device);
     std::vector<Kernel> kernels =
-        host.group ? std::vector{host.group->assemble(is_any)} : host.carrying;
-    if (!carry_column_sums(kernels, summing, targets_.at(summing.device),
-                           new_buffer_beside(*host.node)) ||
+        host.group ? std::vector{host.group->assemble(is_any, target)} : host.carrying;
+    if (!carry_column_sums(kernels, summing, target, new_buffer_beside(*host.node)) ||
         !order_.can_merge(rows, columns, kLongestSearch))
       return;
     order_.merge(rows, columns);
@@ -268,9 +270,9 @@ class Fusion {
   void carry_all_column_sums() {
     for (int columns = 0; columns < std::ssize(tasks_); ++columns) {
       const std::optional<Group>& group = tasks_[columns].group;
-      if (!group || !group->reduces_columns() || !targets_.at(tasks_[columns].node->device).is_gpu)
-        continue;
-      const Kernel summing = group->assemble(is_any);
+      const TargetTraits& target = targets_.at(tasks_[columns].node->device);
+      if (!group || !group->reduces_columns() || target.column_sum_parts == nullptr) continue;
+      const Kernel summing = group->assemble(is_any, target);
       std::set<int> neighbours;
       for (const Instruction& access : summing.body) {
         if (!access.is_access() || !access.expr.uses(summing.axes.back().variable)) continue;
@@ -295,8 +297,10 @@ class Fusion {
                                  [&](int reader) { return order_.leader(reader) != leader; });
     };
     if (task.group) {
-      for (Kernel& kernel : finish(task.group->assemble(is_needed), !task.group->needs_whole_rows(),
-                                   targets_.at(task.node->device), new_buffer_beside(*task.node)))
+      const TargetTraits& target = targets_.at(task.node->device);
+      for (Kernel& kernel :
+           finish(task.group->assemble(is_needed, target), !task.group->needs_whole_rows(), target,
+                  new_buffer_beside(*task.node)))
         schedule_.steps.emplace_back(std::move(kernel));
     } else if (!task.carrying.empty()) {
       for (const Kernel& kernel : task.carrying)
@@ -309,7 +313,7 @@ class Fusion {
   }
 
   const ir::Graph& graph_;
-  const Targets& targets_;
+  const TraitsByDevice& targets_;
   std::deque<Task> tasks_;
   TaskGraph order_;
   Schedule schedule_;
@@ -331,7 +335,7 @@ class Fusion {
 
 }  // namespace
 
-Schedule fuse(const ir::Graph& graph, const Targets& targets) {
+Schedule fuse(const ir::Graph& graph, const TraitsByDevice& targets) {
   return Fusion(graph, targets).run();
 }
 

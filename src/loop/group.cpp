@@ -82,7 +82,7 @@ class Group::Matching {
     std::ranges::stable_partition(links_, [&](const Link& link) { return is_dependence(link); });
   }
 
-  std::optional<Group> run(const Target& target) {
+  std::optional<Group> run(const TargetTraits& target) {
     for (const Link& link : links_) {
       while (pair_next(link)) {
       }
@@ -187,7 +187,8 @@ class Group::Matching {
   std::vector<Link> links_;   // pairs of accesses to one buffer
 };
 
-std::optional<Group> Group::join(const Group& first, const Group& second, const Target& target) {
+std::optional<Group> Group::join(const Group& first, const Group& second,
+                                 const TargetTraits& target) {
   if (first.instruction_count_ + second.instruction_count_ > kMaxInstructions ||
       first.accesses_.size() + second.accesses_.size() > kMaxAccesses) {
     return std::nullopt;
@@ -200,7 +201,8 @@ std::optional<Group> Group::join(const Group& first, const Group& second, const 
   return Matching(host, guest).run(target);
 }
 
-Kernel Group::assemble(const std::function<bool(const ir::Node*)>& is_needed) const {
+Kernel Group::assemble(const std::function<bool(const ir::Node*)>& is_needed,
+                       const TargetTraits& target) const {
   const Kernel& first = *members_[0].kernel;
   if (members_.size() == 1) return first;
   Kernel kernel{.context = first.context, .device = first.device};
@@ -231,7 +233,7 @@ Kernel Group::assemble(const std::function<bool(const ir::Node*)>& is_needed) co
       kernel.body[id].per_row = kernel.body[id].code == Code::kStore;
     }
   }
-  normalize_axes(kernel);
+  normalize_axes(kernel, target);
   return kernel;
 }
 

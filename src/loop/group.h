@@ -1,7 +1,7 @@
 // Kernels that will run as one, and the rule for when two such groups can join.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/kernel.h"
 
 namespace kiln::loop {
@@ -13,10 +13,12 @@ class Group {
 
   // The two as one group, if their loops can be matched so that each element is read only by the
   // iteration that computes it.
-  static std::optional<Group> join(const Group& first, const Group& second, const Target& target);
+  static std::optional<Group> join(const Group& first, const Group& second,
+                                   const TargetTraits& target);
 
   // One kernel, which stores only the values that `is_needed` accepts.
-  Kernel assemble(const std::function<bool(const ir::Node*)>& is_needed) const;
+  Kernel assemble(const std::function<bool(const ir::Node*)>& is_needed,
+                  const TargetTraits& target) const;
 
   // Whether elements depend on a reduction of their own row, which therefore cannot be split.
   bool needs_whole_rows() const { return needs_whole_rows_ || is_product_; }

@@ -54,20 +54,6 @@ bool must_take_turns(const Kernel& a, const Kernel& b) {
   });
 }
 
-bool is_light(const Kernel& kernel) {
-  constexpr double kMostBytes = 16 << 20;
-  const double iterations = static_cast<double>(kernel.row_count()->hint) *
-                            static_cast<double>(kernel.row_length()->hint);
-  double bytes = 0;
-  for (const Instruction& access : kernel.body) {
-    if (!access.is_access()) continue;
-    bytes += std::min(iterations, static_cast<double>(element_count(access.buffer)->hint)) *
-             bytes_of(access.dtype);
-  }
-  return !kernel.is_product() && kernel.parts == 0 && bytes <= kMostBytes &&
-         iterations <= kMostBytes;
-}
-
 std::vector<int> dependencies(const Instruction& instruction) {
   std::vector<int> needed;
   for (const int argument : instruction.arguments) {

@@ -85,7 +85,7 @@ struct Kernel {
   Device device;
   std::vector<Axis> axes;  // once normalized: parallel before reduced, each outermost first
   std::vector<Instruction> body;
-  int64_t parts = 0;  // if not zero, so many blocks share the rows: see column_sums.h
+  int64_t parts = 0;  // if not zero, so many parts share the rows: see column_sums.h
 
   bool has(Code code) const;
   // Whether its reduction has two arguments. It then has no other.
@@ -101,9 +101,6 @@ const ir::Node* storage_of(const ir::Node* value);
 
 // Whether one of them writes memory that the other uses.
 bool must_take_turns(const Kernel& a, const Kernel& b);
-
-// Whether a GPU takes little longer to run it than to start it.
-bool is_light(const Kernel& kernel);
 
 // The instructions that `instruction` needs, those that its index names included.
 std::vector<int> dependencies(const Instruction& instruction);

@@ -1,4 +1,4 @@
-// The text of the files in src/*/prelude, which the build embeds.
+// The build embeds each file of a `prelude` folder as a string that is named after it.
 #pragma once
 
 #include <string_view>
@@ -6,16 +6,5 @@
 namespace kiln::preludes {
 
 extern const std::string_view scalar;
-extern const std::string_view vector;
-extern const std::string_view vector_math;
-extern const std::string_view scalar_math;
-extern const std::string_view product;
-extern const std::string_view thin;
-extern const std::string_view attention;
-extern const std::string_view selection;
-extern const std::string_view device;
-extern const std::string_view tiles;
-extern const std::string_view heads;
-extern const std::string_view ranks;
 
 }  // namespace kiln::preludes

@@ -59,23 +59,6 @@ Kernel pad_by_masks(Kernel kernel) {
   });
 }
 
-bool prefers_one_sweep(const Kernel& kernel) {
-  constexpr int64_t kBytesInRegisters = 128 << 10;
-  constexpr int64_t kColumnInRegisters = 64;
-  // A kernel that stores no elements need keep none, and so can stream any row that is worth it.
-  constexpr int64_t kShortestStreamed = 512;
-  if (!kernel.has(Code::kReduce) || kernel.is_product()) return false;
-  int64_t widest = 0;
-  for (const Instruction& own : kernel.body) {
-    if (own.code == Code::kReduce && own.dtype != DType::kF32) return false;
-    if (own.code == Code::kLoad && own.expr.uses(kernel.axes.back().variable))
-      widest = std::max<int64_t>(widest, bytes_of(own.dtype));
-  }
-  if (!rows_run_along_memory(kernel)) return kernel.row_length()->hint > kColumnInRegisters;
-  return kernel.row_length()->hint * widest >
-         (kernel.stores_elements() ? kBytesInRegisters : kShortestStreamed);
-}
-
 Kernel sum_exponentials_at_once(const Kernel& kernel) {
   if (!rows_run_along_memory(kernel)) return kernel;
   return rewrite(kernel, [&](Builder& out, Transplant& into, const Instruction& own) {

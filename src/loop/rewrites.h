@@ -9,9 +9,6 @@ namespace kiln::loop {
 // follow fusion, which replaces loads with values that have no mask.
 Kernel pad_by_masks(Kernel kernel);
 
-// Whether a GPU does better to make a softmax's or a variance's two sweeps as one, in rows
-// that are not empty.
-bool prefers_one_sweep(const Kernel& kernel);
 // Finds a softmax's total in the sweep that finds its largest element, if rows run along memory.
 Kernel sum_exponentials_at_once(const Kernel& kernel);
 

@@ -1,4 +1,4 @@
-// Scalar operations, in the language that C and CUDA C have in common.
+// Scalar operations, in the part of C that the targets' languages have in common.
 #include <cmath>
 
 #include "loop/source.h"
@@ -18,7 +18,7 @@ std::string cast(DType from, DType to, const std::string& x) {
   return cat('(', to, ')', x);
 }
 
-// Signed overflow is undefined in CUDA C, so integer arithmetic wraps through unsigned types.
+// Signed overflow is undefined, so integer arithmetic wraps through unsigned types.
 std::string integer_op(Op op, DType dtype, const std::string& a, const std::string& b) {
   const std::string_view wrap = dtype == DType::kI64 ? "(u64)" : "(u32)";
   switch (op) {

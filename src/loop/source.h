@@ -1,4 +1,4 @@
-// What the C and CUDA generators share: their result, and the spelling of scalar code.
+// What the generators of C-like languages share: their result, and the spelling of scalar code.
 #pragma once
 
 #include "loop/kernel.h"
@@ -9,17 +9,17 @@ namespace kiln::loop {
 struct Source {
   std::string kind;               // a word for the kernel's name
   std::string definition;         // from the parameter list on; equal kernels have equal text
-  int width = 0;                  // vector lanes on a CPU, threads in a block on a GPU
-  Expr work;                      // items that threads share out on a CPU, blocks on a GPU
+  int width = 0;                  // the lanes or threads that work on one item together
+  Expr work;                      // how many items there are for the processors to share out
   Expr cost;                      // simple instructions in all, to decide how many threads pay
   bool needs_products = false;    // their prelude, attention's and selection's
-  bool limits_registers = false;  // on a GPU: held to 128 registers a thread
-  bool waits = false;  // on a GPU, for earlier kernels, so that it may start before they end
+  bool limits_registers = false;  // so that more items fit a processor at once
+  bool waits = false;             // for earlier kernels, so that it may start before they end
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;
-  std::vector<KernelCheck>
-      checks;  // a CPU kernel returns the failed one's position, counting from 1
+  // A kernel that has these returns the position of the one that failed, counting from 1.
+  std::vector<KernelCheck> checks;
 
   std::string pointer_type(size_t parameter) const;
 };

@@ -13,31 +13,6 @@ using ir::Op;
 using ir::Reducer;
 using sym::Role;
 
-int64_t gpu_parts(int64_t processors, int64_t rows, int64_t length, bool along_memory) {
-  if (along_memory) {
-    if (length <= 32768 || rows >= 2 * processors) return 1;
-    return std::min(ceil_div(8 * processors, rows), length / 8192);
-  }
-  // A block covers up to 256 neighbouring rows, 16 bytes a thread.
-  const int64_t blocks = ceil_div(rows, 256);
-  if (length <= 128 || rows * length <= (1 << 17) || blocks >= 2 * processors) return 1;
-  const int64_t shortest = std::max<int64_t>(32, 8192 / std::min<int64_t>(rows, 256));
-  return std::min(ceil_div(4 * processors, blocks), length / shortest);
-}
-
-int64_t cpu_parts(int64_t threads, int64_t rows, int64_t length, bool along_memory) {
-  // Long chains of additions lose precision, so even one thread sums in parts.
-  const int64_t longest_chain = along_memory ? 1 << 18 : 1 << 12;
-  const int64_t shortest = along_memory ? 1 << 15 : 1 << 7;
-  // Columns that come from memory are read fastest in runs of a page or more.
-  const int64_t tasks =
-      along_memory ? rows : ceil_div(rows, rows * length >= (1 << 19) ? 4096 : 64);
-  const int64_t for_threads =
-      tasks < threads && rows * length > (1 << 17) ? ceil_div(4 * threads, tasks) : 1;
-  return std::max(length > longest_chain ? length * 4 / longest_chain : 1,
-                  std::min(for_threads, length / shortest));
-}
-
 // How the reduced axes divide into axes that count parts, and axes within a part.
 struct Cut {
   size_t first_inner;  // reduced axes before this one count parts
@@ -123,10 +98,10 @@ int divide(Builder& out, int total, Expr count) {
 
 }  // namespace
 
-int64_t parts_per_row(const Target& target, int64_t rows, int64_t length, bool along_memory) {
-  const auto parts = target.is_gpu ? gpu_parts : cpu_parts;
+int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, bool along_memory) {
+  if (target.parts_per_row == nullptr) return 1;
   return std::max<int64_t>(
-      parts(target.processors, std::max<int64_t>(rows, 1), length, along_memory), 1);
+      target.parts_per_row(target.processors, std::max<int64_t>(rows, 1), length, along_memory), 1);
 }
 
 std::pair<Kernel, Kernel> split_rows(const Kernel& kernel, int64_t parts,

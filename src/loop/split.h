@@ -1,13 +1,13 @@
 // Spreads long rows over processors: one kernel reduces parts of each row, another combines them.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/kernel.h"
 
 namespace kiln::loop {
 
 // Into how many parts to cut each row; 1 keeps rows whole.
-int64_t parts_per_row(const Target& target, int64_t rows, int64_t length, bool along_memory);
+int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, bool along_memory);
 
 // Makes a buffer for partial results.
 using NewBuffer = std::function<const ir::Node*(DType, Expr elements)>;

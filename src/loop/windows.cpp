@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ir/target.h"
 #include "loop/axes.h"
 #include "loop/sweeps.h"
 

@@ -113,24 +113,24 @@ Part extract(const ir::Graph& graph, std::vector<bool> is_needed, const std::vec
   return part;
 }
 
-}  // namespace
-
 std::unique_ptr<ir::Graph> duplicate(const ir::Graph& graph) {
   std::vector<Value> copies(graph.size());
-  Part whole =
-      extract(graph, std::vector(graph.size(), true), std::vector(graph.size(), false), copies);
-  for (const auto& node : graph.nodes()) copies[node->id]->number = node->number;
-  return std::move(whole.graph);
+  return extract(graph, std::vector(graph.size(), true), std::vector(graph.size(), false), copies)
+      .graph;
 }
 
-std::vector<Part> freeze(ir::Graph& graph, const Target& cpu) {
-  pack_weights(graph, find_constants(graph), cpu.panel_width());
+}  // namespace
+
+std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& targets) {
+  // Packing pays only if it is folded, so the part itself stays as it is.
+  const std::unique_ptr<ir::Graph> packed = duplicate(part);
+  ir::Graph& graph = *packed;
+  pack_weights(graph, find_constants(graph), targets);
   const std::vector<bool> is_folded = choose_folded(graph);
-  if (std::ranges::count(is_folded, true) == 0) return {};
+  if (std::ranges::count(is_folded, true) == 0) return std::nullopt;
   assign_layouts(graph, is_folded);
   std::vector<Value> copies(graph.size());
-  std::vector<Part> parts;
-  parts.push_back(extract(graph, is_folded, std::vector<bool>(graph.size()), copies));
+  Part folding = extract(graph, is_folded, std::vector<bool>(graph.size()), copies);
   Node end{.prim = Prim::kReturn, .call = std::make_shared<Call>()};
   for (const auto& node : graph.nodes()) {
     if (!is_folded[node->id]) continue;
@@ -138,12 +138,11 @@ std::vector<Part> freeze(ir::Graph& graph, const Target& cpu) {
         {.kind = Argument::Kind::kTensor, .number = static_cast<int>(end.operands.size())});
     end.operands.push_back(copies[node->id]);
   }
-  parts[0].graph->add(std::move(end));
+  folding.graph->add(std::move(end));
 
   std::vector<bool> is_left = find_constants(graph);
   is_left.flip();
-  parts.push_back(extract(graph, std::move(is_left), is_folded, copies));
-  return parts;
+  return Frozen{std::move(folding), extract(graph, std::move(is_left), is_folded, copies)};
 }
 
 }  // namespace kiln::passes

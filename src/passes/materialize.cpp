@@ -126,14 +126,13 @@ Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
 }
 
 bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
-                      const Target& target) {
+                      const TargetTraits& target) {
   if (node.operands.empty() || node.is_plain_view()) return false;
   const double work = cost.total(&Cost::Part::work);
   if (work > kLargest) return true;
   // Otherwise a reader that joins another product would have them stored at twice the width.
   if (cost.reads_product && node.prim == Prim::kPointwise && is_half(node.dtype)) return true;
-  // The kernel that sums a row can pick from it while it is in the cache.
-  if (target.is_gpu && cost.picks_normalized && demand.is_reduced) return true;
+  if (target.picks_while_reducing && cost.picks_normalized && demand.is_reduced) return true;
   const double extra = demand.evaluations - count(node);
   const double users = demand.site_count;
   if (users > 1) {
@@ -144,7 +143,7 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   }
   if (extra <= 0) return false;
   // What follows a reduction joins its kernel, so keeping it starts no other.
-  return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost());
+  return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost);
 }
 
 // The nodes from a computed value to a cast that widens it, or else only `node`. Keeping the first
@@ -162,13 +161,13 @@ std::vector<const Node*> from_narrow_source(const Node& node) {
 // How often the products that multiply a value fetch each of its elements.
 enum class Fetched : uint8_t { kNever, kOnce, kRepeatedly };
 
-std::vector<Fetched> find_factors(const ir::Graph& graph, const Targets& targets) {
+std::vector<Fetched> find_factors(const ir::Graph& graph, const TraitsByDevice& targets) {
   std::vector<Fetched> fetched(graph.size());
   for (const auto& node : graph.nodes()) {
     for (size_t k = 0; node->prim == Prim::kProduct && k < 2; ++k) {
       const Node* factor = ir::factor_behind(node->operands[k]);
       if (factor->operands.empty()) continue;
-      const bool once = targets.at(node->device).is_gpu && is_fetched_once(*node, k);
+      const bool once = is_fetched_once(*node, k, targets.at(node->device));
       fetched[factor->id] =
           std::max(fetched[factor->id], once ? Fetched::kOnce : Fetched::kRepeatedly);
     }
@@ -184,8 +183,9 @@ bool is_cheaper_than_reading(const Node& node, const Cost& cost) {
 
 }  // namespace
 
-bool is_fetched_once(const Node& product, size_t k) {
+bool is_fetched_once(const Node& product, size_t k, const TargetTraits& target) {
   constexpr double kNarrowestTile = 32;
+  if (!target.computes_factors) return false;
   const Node& own = *product.operands[k];
   double other_lines = 1;
   for (int dim = 0; dim < product.rank(); ++dim) {
@@ -195,7 +195,7 @@ bool is_fetched_once(const Node& product, size_t k) {
   return other_lines <= kNarrowestTile && count(own) < 2 * count(*ir::factor_behind(&own));
 }
 
-std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets) {
+std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevice& targets) {
   const std::vector<Demand> demands = find_demands(graph);
   const std::vector<Fetched> fetched = find_factors(graph, targets);
   std::vector<bool> kept(graph.size());

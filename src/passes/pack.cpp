@@ -77,13 +77,16 @@ Value in_panels(Value operand, const Node& other, const std::vector<int>& summed
 
 }  // namespace
 
-void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width) {
+void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant,
+                  const TraitsByDevice& targets) {
   const std::vector<int64_t> reads = count_reads(graph, is_constant);
   std::vector<std::unique_ptr<Node>> nodes = graph.take_nodes();
   // Decided first, since putting nodes back renumbers them.
   std::unordered_map<Value, Value> packed;
   for (const auto& node : nodes) {
-    if (node->prim != Prim::kProduct || is_constant[node->id] || node->device.is_cuda()) continue;
+    if (node->prim != Prim::kProduct || is_constant[node->id] ||
+        targets.at(node->device).panel_width == 0)
+      continue;
     for (const Value operand : node->operands) {
       const Node* factor = ir::factor_behind(operand);
       if (is_constant[operand->id] && factor->dtype == DType::kF32 &&
@@ -97,7 +100,8 @@ void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_
       if (found == packed.end()) continue;
       graph.set_origin(node->origin);
       if (found->second == nullptr)
-        found->second = in_panels(found->first, *node->operands[1 - k], node->dims, panel_width);
+        found->second = in_panels(found->first, *node->operands[1 - k], node->dims,
+                                  targets.at(node->device).panel_width);
       node->operands[k] = found->second;
     }
     graph.put_back(std::move(node));

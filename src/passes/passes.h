@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/graph.h"
-#include "ir/target.h"
+#include "ir/target_traits.h"
 
 namespace kiln::passes {
 
@@ -10,9 +10,6 @@ namespace kiln::passes {
 void simplify(ir::Graph& graph);
 
 void remove_dead_code(ir::Graph& graph);
-
-// Lets the float32 products of widened 16-bit attention use a GPU's tensor cores.
-void speed_up_spelled_attention(ir::Graph& graph);
 
 // Scatters straight into a sum what would be scattered into zeros and then added to it, as the
 // gradients of a shared embedding are.
@@ -36,15 +33,16 @@ void scatter_into_inputs(ir::Graph& graph);
 enum class Storing : uint8_t { kWhole, kReplacesElements, kAddsToElements };
 std::vector<Storing> how_inputs_are_stored(const ir::Graph& graph);
 
-// Lays out the constant operands of products in panels of this many rows. `is_constant` is by id.
-void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant, int64_t panel_width);
+// Lays out the constant operands of products in their targets' panels. `is_constant` is by id.
+void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant,
+                  const TraitsByDevice& targets);
 
-// Whether a GPU's kernel reads each element of a product's operand `k` only once, since one tile
-// covers the other operand.
-bool is_fetched_once(const ir::Node& product, size_t k);
+// Whether the kernel can compute a product's operand `k` as it goes. It must fetch each element
+// only once, since one tile covers the other operand.
+bool is_fetched_once(const ir::Node& product, size_t k, const TargetTraits& target);
 
 // Which values to compute once, by id; the others are recomputed wherever they are used.
-std::vector<bool> choose_materialized(const ir::Graph& graph, const Targets& targets);
+std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevice& targets);
 
 // Gives strides to those values, following the memory order of what they read.
 void assign_layouts(ir::Graph& graph, const std::vector<bool>& materialized);

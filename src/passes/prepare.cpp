@@ -5,7 +5,6 @@ namespace kiln::passes {
 void prepare(ir::Graph& graph) {
   simplify(graph);
   remove_dead_code(graph);
-  speed_up_spelled_attention(graph);
   merge_scattered_sums(graph);
   remove_dead_code(graph);
   elide_copies(graph);

@@ -50,7 +50,8 @@ int64_t cost_to_save(const Node& node, bool takes_a_copy) {
 
 }  // namespace
 
-std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& unsaved) {
+std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& may_change,
+                               const TraitsByDevice& targets) {
   const auto& nodes = joint.nodes();
   const int end =
       (*std::ranges::find(nodes, Prim::kReturn, [](const auto& node) { return node->prim; }))->id;
@@ -70,14 +71,14 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
     }
     for (size_t k = 0; user->prim == Prim::kProduct && k < 2; ++k) {
       const Node* factor = ir::factor_behind(user->operands[k]);
-      if (user->device.is_cuda() && is_fetched_once(*user, k)) continue;
+      if (is_fetched_once(*user, k, targets.at(user->device))) continue;
       if (factor->id < end) needs_memory[factor->id] = true;
     }
   }
   for (int id = end; id-- > 0;) {
     if (!is_needed[id]) continue;
     const Node& node = *nodes[id];
-    network.connect(2 * id, 2 * id + 1, cost_to_save(node, unsaved[id]));
+    network.connect(2 * id, 2 * id + 1, cost_to_save(node, may_change[id]));
     if (!can_recompute(node)) {
       network.connect(source, 2 * id, FlowNetwork::kUncuttable);
       continue;

@@ -2,7 +2,6 @@
 #include <unordered_map>
 
 #include "ir/build.h"
-#include "ir/kernel_calls.h"
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -85,9 +84,9 @@ void scatter_into_inputs(ir::Graph& graph) {
   for (const auto& node : graph.nodes()) {
     if (node->call && node->call->checks) last_check = node->id;
     for (const ir::Node* operand : node->operands) {
-      // On a GPU, a library that read the input would tie its CUDA graph to that address.
+      // Off the host, a library that read the input would tie a captured segment to that address.
       if (node->call &&
-          (!node->call->borrows || (operand->device.is_cuda() && !ir::becomes_kernel(*node->call))))
+          (!node->call->borrows || (!operand->device.is_host() && !node->is_kernel_call())))
         is_handed_out[operand->id] = true;
     }
   }

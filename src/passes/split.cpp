@@ -60,6 +60,8 @@ class PartBuilder {
 
   Part finish(const Node& end, const Exprs& sizes, const std::vector<Value>& extra_results) {
     Node last = duplicate(end);
+    last.dims.clear();
+    last.parameters.clear();
     for (size_t k = 0; k < last.operands.size(); ++k) {
       // A gradient must not be a saved value, which a second backward would read again.
       Value& result = last.operands[k];
@@ -106,6 +108,7 @@ class PartBuilder {
   }
 
   Value add_input(Node input, int source) {
+    input.may_change = false;
     input.number = static_cast<int>(part_.sources.size());
     part_.sources.push_back(source);
     return part_.graph->add(std::move(input));
@@ -152,20 +155,12 @@ std::vector<int> find_returns(const ir::Graph& graph) {
   return returns;
 }
 
-// Preparing replaces results, so they are followed by position.
-std::vector<bool> prepare_joint(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved) {
-  const Node& end = *joint.nodes()[find_returns(joint)[0]];
-  std::vector<bool> is_unsaved_result;
-  is_unsaved_result.reserve(end.operands.size());
-  for (const Node* result : end.operands) is_unsaved_result.push_back(unsaved.contains(result));
-  prepare(joint);
-  std::vector<bool> by_id(joint.size());
-  for (const auto& node : joint.nodes())
-    by_id[node->id] = node->prim == Prim::kInput && unsaved.contains(node.get());
-  for (size_t k = 0; k < end.operands.size(); ++k) {
-    if (is_unsaved_result[k]) by_id[end.operands[k]->id] = true;
-  }
-  return by_id;
+// By id: the inputs and the forward's results that the caller may change before a backward pass.
+std::vector<bool> find_changeable(const ir::Graph& joint, const Node& end) {
+  std::vector<bool> may_change(joint.size());
+  for (const auto& node : joint.nodes()) may_change[node->id] = node->may_change;
+  for (const int position : end.dims) may_change[end.operands[position]->id] = true;
+  return may_change;
 }
 
 std::vector<bool> find_read_inputs(const ir::Graph& graph) {
@@ -180,7 +175,7 @@ std::vector<bool> find_read_inputs(const ir::Graph& graph) {
   return is_read;
 }
 
-// A value that the caller may not change.
+// Gives a value that the caller cannot change.
 Value private_copy(Value value) {
   if (value->dtype != DType::kOpaque) return ir::copy(value, value->strides, true);
   ir::Graph& graph = *value->graph;
@@ -196,13 +191,14 @@ Value private_copy(Value value) {
 
 }  // namespace
 
-Split split(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved, Exprs sizes) {
-  const std::vector<bool> takes_a_copy = prepare_joint(joint, unsaved);
+Split split(ir::Graph& joint, const TraitsByDevice& targets) {
   const std::vector<int> returns = find_returns(joint);
-  const std::vector<bool> is_saved = choose_saved(joint, takes_a_copy);
-  Split result{.is_read = find_read_inputs(joint)};
+  const Node& end = *joint.nodes()[returns[0]];
+  const std::vector<bool> takes_a_copy = find_changeable(joint, end);
+  const std::vector<bool> is_saved = choose_saved(joint, takes_a_copy, targets);
+  const Exprs sizes = returns.size() > 1 ? end.parameters : Exprs();
+  Split result{.is_read = find_read_inputs(joint), .saved_sizes = sizes.size()};
   if (returns.size() > 1) assign_layouts(joint, is_saved);
-  if (returns.size() == 1) sizes.clear();
 
   std::vector<int> positions(joint.size(), -1);
   std::vector<Value> saved;
@@ -212,7 +208,7 @@ Split split(ir::Graph& joint, const std::unordered_set<const Node*>& unsaved, Ex
     positions[original.id] = static_cast<int>(sizes.size() + saved.size());
     saved.push_back(takes_a_copy[original.id] ? private_copy(made) : made);
   });
-  result.parts.push_back(forward.finish(*joint.nodes()[returns[0]], sizes, saved));
+  result.parts.push_back(forward.finish(end, sizes, saved));
   for (size_t k = 1; k < returns.size(); ++k) {
     PartBuilder backward(joint, positions);
     backward.take_sizes(sizes);

@@ -2,10 +2,8 @@
 // the forward's, and then one for each backward pass.
 #pragma once
 
-#include <unordered_set>
-
 #include "ir/graph.h"
-#include "ir/target.h"
+#include "ir/target_traits.h"
 
 namespace kiln::passes {
 
@@ -20,19 +18,25 @@ struct Split {
   std::vector<Part> parts;
   // Whether any forward result or gradient depends on each input of the joint graph.
   std::vector<bool> is_read;
+  // So many of the first saved values are sizes.
+  size_t saved_sizes = 0;
 };
 
-// The forward values to save, by id. The backward recomputes whatever else it needs.
-// The memory of those in `unsaved` may change in between, so saving one takes a copy.
-std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& unsaved);
+// Gives the forward values to save, by id. The backward recomputes whatever else it needs. Saving
+// one that `may_change` in between takes a copy.
+std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& may_change,
+                               const TraitsByDevice& targets);
 
-// Prepares the graph first, so the parts are prepared. The `sizes` are the first saved values.
-Split split(ir::Graph& joint, const std::unordered_set<const ir::Node*>& unsaved, Exprs sizes);
+// Takes a prepared graph. One with a single return gives a single part.
+Split split(ir::Graph& joint, const TraitsByDevice& targets);
 
-// Splits a prepared graph in the same way: into what depends on its weights alone, and the rest,
-// which takes the first part's results. Gives no parts if there is nothing to fold.
-std::vector<Part> freeze(ir::Graph& graph, const Target& cpu);
-// Since freezing changes a graph.
-std::unique_ptr<ir::Graph> duplicate(const ir::Graph& graph);
+// A part, split again so that work on its weights alone is done once.
+struct Frozen {
+  Part folding;
+  Part rest;  // whose saved values are the results of `folding`
+};
+
+// Gives nothing if there is nothing to fold.
+std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& targets);
 
 }  // namespace kiln::passes

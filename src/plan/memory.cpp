@@ -102,12 +102,12 @@ void group_slots(Program& program) {
 
 // For each buffer, the segment that its slot must last for. A GPU's scratch memory does not outlive
 // a segment, so a buffer that does becomes a tensor.
-std::vector<int> confine_to_segments(Program& program, const Targets& targets) {
+std::vector<int> confine_to_segments(Program& program, const TraitsByDevice& targets) {
   std::vector<int> homes(program.buffers.size(), Slot::kWholeCall);
   for (int segment = 0; segment < std::ssize(program.segments); ++segment) {
     for (int k = program.segments[segment].begin; k < program.segments[segment].end; ++k) {
       for (const int id : program.steps[k].creates) {
-        if (targets.at(program.buffers[id].device).is_gpu) homes[id] = segment;
+        if (targets.at(program.buffers[id].device).captures_segments) homes[id] = segment;
       }
       for (const int id : program.steps[k].releases) {
         if (homes[id] != Slot::kWholeCall && homes[id] != segment)
@@ -120,7 +120,7 @@ std::vector<int> confine_to_segments(Program& program, const Targets& targets) {
 
 }  // namespace
 
-void plan_memory(Program& program, const Targets& targets) {
+void plan_memory(Program& program, const TraitsByDevice& targets) {
   find_lifetimes(program);
   const std::vector<int> homes = confine_to_segments(program, targets);
   for (const Segment& segment : program.segments) {

@@ -72,7 +72,7 @@ double multiply_adds(const Node& node, const Shape& result) {
   if (name == builtin::kProduct) return elements(result) * size(0, -1);
   if (says("mm.")) return elements(result) * size(shapes.size() - 2, -1);
   if (says("attention")) {
-    const size_t keys = is_backward && !name.starts_with("kiln.") ? 2 : 1;
+    const size_t keys = is_backward && !node.is_kernel_call() ? 2 : 1;
     return elements(shapes[0]) * size(keys, -2) * (is_backward ? 5 : 2);
   }
   const size_t weight = is_backward ? 2 : 1;
@@ -85,8 +85,7 @@ StepNote measure(const Node& call) {
   double bytes = 0;
   for (const Node* operand : call.operands) bytes += bytes_in(*operand);
   Shape first;
-  for (const auto& node : std::span(call.graph->nodes()).subspan(call.id + 1)) {
-    if (node->prim != ir::Prim::kResult || node->operands[0] != &call) break;
+  for (const Node* node : results_of(call)) {
     if (node->number == 0) first = node->shape;
     bytes += bytes_in(*node);
   }

@@ -19,7 +19,7 @@ struct ReadyKernel {
 
 // `kernels` are in the schedule's order.
 Program build_program(const ir::Graph& graph, const loop::Schedule& schedule,
-                      std::vector<ReadyKernel> kernels, const Targets& targets);
+                      std::vector<ReadyKernel> kernels, const TraitsByDevice& targets);
 
 // By step: what keeps it out of a CUDA graph, if anything but its device does.
 std::vector<std::string_view> capture_obstacles(const Program& program);
@@ -28,6 +28,6 @@ std::vector<std::string_view> capture_obstacles(const Program& program);
 void cut_segments(Program& program, const std::map<Device, Launch>& copiers);
 
 // Fills in each step's `creates` and `releases`, and gives scratch buffers their slots.
-void plan_memory(Program& program, const Targets& targets);
+void plan_memory(Program& program, const TraitsByDevice& targets);
 
 }  // namespace kiln::plan

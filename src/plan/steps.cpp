@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "ir/kernel_calls.h"
 #include "plan/plan.h"
 
 namespace kiln::plan {
@@ -12,7 +11,7 @@ using Storage = Buffer::Storage;
 
 class ProgramBuilder {
  public:
-  ProgramBuilder(const ir::Graph& graph, const Targets& targets)
+  ProgramBuilder(const ir::Graph& graph, const TraitsByDevice& targets)
       : graph_(graph), targets_(targets), is_given_(graph.context().sizes().size()) {
     program_.context = graph.shared_context();
     for (const auto& node : graph.nodes()) {
@@ -93,14 +92,15 @@ class ProgramBuilder {
            .sizes = value->shape,
            .strides = *value->strides,
            .number = value->is_external() ? value->expr : Expr(),
-           .is_aligned = is_tensor && targets_.at(value->device).is_gpu && !value->unaligned,
+           .is_aligned =
+               is_tensor && targets_.at(value->device).assumes_aligned_buffers && !value->unaligned,
            .is_stable = value->stable});
     }
     return entry->second;
   }
 
   const ir::Graph& graph_;
-  const Targets& targets_;
+  const TraitsByDevice& targets_;
   Program program_;
   std::vector<bool> is_given_;  // by size
   std::unordered_map<const Node*, int> buffers_;
@@ -110,12 +110,12 @@ class ProgramBuilder {
 }  // namespace
 
 Program build_program(const ir::Graph& graph, const loop::Schedule& schedule,
-                      std::vector<ReadyKernel> kernels, const Targets& targets) {
+                      std::vector<ReadyKernel> kernels, const TraitsByDevice& targets) {
   ProgramBuilder builder(graph, targets);
   auto next_kernel = kernels.begin();
   for (size_t step = 0; step < schedule.steps.size();) {
     const auto* call = std::get_if<const Node*>(&schedule.steps[step]);
-    if (call != nullptr && !ir::becomes_kernel(*(*call)->call)) {
+    if (call != nullptr && !(*call)->is_kernel_call()) {
       builder.add_call(**call);
       ++step;
     } else {

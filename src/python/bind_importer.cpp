@@ -5,15 +5,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "aten/lowering.h"
-#include "passes/passes.h"
-#include "passes/split.h"
 #include "python/numbers.h"
+#include "python/session.h"
 
 namespace kiln::python {
 namespace {
@@ -81,6 +79,19 @@ nb::list add_call(Importer& self, std::string name, int function, const nb::list
   return handles;
 }
 
+// `resident_threads` is by CUDA index.
+void make_importer(Importer* self, const Session& session, DType default_float, bool deterministic,
+                   bool allows_tf32, bool convolves_in_tf32,
+                   const std::map<int, int64_t>& resident_threads, int lowered_sites) {
+  std::map<Device, aten::Generator> generators;
+  for (const auto& [index, threads] : resident_threads) generators[{index}] = {index, threads};
+  const auto rules_for = [targets = session.compiler.targets()](Device device) {
+    return targets.serving(device).rules(device);
+  };
+  new (self) Importer({default_float, deterministic, allows_tf32, convolves_in_tf32, rules_for,
+                       std::move(generators), lowered_sites});
+}
+
 // Each member has PyTorch's name for the type, so Python needs no list of its own.
 void bind_dtype(nb::module_& module) {
   nb::enum_<DType> dtype(module, "DType");
@@ -120,13 +131,6 @@ void bind_importer(nb::module_& module) {
                        "A tensor, or another argument that is not a plain Python value.")
       .def_static("constant",
                   [](int number) { return Argument{.kind = Kind::kObject, .number = number}; });
-  nb::class_<ir::Graph>(module, "Graph", "Tensor IR.")
-      .def("prepare", [](ir::Graph& self) { passes::prepare(self); })
-      .def("duplicate", passes::duplicate)
-      .def_prop_ro("uses_gpu", [](const ir::Graph& self) {
-        return std::ranges::any_of(self.nodes(),
-                                   [](const auto& node) { return node->device.is_cuda(); });
-      });
   nb::class_<Sites>(module, "Sites")
       .def("__len__", [](const Sites& self) { return self.all->size(); })
       .def("__getitem__", [](const Sites& self, size_t number) {
@@ -134,18 +138,8 @@ void bind_importer(nb::module_& module) {
         return nb::make_tuple(op, operands, place, refusal);
       });
   nb::class_<Importer>(module, "Importer")
-      .def(
-          "__init__",
-          [](Importer* self, DType default_float, bool deterministic, bool allows_tf32,
-             bool convolves_in_tf32, bool emulates_gpu, bool has_tensor_cores, bool is_inference,
-             bool is_for_package, std::map<int, int64_t> resident_threads, int lowered_sites) {
-            new (self) Importer({default_float, deterministic, allows_tf32, convolves_in_tf32,
-                                 emulates_gpu, has_tensor_cores, is_inference, is_for_package,
-                                 std::move(resident_threads), lowered_sites});
-          },
-          "default_float"_a, "deterministic"_a, "allows_tf32"_a, "convolves_in_tf32"_a,
-          "emulates_gpu"_a, "has_tensor_cores"_a, "is_inference"_a, "is_for_package"_a,
-          "resident_threads"_a, "lowered_sites"_a)
+      .def("__init__", make_importer, "compiler"_a, "default_float"_a, "deterministic"_a,
+           "allows_tf32"_a, "convolves_in_tf32"_a, "resident_threads"_a, "lowered_sites"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};
@@ -167,7 +161,12 @@ void bind_importer(nb::module_& module) {
            [](Importer& self, const nb::list& results, const std::vector<int>& any_layout) {
              self.finish(to_argument(self.graph().context(), results).items, any_layout);
            })
-      .def_prop_ro("graph", &Importer::graph)
+      .def_prop_ro("is_all_on_host",
+                   [](Importer& self) {
+                     return std::ranges::all_of(self.graph().nodes(), [](const auto& node) {
+                       return node->device.is_host();
+                     });
+                   })
       .def("set_place", &Importer::set_place)
       .def_prop_ro("sites", [](const Importer& self) { return Sites{self.sites()}; })
       .def_prop_ro("unfinished_site", [](Importer& self) { return self.graph().origin().site; });

@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "compile/disk_cache.h"
-#include "compile/toolchain.h"
 #include "loop/schedule.h"
 #include "runtime/cuda_driver.h"
+#include "targets/cuda/nvrtc.h"
 
 namespace kiln::python {
 namespace {
@@ -20,7 +20,7 @@ nb::bytes build_cubin(const std::string& source, int architecture) {
   std::string cubin;
   {
     const nb::gil_scoped_release unlocked;
-    cubin = compile_cuda(source, architecture);
+    cubin = cuda::compile_cuda(source, architecture);
   }
   return nb::bytes(cubin.data(), cubin.size());
 }
@@ -56,7 +56,7 @@ void bind_machine(nb::module_& module) {
   });
   module.def("reserve_draws", reserve_draws);
   module.def("compile_cuda", build_cubin);
-  module.def("identify_nvrtc", identify_nvrtc);
+  module.def("identify_nvrtc", cuda::identify_nvrtc);
   module.def("reprint_kernels", reprint_kernels);
   module.def("survey_cache", survey_cache);
 }

@@ -13,9 +13,6 @@
 #include "base/digest.h"
 #include "capture/import.h"
 #include "capture/recorder.h"
-#include "compile/toolchain.h"
-#include "passes/passes.h"
-#include "passes/split.h"
 #include "python/numbers.h"
 #include "python/symbolic_numbers.h"
 #include "python/tensors.h"
@@ -259,33 +256,16 @@ class PythonRecorder {
   std::unordered_map<PyObject*, int> numbers_;
 };
 
-nb::list list_parts(std::vector<passes::Part> parts) {
-  nb::list all;
-  for (passes::Part& part : parts)
-    all.append(nb::make_tuple(std::shared_ptr<ir::Graph>(std::move(part.graph)), part.sources));
-  return all;
-}
-
-// Gives the feeds, whether each is read, for each part its graph and its sources, the domain, and
-// how many of the saved values are numbers.
-nb::tuple split_traces(
+// Gives the feeds and the domain.
+nb::tuple import_traces(
     aten::Importer& importer,
-    const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int>>& traces) {
+    const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int, bool>>& traces) {
   std::vector<capture::Recorded> recorded;
   recorded.reserve(traces.size());
-  for (const auto& [trace, first_constant, first_place] : traces)
-    recorded.push_back({trace, first_constant, first_place});
+  for (const auto& [trace, first_constant, first_place, skips_backward] : traces)
+    recorded.push_back({trace, first_constant, first_place, skips_backward});
   capture::Imported imported = capture::import_traces(recorded, importer);
-  passes::Split split = passes::split(importer.graph(), imported.unsaved, imported.sizes);
-  const size_t saved_numbers = split.parts.size() > 1 ? imported.sizes.size() : 0;
-  return nb::make_tuple(std::move(imported.feeds), split.is_read,
-                        list_parts(std::move(split.parts)), std::move(imported.domain),
-                        saved_numbers);
-}
-
-nb::list freeze(ir::Graph& graph, bool is_prepared, int cpu_level) {
-  if (!is_prepared) passes::prepare(graph);
-  return list_parts(passes::freeze(graph, detect_target(Device(), 1, cpu_level)));
+  return nb::make_tuple(std::move(imported.feeds), std::move(imported.domain));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -365,13 +345,7 @@ void bind_recorder(nb::module_& module) {
              return self.core.inputs_behind(self.see_all(tensors));
            })
       .def("finish_forward", &PythonRecorder::finish_forward);
-  nb::enum_<passes::Storing>(module, "Storing")
-      .value("WHOLE", passes::Storing::kWhole)
-      .value("REPLACES_ELEMENTS", passes::Storing::kReplacesElements)
-      .value("ADDS_TO_ELEMENTS", passes::Storing::kAddsToElements);
-  module.def("how_inputs_are_stored", passes::how_inputs_are_stored);
-  module.def("split_traces", split_traces);
-  module.def("freeze", freeze);
+  module.def("import_traces", import_traces);
 }
 
 }  // namespace kiln::python

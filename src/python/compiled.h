@@ -10,7 +10,7 @@ namespace kiln::python {
 // What Python knows as a Program. It can run once it has been loaded.
 struct Compiled {
   std::unique_ptr<Executor> executor;
-  Compilation facts;  // whose program moves to the executor
+  CompiledProgram facts;  // whose program moves to the executor
   std::shared_ptr<std::atomic<int64_t>> runs;
   // (the step's sites, an error's message) -> text that says where in the user's code that was
   nanobind::object locate;

@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "compile/compiler.h"
 #include "python/bind_importer.h"
 #include "python/bind_machine.h"
 #include "python/bind_package.h"
@@ -19,8 +18,9 @@
 #include "python/observer.h"
 #include "python/python_host.h"
 #include "python/scopes.h"
+#include "python/session.h"
 #include "python/watched_tensors.h"
-#include "runtime/executor.h"
+#include "targets/cuda/target.h"
 
 namespace kiln::python {
 namespace {
@@ -28,20 +28,37 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-struct Session {
-  Compiler compiler;
-  std::weak_ptr<ScratchPool> scratch;  // lives as long as any program does
-  std::shared_ptr<GraphCounts> graph_counts = std::make_shared<GraphCounts>();
-  std::shared_ptr<std::atomic<int64_t>> runs = std::make_shared<std::atomic<int64_t>>();
-};
+// Gives the fields of Built, Part and Folding in kiln/_programs/compiler.py.
+nb::tuple to_python(Compilation compilation) {
+  nb::list parts;
+  for (auto& [compiled, sources, storing, folding] : compilation.parts) {
+    nb::object folded = nb::none();
+    if (folding)
+      folded = nb::make_tuple(Compiled{.facts = std::move(folding->compiled)}, folding->weights,
+                              folding->sources);
+    parts.append(nb::make_tuple(Compiled{.facts = std::move(compiled)}, sources, storing, folded));
+  }
+  return nb::make_tuple(parts, compilation.is_read, compilation.saved_sizes);
+}
 
-Compiled compile(Session& session, ir::Graph& graph, bool is_prepared, int cpu_threads,
-                 std::string dump_prefix, std::string cache_folder, int64_t cache_bytes,
-                 int cpu_level, int gpu_architecture) {
-  const nb::gil_scoped_release unlocked;
-  return {.facts = session.compiler.compile(
-              graph, {cpu_threads, std::move(dump_prefix), std::move(cache_folder), cache_bytes,
-                      is_prepared, cpu_level, gpu_architecture})};
+nb::tuple compile(Session& session, aten::Importer& importer, bool is_inference,
+                  bool is_for_package, bool freezes, int cpu_threads, int cpu_level,
+                  int gpu_architecture, std::string dump_prefix, std::string cache_folder,
+                  int64_t cache_bytes) {
+  Compilation compilation;
+  {
+    const nb::gil_scoped_release unlocked;
+    compilation =
+        session.compiler.compile(importer.graph(), {{is_inference, is_for_package},
+                                                    freezes,
+                                                    {cpu_threads, cpu_level, gpu_architecture},
+                                                    std::move(dump_prefix),
+                                                    std::move(cache_folder),
+                                                    cache_bytes});
+  }
+  for (auto& [site, why] : compilation.refusals)
+    importer.sites()->at(site).refusal = std::move(why);
+  return to_python(std::move(compilation));
 }
 
 void load(Session& session, Compiled& compiled, const nb::object& services,
@@ -84,13 +101,13 @@ using Emulator =
 // Its runs count with those of `beside`.
 void emulating_session(Session* self, const Emulator& emulator, const Session& beside,
                        int multiprocessors) {
-  new (self) Session{Compiler(
+  new (self) Session{Compiler(cuda::make_emulated_target(
       [emulator](const Unit& unit) {
         const nb::gil_scoped_acquire locked;
         const nb::bytes made = emulator(unit.source, unit.kernels);
         return std::string(made.c_str(), made.size());
       },
-      multiprocessors)};
+      multiprocessors))};
   self->runs = beside.runs;
 }
 
@@ -108,21 +125,25 @@ NB_MODULE(_native, module) {
   bind_scopes(module);
   bind_package(module);
   bind_program(module);
+  nb::enum_<passes::Storing>(module, "Storing")
+      .value("WHOLE", passes::Storing::kWhole)
+      .value("REPLACES_ELEMENTS", passes::Storing::kReplacesElements)
+      .value("ADDS_TO_ELEMENTS", passes::Storing::kAddsToElements);
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a, "multiprocessors"_a = 4)
-      .def_prop_ro("emulates_gpu", [](const Session& self) { return self.compiler.emulates_gpu(); })
       .def_prop_ro("counts",
                    [](const Session& self) {
                      const GraphCounts& counts = *self.graph_counts;
                      return nb::make_tuple(self.runs->load(), counts.segments.load(),
                                            counts.captures.load(), counts.replays.load());
                    })
-      .def("compile", compile, "graph"_a, "is_prepared"_a, "cpu_threads"_a, "dump_prefix"_a,
-           "cache_folder"_a, "cache_bytes"_a, "cpu_level"_a, "gpu_architecture"_a)
+      .def("compile", compile, "importer"_a, "is_inference"_a, "is_for_package"_a, "freezes"_a,
+           "cpu_threads"_a, "cpu_level"_a, "gpu_architecture"_a, "dump_prefix"_a, "cache_folder"_a,
+           "cache_bytes"_a)
       .def("replay",
            [](Session& self, const nb::bytes& text) {
-             return Compiled{.facts = self.compiler.replay({text.c_str(), text.size()})};
+             return to_python(self.compiler.replay({text.c_str(), text.size()}));
            })
       .def("load", load, "program"_a, "services"_a, "constants"_a, "cuda_graphs"_a);
 

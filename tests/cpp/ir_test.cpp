@@ -7,6 +7,8 @@
 #include "compile/compiler.h"
 #include "loop/fusion.h"
 #include "passes/passes.h"
+#include "targets/cuda/select/select.h"
+#include "targets/cuda/target.h"
 
 namespace kiln {
 namespace {
@@ -73,11 +75,11 @@ TEST(Passes, MergeEqualValuesAndDropIdentitiesAndDeadCode) {
 }
 
 // Attention's weights times widened values, whose result is rounded unless `last` says otherwise.
-bool uses_tf32(std::string_view origin, std::string_view last) {
+bool uses_tf32(std::string_view flag, std::string_view last) {
   const auto graph = ir::parse(cat(R"(%0 = input f32[2, 8, 8] cuda:0 () number 0 strides [64, 8, 1]
 %1 = input bf16[2, 8, 8] cuda:0 () number 1 strides [64, 8, 1]
-%2 = pointwise.exp f32[2, 8, 8] cuda:0 (%0) from ")",
-                                   origin, R"("
+%2 = pointwise.exp f32[2, 8, 8] cuda:0 (%0) )",
+                                   flag, R"(
 %3 = pointwise.cast f32[2, 8, 8] cuda:0 (%1)
 %4 = copy f32[2, 8, 8] cuda:0 (%2) strides [64, 8, 1]
 %5 = copy f32[2, 8, 8] cuda:0 (%3) strides [64, 8, 1]
@@ -87,21 +89,21 @@ bool uses_tf32(std::string_view origin, std::string_view last) {
 %9 = return opaque[] cpu ()",
                                    last, R"() call "" (#0)
 )"));
-  passes::speed_up_spelled_attention(*graph);
+  cuda::speed_up_spelled_attention(*graph);
   return graph->nodes()[6]->call->arguments.back().expr.is(1);
 }
 
 TEST(Passes, OnlyAttentionThatEndsIn16BitsUsesTf32) {
-  EXPECT_TRUE(uses_tf32("aten._safe_softmax.default", "%8"));
-  EXPECT_FALSE(uses_tf32("aten._safe_softmax.default", "%7"));
-  EXPECT_FALSE(uses_tf32("aten.exp.default", "%8"));
+  EXPECT_TRUE(uses_tf32("weighs_attention", "%8"));
+  EXPECT_FALSE(uses_tf32("weighs_attention", "%7"));
+  EXPECT_FALSE(uses_tf32("", "%8"));
 }
 
 TEST(Compiler, ProgramsPrintAndParseBack) {
-  Compiler emulated([](const Unit& unit) { return unit.source; });
+  Compiler emulated(cuda::make_emulated_target([](const Unit& unit) { return unit.source; }, 4));
   Compiler native;
   for (Compiler* compiler : {&native, &emulated}) {
-    const Program program = compiler->compile(*ir::parse(kGraph), {}).program;
+    const Program program = compiler->compile(*ir::parse(kGraph), {}).parts.at(0).compiled.program;
     const auto binary = [&](const std::string& id) -> std::shared_ptr<Binary> {
       std::vector<Launch> launches;
       for (const Step& step : program.steps) {

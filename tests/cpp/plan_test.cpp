@@ -50,7 +50,8 @@ Program random_program(unsigned seed) {
   }
   program.steps.push_back(std::move(last));
   plan::cut_segments(program, {{kGpu, Launch{.device = kGpu}}});
-  plan::plan_memory(program, {{Device(), Target()}, {kGpu, Target{.is_gpu = true}}});
+  plan::plan_memory(program,
+                    {{Device(), TargetTraits()}, {kGpu, TargetTraits{.captures_segments = true}}});
   return program;
 }
 
@@ -165,7 +166,7 @@ struct Chain {
     }
     program.steps.push_back({Call{}, {last}});
     plan::cut_segments(program, {{kGpu, Launch{.device = kGpu}}});
-    plan::plan_memory(program, {{kGpu, Target{.is_gpu = true}}});
+    plan::plan_memory(program, {{kGpu, TargetTraits{.captures_segments = true}}});
     verify(program);
   }
 

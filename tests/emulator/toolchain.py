@@ -12,7 +12,7 @@ from kiln import _native
 
 HERE = Path(__file__).parent
 # It holds the options that NVRTC is given.
-NVRTC_CALLER = HERE.parents[1] / "src/compile/nvrtc.cpp"
+NVRTC_CALLER = HERE.parents[1] / "src/targets/cuda/nvrtc.cpp"
 COMPILER = os.environ.get("CXX", "c++")
 # A vector access that a GPU would refuse as misaligned traps here too.
 FLAGS = (

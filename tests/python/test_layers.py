@@ -1,13 +1,26 @@
-"""Includes and imports point one way, and PyTorch's private Python API stays in one folder."""
+"""Includes and imports point one way, and no folder knows what is another's business."""
 
 import ast
 import graphlib
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 RUNTIME = ["kiln", "base", "sym", "runtime", "package", "standalone", "libtorch"]
-COMPILER = ["ir", "aten", "capture", "passes", "loop", "targets", "plan", "compile", "python"]
+COMPILER = [
+    "ir",
+    "aten",
+    "capture",
+    "passes",
+    "select",
+    "loop",
+    "targets",
+    "plan",
+    "compile",
+    "python",
+]
 PACKAGES = [
     "_native",
     "_private",
@@ -78,6 +91,61 @@ def test_a_folder_includes_only_earlier_ones():
     }
     assert ("compile", "plan") in uses
     assert not [(own, used) for own, used in uses if order.index(used) > order.index(own)]
+
+
+def lines_matching(pattern: str, folder: str) -> list[str]:
+    """Searches the C++ in a folder of src, and leaves out comments."""
+    paths = [path for path in (ROOT / "src" / folder).rglob("*") if path.suffix in (".h", ".cpp")]
+    assert paths
+    return [
+        f"{path.relative_to(ROOT)}: {line.strip()}"
+        for path in paths
+        for line in path.read_text().splitlines()
+        if re.search(pattern, line.partition("//")[0], re.IGNORECASE)
+    ]
+
+
+@pytest.mark.parametrize("folder", ["ir", "aten", "capture", "passes", "select", "loop"])
+def test_a_shared_stage_knows_no_target(folder: str) -> None:
+    """One of PyTorch's ops has a device in its name."""
+    names_a_target = r"cuda|gpu|(?<!_for_)cpu|cublas|nvrtc|emulat"
+    assert lines_matching(names_a_target, "targets")
+    assert not lines_matching(names_a_target, folder)
+
+
+def test_lowerings_choose_no_library() -> None:
+    runs_a_heavy_op = r"::kProduct\b|ir::product\(|\bwrites_out\b|is_for_package"
+    assert lines_matching(runs_a_heavy_op, "select")
+    assert not lines_matching(runs_a_heavy_op, "aten")
+
+
+def test_tensor_ir_names_no_op_by_a_string() -> None:
+    names_an_op = r'"(aten|prims|kiln)\.'
+    assert lines_matching(names_an_op, "aten")
+    assert not lines_matching(names_an_op, "ir")
+
+
+@pytest.mark.parametrize("folder", COMPILER)
+def test_no_decision_depends_on_a_debugging_label(folder: str) -> None:
+    assert not lines_matching(r"origin\.op\s*(==|!=|\.(starts_with|ends_with|find)\()", folder)
+
+
+def test_only_the_list_of_targets_knows_more_than_one() -> None:
+    """The bindings also reach the GPU's target, to test it under an emulator."""
+    targets = [path.name for path in (ROOT / "src/targets").iterdir() if path.is_dir()]
+    assert len(targets) >= 2
+    for name in targets:
+        users = {line.partition(":")[0] for line in lines_matching(f'"targets/{name}/', "")}
+        outsiders = {
+            path for path in users if not path.startswith((f"src/targets/{name}/", "src/python/"))
+        }
+        assert outsiders == {"src/targets/targets.cpp"}
+
+
+def test_the_bindings_run_no_stage() -> None:
+    runs_a_stage = r"\b(passes|select)::[a-z_]+\(|loop::fuse"
+    assert lines_matching(runs_a_stage, "compile")
+    assert not lines_matching(runs_a_stage, "python")
 
 
 def test_private_names_of_pytorch_stay_in_one_folder():

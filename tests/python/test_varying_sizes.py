@@ -28,8 +28,9 @@ def kiln_programs():
     programs, build = [], ProgramCompiler.build
 
     def keep(*args, **settings):
-        programs.append(build(*args, **settings))
-        return programs[-1]
+        built = build(*args, **settings)
+        programs.extend(built.programs())
+        return built
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ProgramCompiler, "build", keep)

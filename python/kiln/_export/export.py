@@ -19,7 +19,7 @@ from kiln._base.options import Options
 from kiln._export import elements, importing, sources, structure
 from kiln._export.summary import Summary, summarize
 from kiln._private import exporting
-from kiln._programs.compiler import ProgramCompiler
+from kiln._programs.compiler import Part, ProgramCompiler
 
 # x86-64-v3 has AVX2, like nearly every such processor since 2015.
 _SAFE_CPU_LEVEL = 3
@@ -108,6 +108,20 @@ def _stored(arguments: list[importing.Source], held: dict[Any, torch.Tensor]) ->
     return rows
 
 
+@torch.no_grad()
+def _with_folded_weights(
+    given: list[importing.Source], part: Part, compiler: ProgramCompiler
+) -> list[importing.Source]:
+    """Gives the arguments of the part's program, and so computes what depends on weights alone."""
+    own = [given[k] for k in part.sources]
+    if part.folding is None:
+        return own
+    folding = compiler.load(part.folding.program, [], may_recur=False)
+    values: Any = folding.run([own[k].tensor for k in part.folding.weights])
+    folded = [importing.Source(_native.SourceKind.WEIGHT, 0, "folded", value) for value in values]
+    return [own[k] if k >= 0 else folded[~k] for k in part.folding.sources]
+
+
 def export(
     source: Any,
     args: Any,
@@ -120,11 +134,16 @@ def export(
     start, structures = time.perf_counter(), _structures(program)
     examples = [node.meta["val"] for node in program.graph.nodes if importing.is_tensor(node)]
     level, architecture = _choose_target(target, {x.device.index for x in examples if x.is_cuda})
-    compiler = ProgramCompiler(Options(), is_for_package=True, gpu_architecture=architecture)
-    imported = importing.import_program(program, compiler, level)
-    built = compiler.build(
-        imported.importer, time.perf_counter() - start, imported.part, level, architecture
-    )
+    compiler = ProgramCompiler(Options(), is_for_package=True)
+    imported = importing.import_program(program, compiler)
+    [part] = compiler.build(
+        imported.importer,
+        time.perf_counter() - start,
+        freezes=True,
+        cpu_level=level,
+        gpu_architecture=architecture,
+    ).parts
+    built, arguments = part.program, _with_folded_weights(imported.sources, part, compiler)
     constants = [elements.spell(constant) for constant in imported.constants]
     if None in constants:
         in_python = {
@@ -142,7 +161,7 @@ def export(
         architecture,
         _ports(structures["arguments"], imported.inputs),
         _ports(structures["result"], imported.outputs),
-        _stored(imported.sources, held),
+        _stored(arguments, held),
         list(filter(None, constants)),
         json.dumps(structures),
     )

@@ -17,7 +17,7 @@ from kiln._fx.importer import Boundary, GraphImporter
 from kiln._guards import rules
 from kiln._native import SourceKind
 from kiln._private import core, exporting
-from kiln._programs.compiler import Importer, ProgramCompiler, freeze
+from kiln._programs.compiler import Importer, ProgramCompiler
 from kiln._recording import draws
 from kiln._recording.recording import Recording, Subject
 
@@ -36,7 +36,6 @@ class Source(NamedTuple):
 @dataclass
 class Imported:
     importer: Importer
-    part: _native.Graph | None
     constants: list[Any]
     sources: list[Source]
     # An example of each, and its sizes as text.
@@ -120,7 +119,7 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
     if tape.refusal or tape.has_checks or not all(map(elements.spell, tape.recorder.constants)):
         return None
     importer.site_table.places += tape.locator.places
-    feeds, _, [(part, order)], *_ = _native.split_traces(importer, [(tape.recorder.trace, 0, 0)])
+    feeds, _ = _native.import_traces(importer, [(tape.recorder.trace, 0, 0, True)])
     if any(feed.span for feed in feeds):
         return None
     by_id = {id(tensors[node]): own for node, own in sources.items()}
@@ -140,9 +139,9 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         return own._replace(kind=SourceKind.STATE if feed.is_written else own.kind, tensor=value)
 
     inputs = [_static(tensors[node]) for node, own in sources.items() if own.tensor is None]
-    arguments = [source(feeds[k]) for k in order]
+    arguments = list(map(source, feeds))
     return Imported(
-        importer, part, tape.recorder.constants, arguments, inputs, list(map(_static, outputs))
+        importer, tape.recorder.constants, arguments, inputs, list(map(_static, outputs))
     )
 
 
@@ -217,7 +216,6 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     outputs: Any = graph.output_node().args[0]
     return Imported(
         imported.native,
-        None,
         imported.constants,
         arguments,
         list(map(port, inputs)),
@@ -225,21 +223,10 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     )
 
 
-def _fold_constants(imported: Imported, compiler: ProgramCompiler, cpu_level: int) -> Imported:
-    imported.part, parts = freeze(imported.importer, imported.part, cpu_level)
-    if parts:
-        (folding, weights), (imported.part, sources) = parts
-        program = compiler.load(compiler.build(imported.importer, 0, folding), [], False)
-        values: Any = program.run([imported.sources[k].tensor for k in weights])
-        folded = [Source(SourceKind.WEIGHT, 0, "folded", value) for value in values]
-        imported.sources = [imported.sources[k] if k >= 0 else folded[~k] for k in sources]
-    return imported
-
-
 @torch.no_grad()
-def import_program(program: ExportedProgram, compiler: ProgramCompiler, cpu_level: int) -> Imported:
+def import_program(program: ExportedProgram, compiler: ProgramCompiler) -> Imported:
     try:
         recorded = _record(program, compiler)
     except Refusal:
         recorded = None
-    return _fold_constants(recorded or _trace(program, compiler), compiler, cpu_level)
+    return recorded or _trace(program, compiler)

@@ -46,12 +46,12 @@ def compile_graph(
     start = time.perf_counter()
     strides.correct_strides(module)
     boundary = boundary or Boundary()
-    graph = GraphImporter(module, boundary, compiler.importer(makes_draws, boundary.is_inference))
+    graph = GraphImporter(module, boundary, compiler.importer(makes_draws))
     seconds = time.perf_counter() - start
     graph.compile_subgraphs(functools.partial(compile_graph, compiler, makes_draws=makes_draws))
     try:
-        program = compiler.compile(
-            graph.native, graph.constants, seconds, None, boundary.is_inference
+        [program], _ = compiler.compile(
+            graph.native, graph.constants, seconds, boundary.is_inference
         )
     except CannotBuild as error:
         if not compiler.may_run_eagerly:

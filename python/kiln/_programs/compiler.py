@@ -1,12 +1,13 @@
-"""Compiles tensor IR into a program, and accounts for it."""
+"""Compiles tensor IR into programs, and accounts for them."""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,25 +39,39 @@ class Importer(_native.Importer):
             raise
 
 
-def freeze(
-    importer: Importer, part: _native.Graph | None, cpu_level: int = 0
-) -> tuple[_native.Graph, list[tuple[_native.Graph, list[int]]]]:
-    """The graph, now prepared, and the two parts that it splits into, if any."""
-    graph = part or importer.graph
-    return graph, _native.freeze(graph, part is not None, cpu_level)
+class Folding(NamedTuple):
+    """The fields of this and the next two are described in src/compile/compiler.h."""
+
+    program: _native.Program
+    weights: list[int]
+    sources: list[int]
 
 
-def _gpus() -> list[Any]:
-    if not torch.cuda.is_initialized() or torch.version.cuda is None:
-        return []
-    return [torch.cuda.get_device_properties(k) for k in range(torch.cuda.device_count())]
+class Part(NamedTuple):
+    program: _native.Program
+    sources: list[int]
+    storing: list[_native.Storing]
+    folding: Folding | None
+
+
+class Built(NamedTuple):
+    parts: list[Part]
+    is_read: list[bool]
+    saved_sizes: int
+
+    def programs(self) -> list[_native.Program]:
+        foldings = [part.folding.program for part in self.parts if part.folding]
+        return foldings + [part.program for part in self.parts]
 
 
 def _resident_threads() -> dict[int, int]:
     """By CUDA index. Eager's dropout lays out its random numbers by this."""
+    if not torch.cuda.is_initialized() or torch.version.cuda is None:
+        return {}
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         k: gpu.multi_processor_count * gpu.max_threads_per_multi_processor
-        for k, gpu in enumerate(_gpus())
+        for k, gpu in enumerate(gpus)
     }
 
 
@@ -66,21 +81,16 @@ class ProgramCompiler:
     native: _native.Compiler = stats.compiler
     journal: Journal = dataclasses.field(default_factory=Journal)
     is_for_package: bool = False
-    gpu_architecture: int = 0  # that a package is for
     may_run_eagerly: bool = False  # a graph whose kernels cannot be built
 
-    def importer(self, makes_draws: bool = True, is_inference: bool = False) -> Importer:
+    def importer(self, makes_draws: bool = True) -> Importer:
         number, lowered_sites = self.journal.next_importer()
-        majors = [gpu.major for gpu in _gpus()] + [self.gpu_architecture // 10 or 9]
         importer = Importer(
+            compiler=self.native,
             default_float=host.DTYPES[torch.get_default_dtype()],
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             convolves_in_tf32=core.convolves_in_tf32(),
-            emulates_gpu=self.native.emulates_gpu,
-            has_tensor_cores=min(majors) >= 8,
-            is_inference=is_inference or self.is_for_package,
-            is_for_package=self.is_for_package,
             resident_threads=_resident_threads() if makes_draws and not self.is_for_package else {},
             lowered_sites=lowered_sites,
         )
@@ -92,57 +102,63 @@ class ProgramCompiler:
         importer: Importer,
         constants: list[Any],
         import_seconds: float,
-        part: _native.Graph | None = None,
         is_inference: bool = False,
-    ) -> Program:
-        """The importer's graph, or a part that it has been split into."""
-
-        def program_of(graph: _native.Graph | None, seconds: float = 0) -> _native.Program:
-            return self.load(self.build(importer, seconds, graph), constants)
-
+    ) -> tuple[list[Program], Built]:
+        """Gives a program that is ready to run for each part of the importer's graph."""
         # Nothing shows each write to a GPU's memory, so nothing that follows from it can be kept.
-        if not (self.options.freezing and is_inference) or (part or importer.graph).uses_gpu:
-            return program_of(part, import_seconds)
-        whole = part or importer.graph
-        if part is None:
-            whole.prepare()
-        _, parts = freeze(importer, whole.duplicate())
-        if not parts:
-            return program_of(whole, import_seconds)
-        (folding, weights), (rest, sources) = parts
-        return FrozenProgram(
-            program_of(folding),
-            weights,
-            program_of(rest, import_seconds),
-            sources,
-            lambda: program_of(whole),
-        )
+        freezes = self.options.freezing and is_inference and importer.is_all_on_host
+        built = self.build(importer, import_seconds, is_inference, freezes)
+
+        def unfrozen(position: int) -> _native.Program:
+            part = self.build(importer, 0, is_inference).parts[position]
+            return self.load(part.program, constants)
+
+        def loaded(position: int, part: Part) -> Program:
+            program = self.load(part.program, constants)
+            if part.folding is None:
+                return program
+            folding, weights, sources = part.folding
+            build_whole = functools.partial(unfrozen, position)
+            return FrozenProgram(
+                self.load(folding, constants), weights, program, sources, build_whole
+            )
+
+        return list(itertools.starmap(loaded, enumerate(built.parts))), built
 
     def build(
         self,
         importer: Importer,
         import_seconds: float,
-        part: _native.Graph | None = None,
+        is_inference: bool = False,
+        freezes: bool = False,
         cpu_level: int = 0,
         gpu_architecture: int = 0,
-    ) -> _native.Program:
-        """For this machine, unless another is named. The program cannot run until it is loaded."""
+    ) -> Built:
+        """Compiles for this machine unless another is named. A program must be loaded to run."""
         number = next(_numbers)
         with progress.shown(f"Kiln is compiling program {number}"):
-            program = self.native.compile(
-                part or importer.graph,
-                part is not None,
+            parts, is_read, saved_sizes = self.native.compile(
+                importer,
+                is_inference=is_inference or self.is_for_package,
+                is_for_package=self.is_for_package,
+                freezes=freezes,
                 cpu_threads=torch.get_num_threads(),
+                cpu_level=cpu_level,
+                gpu_architecture=gpu_architecture,
                 dump_prefix=environment.dump_prefix(number),
                 cache_folder=environment.cache_folder() if self.options.cache else "",
                 cache_bytes=environment.cache_bytes(),
-                cpu_level=cpu_level,
-                gpu_architecture=gpu_architecture,
             )
-        program.add_import(import_seconds, importer.site_table.locate)
-        self.journal.programs[program] = importer.site_table
-        _report(number, program, importer.site_table)
-        return program
+        named = [
+            Part(program, sources, storing, Folding(*folding) if folding else None)
+            for program, sources, storing, folding in parts
+        ]
+        built = Built(named, is_read, saved_sizes)
+        for k, program in enumerate(built.programs()):
+            program.add_import(0 if k else import_seconds, importer.site_table.locate)
+            self.journal.programs[program] = importer.site_table
+            _report(f"{number}.{k}" if k else str(number), program, importer.site_table)
+        return built
 
     def load(
         self, program: _native.Program, constants: list[Any], may_recur: bool = True
@@ -170,7 +186,7 @@ def fallback_reason(site_table: SiteTable, sites: list[int]) -> str:
     return site_table[sites[0]].refusal or "PyTorch's library serves it"
 
 
-def _report(number: int, program: _native.Program, site_table: SiteTable) -> None:
+def _report(number: str, program: _native.Program, site_table: SiteTable) -> None:
     seconds = program.seconds
     steps = program.steps()
     kernels = sum(is_kernel for _, is_kernel in steps)
@@ -186,7 +202,7 @@ def _report(number: int, program: _native.Program, site_table: SiteTable) -> Non
     if not log.isEnabledFor(logging.INFO):
         return
     log.info(
-        "program %d: %d kernel steps and %d calls to PyTorch, in %.2f s",
+        "program %s: %d kernel steps and %d calls to PyTorch, in %.2f s",
         number,
         kernels,
         len(fallbacks),
@@ -198,5 +214,5 @@ def _report(number: int, program: _native.Program, site_table: SiteTable) -> Non
             firsts.setdefault((name, fallback_reason(site_table, sites)), sites)
     for (op, reason), sites in firsts.items():
         place = site_table[sites[0]].place if sites else "an unknown line"
-        log.info("program %d: %s goes to PyTorch: %s (%s)", number, op, reason, place)
-    log.debug("program %d:\n%s", number, program)
+        log.info("program %s: %s goes to PyTorch: %s (%s)", number, op, reason, place)
+    log.debug("program %s:\n%s", number, program)

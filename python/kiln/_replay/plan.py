@@ -100,42 +100,39 @@ class Plan:
     ) -> None:
         start = time.perf_counter()
         constants: list[Any] = []
-        traces, importer = [], compiler.importer(is_inference=not tangent_count)
+        traces, importer = [], compiler.importer()
         for transcript in transcripts:
-            traces.append((transcript.trace, len(constants), len(importer.site_table.places)))
+            starts = len(constants), len(importer.site_table.places)
+            traces.append((transcript.trace, *starts, transcript.pattern is None))
             constants += transcript.constants
             importer.site_table.places += transcript.places
         with importer.locating_errors():
-            feeds, is_read, parts, self.domain, self.saved_numbers = _native.split_traces(
-                importer, traces
-            )
+            feeds, self.domain = _native.import_traces(importer, traces)
         seconds = time.perf_counter() - start
         self.site_table = importer.site_table
         self._feeds, self.transcripts, self._tangent_count = feeds, transcripts, tangent_count
-
-        def runnable(part: tuple[_native.Graph, list[int]], seconds: float) -> Runnable:
-            graph, sources = part
-            program = compiler.compile(importer, constants, seconds, graph, not tangent_count)
-            return self._runnable(program, sources)
-
-        storing = _native.how_inputs_are_stored(parts[0][0])
-        self.forward = runnable(parts[0], seconds)
+        programs, built = compiler.compile(importer, constants, seconds, not tangent_count)
+        self.saved_numbers = built.saved_sizes
+        self.forward, *backwards = (
+            self._runnable(program, part.sources)
+            for program, part in zip(programs, built.parts, strict=True)
+        )
         self.backwards = [
-            Backward(transcript.pattern, runnable(part, 0), transcript.gradients)
-            for transcript, part in zip(transcripts, parts[1:], strict=False)
+            Backward(transcript.pattern, runnable, transcript.gradients)
+            for transcript, runnable in zip(transcripts, backwards, strict=False)
             if transcript.pattern
         ]
-        own = [feeds[source] for source in parts[0][1]]
+        own = [feeds[source] for source in built.parts[0].sources]
         # By argument of the forward.
         self.spans = [(k, *feed.span) for k, feed in enumerate(own) if feed.span]
         self.written_arguments = [k for k, feed in enumerate(own) if feed.is_written]
         # By input of the trace.
         self.written = [feed.number for feed in own if feed.is_written]
         self.overwritten = [
-            f.number for f, read in zip(feeds, is_read, strict=True) if f.is_written and read
+            f.number for f, read in zip(feeds, built.is_read, strict=True) if f.is_written and read
         ]
         self.reaches_outside = any(feed.reaches_outside for feed in own)
-        self._at_risk = self._find_writes_before_failures(storing)
+        self._at_risk = self._find_writes_before_failures(built.parts[0].storing)
 
     def _find_writes_before_failures(
         self, storing: list[_native.Storing]

@@ -10,18 +10,18 @@ namespace {
 // 16-bit kernels as float32.
 Term unrounded_if_single(const Args& a, size_t i) {
   const Term x = a.is_tensor(i) ? a.importer().value(a.at(i).number) : Term();
-  const bool is_single = x == nullptr || (x->rank() == 0 && !x->device.is_cuda());
-  return is_single && (i == 1 || a.device().is_cuda()) ? a.parameter(i) : a.operand(i);
+  const bool is_single = x == nullptr || (x->rank() == 0 && x->device.is_host());
+  return is_single && (i == 1 || a.rules().keeps_numbers_unrounded) ? a.parameter(i) : a.operand(i);
 }
 
 Term summand(const Args& a, size_t i) {
-  return a.device().is_cuda() ? unrounded_if_single(a, i) : a.operand(i);
+  return a.rules().keeps_numbers_unrounded ? unrounded_if_single(a, i) : a.operand(i);
 }
 
 Term add_scaled(const Args& a, Term x, Term y, bool subtracts) {
   if (x->dtype == DType::kBool) return x | (a.has(2) ? y & a.parameter(2) : y);
   if (!a.has(2) || a.equals(2, 1)) return subtracts ? x - y : x + y;
-  const Term scale = a.device().is_cuda() ? a.parameter(2) : a.operand(2);
+  const Term scale = a.rules().keeps_numbers_unrounded ? a.parameter(2) : a.operand(2);
   const Term alpha = subtracts ? -scale : scale;
   return is_float(x->dtype) ? ir::apply(Op::kFma, {alpha, y, x}) : x + alpha * y;
 }
@@ -33,8 +33,7 @@ Term divide(const Args& a, const std::string& mode) {
   const Term y = unrounded_if_single(a, 1);
   if (mode == "floor") return floor_divide(x, y);
   if (!is_float(x->dtype)) return x / y;
-  // Eager's GPU kernel multiplies by a number's reciprocal.
-  const Term quotient = a.device().is_cuda() && !a.is_tensor(1) ? x * (1 / y) : x / y;
+  const Term quotient = a.rules().divides_by_reciprocal && !a.is_tensor(1) ? x * (1 / y) : x / y;
   if (mode != "trunc") return quotient;
   return ir::apply(Op::kTrunc, {a.is_tensor(1) ? widen(cast(quotient, a.dtype())) : quotient});
 }
@@ -76,7 +75,7 @@ Term add_scaled_product(const Args& a, bool divides) {
   const Term scale = a.has(3) ? a.parameter(3) : a.constant(math_type(a.dtype()), 1);
   const Term x = a.operand(1);
   const Term y = a.operand(2);
-  if (a.device().is_cuda() && is_float(x->dtype)) {
+  if (a.rules().fuses_scaled_sums && is_float(x->dtype)) {
     return ir::apply(Op::kFma, {scale, divides ? x / y : x * y, a.operand(0)});
   }
   return a.operand(0) + (divides ? scale * x / y : scale * x * y);

@@ -1,93 +1,90 @@
-// Fused attention is a kernel of Kiln's own on a CPU. For a GPU, see aten/gpu_attention.cpp.
-#include "aten/attention.h"
+// PyTorch's fused attention ops, which are all one heavy op and its backward.
+#include <cmath>
 
-#include "aten/compose.h"
-#include "ir/kernel_calls.h"
+#include "aten/lowering.h"
 
 namespace kiln::aten {
 namespace {
 
-// On the emulator, these two stand in for cuDNN's.
-constexpr AttentionForm kForCpu{
-    .query = 0, .mask = 5, .dropout = 3, .scale = 6, .plans_each_shape = true};
-constexpr AttentionForm kBackwardForCpu{
+// The positions of an op's arguments.
+struct Form {
+  static constexpr int kAbsent = 99;
+
+  int query;  // the keys and values follow it; a backward op has the gradient before it
+  int mask;
+  int dropout;  // whether it is causal follows it
+  int scale;
+  bool plans_each_shape = false;
+};
+
+// Where the host's tensors test another target, these two stand in for an op that plans.
+constexpr Form kForHost{.query = 0, .mask = 5, .dropout = 3, .scale = 6, .plans_each_shape = true};
+constexpr Form kBackwardForHost{
     .query = 1, .mask = 8, .dropout = 6, .scale = 9, .plans_each_shape = true};
-constexpr AttentionForm kFlash{
-    .query = 0, .mask = AttentionForm::kAbsent, .dropout = 3, .scale = 6};
-constexpr AttentionForm kEfficient{.query = 0, .mask = 3, .dropout = 5, .scale = 7};
-constexpr AttentionForm kCudnn{
-    .query = 0, .mask = 3, .dropout = 5, .scale = 8, .plans_each_shape = true};
-constexpr AttentionForm kCudnnBackward{
+constexpr Form kFlash{.query = 0, .mask = Form::kAbsent, .dropout = 3, .scale = 6};
+constexpr Form kEfficient{.query = 0, .mask = 3, .dropout = 5, .scale = 7};
+constexpr Form kCudnn{.query = 0, .mask = 3, .dropout = 5, .scale = 8, .plans_each_shape = true};
+constexpr Form kCudnnBackward{
     .query = 1, .mask = 8, .dropout = 13, .scale = 15, .plans_each_shape = true};
 
-Argument widened(Term x) { return contiguous_operand(widen(x)); }
-
-// With a layout whose last stride is 1, unless it is the log-sum-exp.
-Argument heads(const Args& a, size_t i) {
-  const Term x = a.tensor(i);
-  const Layout& layout = a.importer().layout(a.at(i).number);
-  const bool serves = x->dtype == DType::kF32 && (layout.strides.back().is(1) || x->rank() == 3);
-  return serves ? as_in_eager(a, i) : widened(x);
+void require_usual_shapes(const Args& a, Form form) {
+  const Shape& queries = a.tensor(form.query)->shape;
+  const Shape& keys = a.tensor(form.query + 1)->shape;
+  Shape values = a.tensor(form.query + 2)->shape;
+  const bool has_ranks = queries.size() == 4 && keys.size() == 4 && values.size() == 4;
+  // A growing cache's two lengths may be different symbols. The kernel checks them.
+  if (has_ranks && values[2]->hint == keys[2]->hint) values[2] = keys[2];
+  if (!has_ranks || queries[3].constant().value_or(0) < 1 || keys != values ||
+      keys[0] != queries[0] || keys[3] != queries[3] || keys[1].is(0) ||
+      !sym::exact_div(queries[1], keys[1]))
+    throw Unsupported{cat("its heads are of unusual shapes: [", join(queries), "], [", join(keys),
+                          "] and [", join(values), ']')};
+  const Term mask = a.tensor(form.mask);
+  const Shape scores{queries[0], queries[1], queries[2], keys[2]};
+  if (mask != nullptr &&
+      (math_type(mask->dtype) != DType::kF32 || (mask->rank() != 2 && mask->rank() != 4) ||
+       mask->shape.back() != scores.back() || ir::broadcast_shape(scores, mask->shape) != scores))
+    throw Unsupported{"its mask has an unusual type or shape"};
 }
 
-std::vector<Argument> operands(const Args& a, const Attention& own, AttentionForm form) {
-  if (!a.multiplies_itself() || own.query->shape[3]->hint > ir::attention::kWidestHead)
-    throw Unsupported{"PyTorch's library serves this type, or heads so wide"};
-  return {heads(a, form.query), heads(a, form.query + 1), heads(a, form.query + 2),
-          own.mask != nullptr ? own.spread_mask(heads(a, form.mask)) : Argument()};
+ir::Node describe(const Args& a, Form form) {
+  if (a.has(form.dropout) && !a.equals(form.dropout, 0)) throw Unsupported{"it has dropout"};
+  require_usual_shapes(a, form);
+  const auto width = static_cast<double>(a.tensor(form.query)->shape[3]->hint);
+  const double scale = a.has(form.scale) ? a.real(form.scale) : 1 / std::sqrt(width);
+  std::vector<ir::OperandRole> roles{{Role::kQuery, form.query},
+                                     {Role::kKey, form.query + 1},
+                                     {Role::kValue, form.query + 2},
+                                     {Role::kMask, form.mask}};
+  const bool is_backward = form.query > 0;
+  if (is_backward)
+    roles.insert(roles.end(), {{Role::kGradient, 0}, {Role::kOutput, 4}, {Role::kLogSum, 5}});
+  return a.heavy(
+      is_backward ? Heavy::kAttentionBackward : Heavy::kAttention, roles,
+      {a.number(std::bit_cast<int64_t>(scale)), a.number(a.flag(form.dropout + 1) ? 1 : 0),
+       a.number(form.plans_each_shape ? 1 : 0)});
 }
 
-// As eager lays them out, if that has the last stride 1.
-Results emit(const Args& a, Call call) {
-  ResultTypes types;
-  for (size_t k = 0; k < a.result_count(); ++k) {
-    TensorType type = a.result(k);
-    type.dtype = DType::kF32;
-    if (type.layout.sizes.size() == 4 && !type.layout.strides.back().is(1))
-      type.layout.strides = contiguous_strides(type.layout.sizes);
-    types.emplace_back(std::move(type));
-  }
-  const std::vector<ir::Value> values = a.importer().emit_call(std::move(call), types);
-  return {values.begin(), values.end()};
-}
-
-Results forward(const Args& a) {
-  if (a.targets_gpu()) return attend_on_gpu(a, kForCpu);
-  Attention own(a, kForCpu);
-  std::vector<Argument> tensors = operands(a, own, kForCpu);
-  if (own.undo_repeats()) {
-    tensors[1] = widened(own.key);
-    tensors[2] = widened(own.value);
-  }
-  return emit(a, own.call(ir::attention::kForward, std::move(tensors)));
-}
-
-Results backward(const Args& a) {
-  if (a.targets_gpu()) return attend_backward_on_gpu(a, kBackwardForCpu);
-  const Attention own(a, kBackwardForCpu);
-  std::vector<Argument> tensors = operands(a, own, kBackwardForCpu);
-  tensors.insert(tensors.end(), {heads(a, 4), heads(a, 5), heads(a, 0)});
-  return emit(a, own.call(ir::attention::kBackward, std::move(tensors)));
-}
-
-Results flash(const Args& a) {
+ir::Node flash(const Args& a) {
   if (a.flag(kFlash.dropout + 1) && a.tensor(0)->shape.end()[-2] != a.tensor(1)->shape.end()[-2])
     throw Unsupported{"its causal mask ends at the last key"};
-  return attend_on_gpu(a, kFlash);
+  return describe(a, kFlash);
 }
 
 }  // namespace
 
 void add_attention(Registry& ops) {
-  ops.add_partial("_scaled_dot_product_flash_attention_for_cpu", forward);
-  ops.add("_scaled_dot_product_flash_attention_for_cpu_backward", backward);
-  ops.add_partial("_scaled_dot_product_flash_attention", flash);
-  ops.add_partial("_scaled_dot_product_efficient_attention",
-                  [](const Args& a) { return attend_on_gpu(a, kEfficient); });
-  ops.add_partial("_scaled_dot_product_cudnn_attention",
-                  [](const Args& a) { return attend_on_gpu(a, kCudnn); });
-  ops.add("_scaled_dot_product_cudnn_attention_backward",
-          [](const Args& a) { return attend_backward_on_gpu(a, kCudnnBackward); });
+  const auto add = [&](std::string_view kind, Form form) {
+    ops.add_heavy(
+        cat("_scaled_dot_product_", kind), [form](const Args& a) { return describe(a, form); },
+        form.query == 0);
+  };
+  add("flash_attention_for_cpu", kForHost);
+  add("flash_attention_for_cpu_backward", kBackwardForHost);
+  add("efficient_attention", kEfficient);
+  add("cudnn_attention", kCudnn);
+  add("cudnn_attention_backward", kCudnnBackward);
+  ops.add_heavy("_scaled_dot_product_flash_attention", flash, true);
   for (const char* kind :
        {"flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"}) {
     // What follows the result and its log-sum-exp only describes dropout, for the backward op.

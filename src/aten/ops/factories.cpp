@@ -16,9 +16,9 @@ Term arange(const Args& a, std::optional<size_t> start, std::optional<size_t> st
     return a.index_value(a.dtype(), start ? stepped + a.size(*start) : stepped, a.shape());
   }
   if (!is_float(a.dtype())) throw Unsupported{"integers from fractional bounds"};
-  // Eager's GPU kernel works in float32; its CPU kernel does so only for 16-bit results.
+  // Eager works in float32 for 16-bit results on every device.
   const DType wide =
-      a.device().is_cuda() || is_half(a.dtype()) ? math_type(a.dtype()) : DType::kF64;
+      a.rules().widens_to_float64 && !is_half(a.dtype()) ? DType::kF64 : math_type(a.dtype());
   const Term stride = step ? a.value(*step, wide) : a.constant(wide, 1);
   return ir::apply(Op::kFma, {a.index_value(wide, position, a.shape()), stride,
                               a.value(start.value_or(0), wide)});

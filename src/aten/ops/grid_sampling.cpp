@@ -125,8 +125,7 @@ class Sampling {
     for (size_t k = 0; k < corner.weights.size(); ++k) {
       if (k != without) product = scaled(corner.weights[k], product);
     }
-    // At a point that is not finite, only eager's 2-d CPU kernel gives NaN.
-    const bool skips_outside = a_.device().is_cuda() || coordinates_.size() == 3;
+    const bool skips_outside = !a_.rules().samples_nan_at_infinity || coordinates_.size() == 3;
     return product != nullptr && skips_outside ? where(corner.is_inside, product, 0) : product;
   }
 

@@ -30,7 +30,7 @@ struct Selection {
   Term write(const Args& a, Term base, Term updates, Combine combine) const {
     updates = broadcast(cast(updates, base->dtype), shape);
     if (combine) return scatter_reduce(a, *combine, base, updates, map, indirect);
-    if (a.targets_gpu() && a.settings().deterministic)
+    if (a.rules().scatters_atomically && a.settings().deterministic)
       throw Unsupported{"deterministic algorithms are on"};
     return scatter(base, updates, map, indirect);
   }
@@ -236,7 +236,7 @@ Term embedding_backward(const Args& a) {
     column.push_back(a.number(1));
     gradient = where(eq(reshape(index, std::move(column)), a.size(3)), 0, gradient);
   }
-  if (a.targets_gpu() && would_contend(a.shape(), element_count(index)))
+  if (a.rules().scatters_atomically && would_contend(a.shape(), element_count(index)))
     return sum_by_row(a, gradient, index);
   const Term table = a.constant(gradient->dtype, 0, a.shape());
   return along_dim(a, table, 0, index).write(a, table, gradient, Reducer::kSum);

@@ -15,7 +15,11 @@ Term softmax(const Args& a, bool is_safe) {
   const Term top = reduce(Reducer::kMax, x, softmax_dim(a, 1));
   const Term powers = exp(x - top);
   const Term result = powers * (1 / sum(powers, softmax_dim(a, 1)));
-  return is_safe ? where(eq(top, -kInf), 0, result) : result;
+  if (!is_safe) return result;
+  // PyTorch uses the safe form only where it spells attention out.
+  const Term weights = where(eq(top, -kInf), 0, result);
+  weights->weighs_attention = true;
+  return weights;
 }
 
 Term log_softmax(const Args& a) {
@@ -227,7 +231,9 @@ void add_normalization(Registry& ops) {
   ops.add("_log_softmax", log_softmax);
   ops.add("_softmax_backward_data", [](const Args& a) {
     const Widened arg(a, 0);
-    return arg(1) * (arg(0) - sum(arg(0) * arg(1), softmax_dim(a, 2)));
+    const Term gradient = arg(1) * (arg(0) - sum(arg(0) * arg(1), softmax_dim(a, 2)));
+    gradient->weighs_attention = ir::unmoved_source(arg(1))->weighs_attention;
+    return gradient;
   });
   ops.add("_log_softmax_backward_data", [](const Args& a) {
     const Widened arg(a, 0);

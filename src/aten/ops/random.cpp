@@ -1,5 +1,5 @@
-// Dropout on a GPU, with the very numbers that eager's kernel would draw. Every other draw is made
-// by PyTorch, in the program's order of effects.
+// Dropout from a Philox generator, with the very numbers that eager's kernel would draw. Every
+// other draw is made by PyTorch, in the program's order of effects.
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -19,16 +19,16 @@ Expr eager_vector_width(Expr count, DType dtype) {
 }
 
 // For each element of a dense tensor, a 32-bit word, as eager's kernel assigns them.
-Term draw_words(const Args& a, const Layout& layout, int64_t resident_threads) {
+Term draw_words(const Args& a, const Layout& layout, const Generator& generator) {
   const Expr count = element_count(a.context(), layout.sizes);
-  const Expr threads =
-      sym::min(sym::ceil_div(count, kEagerBlock), a.number(resident_threads / kEagerBlock)) *
-      kEagerBlock;
+  const Expr threads = sym::min(sym::ceil_div(count, kEagerBlock),
+                                a.number(generator.resident_threads / kEagerBlock)) *
+                       kEagerBlock;
   const auto number = [](Expr e) { return Argument{.kind = Argument::Kind::kInt, .expr = e}; };
   const Expr seed = a.context().new_size(-sym::kInfinity, sym::kInfinity, 0);
   const Expr offset = a.context().new_size(0, sym::kInfinity, 0);
   a.importer().emit_call({.name = std::string(builtin::kDraw),
-                          .arguments = {number(a.number(a.device().cuda_index)),
+                          .arguments = {number(a.number(generator.number)),
                                         number(sym::ceil_div(count, threads * 4) * 4)},
                           .has_effect = true},
                          {TensorType{.number = seed}, TensorType{.number = offset}});
@@ -50,8 +50,8 @@ Term draw_words(const Args& a, const Layout& layout, int64_t resident_threads) {
 }
 
 Results dropout(const Args& a) {
-  const auto gpu = a.settings().resident_threads.find(a.device().cuda_index);
-  if (gpu == a.settings().resident_threads.end())
+  const auto generator = a.settings().generators.find(a.device());
+  if (generator == a.settings().generators.end())
     throw Unsupported{"only PyTorch has this device's generator"};
   const Layout& layout = a.importer().layout(a.at(0).number);
   const double keep = 1 - a.real(1);
@@ -62,7 +62,7 @@ Results dropout(const Args& a) {
     throw Unsupported{"eager draws in another order for this layout or type"};
   }
   const Term uniform = ir::apply(
-      Op::kFma, {cast(draw_words(a, layout, gpu->second), DType::kF32), 0x1p-32, 0x1p-33});
+      Op::kFma, {cast(draw_words(a, layout, generator->second), DType::kF32), 0x1p-32, 0x1p-33});
   const Term is_kept = lt(uniform, keep);
   return {a.operand(0) * cast(is_kept, DType::kF32) * (1.0 / static_cast<float>(keep)), is_kept};
 }

@@ -39,8 +39,8 @@ Results extreme_with_position(const Args& a, Reducer reducer) {
 
 // The variance and the mean.
 Results moments(const Args& a, bool takes_root) {
-  // Eager's CPU kernel accumulates in float64, so it neither overflows nor underflows.
-  const Term x = a.device().is_cuda() ? a.operand(0) : cast(a.tensor(0), DType::kF64);
+  // Where eager accumulates in float64, it neither overflows nor underflows.
+  const Term x = a.rules().widens_to_float64 ? cast(a.tensor(0), DType::kF64) : a.operand(0);
   const std::vector<int> dims = dims_at(a, 1);
   const Term correction = a.has(2) ? a.value(2, x->dtype) : a.constant(x->dtype, 1);
   const Term freedom = maximum(0, ir::Operand(count_along(x, dims)) - correction);
@@ -71,8 +71,7 @@ Term vector_norm(const Args& a) {
 
 Term running(const Args& a, Reducer reducer) {
   Term x = a.operand(0);
-  // As for the variance.
-  if (a.dtype() == DType::kF32 && !a.device().is_cuda()) x = cast(x, DType::kF64);
+  if (a.dtype() == DType::kF32 && a.rules().widens_to_float64) x = cast(x, DType::kF64);
   return scan(for_type(reducer, a.dtype()), x, a.dim(1, x->rank()));
 }
 

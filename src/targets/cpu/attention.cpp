@@ -1,19 +1,16 @@
 // The loops are in prelude/attention.c. A kernel only tells them where its tensors are.
 #include "targets/cpu/attention.h"
 
-#include <ranges>
-
-#include "ir/kernel_calls.h"
 #include "targets/cpu/generate.h"
 
 namespace kiln::cpu {
 
-loop::Source generate_attention(const ir::Node& call, const Target& target) {
+loop::Source generate_attention(const ir::Node& call, const TargetTraits& target) {
   const loop::Kernel empty{.context = &context_of(&call)};
   loop::SourceWriter out(empty);
   loop::Source& source = out.source();
   const std::vector<Argument>& arguments = call.call->arguments;
-  const bool is_backward = call.call->name == ir::attention::kBackward;
+  const bool is_backward = call.heavy == ir::Heavy::kAttentionBackward;
   const Shape& query = arguments[0].layout.value().sizes;
   const Shape& key = arguments[1].layout.value().sizes;
   if (const Expr values = arguments[2].layout.value().sizes[2]; values != key[2]) {
@@ -43,17 +40,15 @@ loop::Source generate_attention(const ir::Node& call, const Target& target) {
   }
   constexpr std::array kResults{"result", "log_sum", "query_gradient", "key_gradient",
                                 "value_gradient"};
-  for (const auto& node : call.graph->nodes() | std::views::drop(call.id + 1)) {
-    if (node->prim != ir::Prim::kResult || node->operands[0] != &call) break;
-    describe(kResults.at(node->number + (is_backward ? 2 : 0)), node.get(),
+  for (const ir::Node* node : results_of(call)) {
+    describe(kResults.at(node->number + (is_backward ? 2 : 0)), node,
              {node->shape, node->strides.value(), empty.context->constant(0)}, true);
   }
   out.line("for (i64 item = begin; item < end; ++item) kiln_attend", is_backward ? "_backward" : "",
            "(&job, item, workspace);");
   source.kind = "attention";
   source.work =
-      query[0] *
-      (is_backward ? key[1] : query[1] * sym::ceil_div(query[2], ir::attention::kQueriesInABlock));
+      query[0] * (is_backward ? key[1] : query[1] * sym::ceil_div(query[2], kQueriesInABlock));
   source.cost = query[0] * query[1] * (query[2] + 8) * (key[2] + 8) * (query[3] + 20);
   source.needs_products = true;
   return finish(empty, out, target.vector_bytes / 4);

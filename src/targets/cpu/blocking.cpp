@@ -46,9 +46,9 @@ double cycles_of_item(const Side& broadcast, const Side& packed, int64_t depth,
 }  // namespace
 
 Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t depth,
-                         bool depth_is_fixed, int64_t batch, const Target& target) {
+                         bool depth_is_fixed, int64_t batch, const TargetTraits& target) {
   const int64_t lanes = target.vector_bytes / 4;
-  const int64_t panel = target.panel_width();
+  const int64_t panel = target.panel_width;
   const int64_t deepest =
       depth_is_fixed ? round_up(ceil_div(depth, ceil_div(depth, kDeepest)), 16) : kDeepest;
   const int64_t widest = std::min(kPanelRoom / deepest / panel * panel, kWidest);

@@ -1,7 +1,7 @@
 // How a product is cut into blocks that fit the caches and keep all threads busy.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 
 namespace kiln::cpu {
 
@@ -42,6 +42,6 @@ struct Blocking {
 
 // `depth_is_fixed` says that no other input can be deeper.
 Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t depth,
-                         bool depth_is_fixed, int64_t batch, const Target& target);
+                         bool depth_is_fixed, int64_t batch, const TargetTraits& target);
 
 }  // namespace kiln::cpu

@@ -9,7 +9,6 @@
 #include <algorithm>
 
 #include "loop/axes.h"
-#include "loop/preludes.h"
 #include "loop/rewrites.h"
 #include "loop/windows.h"
 #include "targets/cpu/product.h"
@@ -36,7 +35,8 @@ int vector_axis(const Kernel& kernel) {
   return (along_rows ? static_cast<int>(kernel.axes.size()) : kernel.parallel_count()) - 1;
 }
 
-int choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, int axis, const Target& target) {
+int choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, int axis,
+                 const TargetTraits& target) {
   int lanes = target.vector_bytes / 4;
   if (axis == kNone) return lanes;
   for (int id = 0; id < std::ssize(kernel.body); ++id) {
@@ -50,7 +50,7 @@ int choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, int axis, con
 
 class Generator {
  public:
-  Generator(const Kernel& kernel, const Target& target)
+  Generator(const Kernel& kernel, const TargetTraits& target)
       : kernel_(kernel),
         target_(target),
         sweeps_(kernel),
@@ -417,7 +417,7 @@ class Generator {
   }
 
   const Kernel& kernel_;
-  const Target& target_;
+  const TargetTraits& target_;
   loop::Sweeps sweeps_;
   loop::SourceWriter out_;
   int parallel_;
@@ -431,7 +431,7 @@ class Generator {
 
 }  // namespace
 
-loop::Source generate(const Kernel& kernel, const Target& target) {
+loop::Source generate(const Kernel& kernel, const TargetTraits& target) {
   if (kernel.is_product()) return generate_product(kernel, target);
   // Narrower vectors may come without a fused multiply-add.
   if (target.vector_bytes >= 32 && has_windows(kernel))
@@ -455,18 +455,6 @@ loop::Source finish(const Kernel& kernel, loop::SourceWriter& out, int lanes) {
           {cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
   }
   return std::move(source);
-}
-
-std::string prelude(int lanes, bool has_products) {
-  return cat("#define KILN_LANES ", lanes, '\n', preludes::vector, preludes::vector_math,
-             preludes::scalar_math, preludes::scalar,
-             has_products
-                 ? cat(preludes::product, preludes::thin, preludes::attention, preludes::selection)
-                 : "");
-}
-
-std::string function(const std::string& name, const loop::Source& source) {
-  return cat("\nint ", name, source.definition);
 }
 
 }  // namespace kiln::cpu

@@ -2,18 +2,14 @@
 //   int name(void* const* pointers, const i64* sizes, i64 begin, i64 end, f32* workspace)
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cpu {
 
-loop::Source generate(const loop::Kernel& kernel, const Target& target);
+loop::Source generate(const loop::Kernel& kernel, const TargetTraits& target);
 
 // Makes a function of the body that `out` holds.
 loop::Source finish(const loop::Kernel& kernel, loop::SourceWriter& out, int lanes);
-
-// What a unit of kernels with this many lanes starts with.
-std::string prelude(int lanes, bool has_products);
-std::string function(const std::string& name, const loop::Source& source);
 
 }  // namespace kiln::cpu

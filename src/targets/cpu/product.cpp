@@ -129,7 +129,7 @@ class BlockedProduct {
     out_.line(
         "if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
         " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
-        writer_.target().panel_width(), " : columns * depth - k * ", writer_.target().panel_width(),
+        writer_.target().panel_width, " : columns * depth - k * ", writer_.target().panel_width,
         ");");
   }
 
@@ -188,7 +188,7 @@ Expr write_loops(ProductWriter& writer) {
 
 }  // namespace
 
-loop::Source generate_product(const loop::Kernel& kernel, const Target& target) {
+loop::Source generate_product(const loop::Kernel& kernel, const TargetTraits& target) {
   ProductWriter writer(kernel, target);
   loop::Source& source = writer.out().source();
   const Expr rows = writer.extent(writer.factors()[0].rows);

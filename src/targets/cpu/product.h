@@ -1,10 +1,10 @@
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cpu {
 
-loop::Source generate_product(const loop::Kernel& kernel, const Target& target);
+loop::Source generate_product(const loop::Kernel& kernel, const TargetTraits& target);
 
 }  // namespace kiln::cpu

@@ -11,7 +11,7 @@ using loop::Code;
 using loop::Instruction;
 using loop::kNone;
 
-ProductWriter::ProductWriter(const loop::Kernel& kernel, const Target& target)
+ProductWriter::ProductWriter(const loop::Kernel& kernel, const TargetTraits& target)
     : kernel_(kernel), target_(target), sweeps_(kernel), out_(kernel), axes_(kernel, sweeps_) {
   auto& [left, right] = factors_;
   left = {kernel.body[axes_.sum].arguments[0], axes_.rows[0]};
@@ -47,7 +47,7 @@ Expr ProductWriter::even_step(int access, const Axes& axes) const {
 
 // Whether its load reads [panels, depth, a panel's rows].
 bool ProductWriter::lies_in_panels(const Factor& factor) const {
-  const Expr panel = kernel_.context->constant(target_.panel_width());
+  const Expr panel = kernel_.context->constant(target_.panel_width);
   if (factor.load != factor.value || even_step(factor.load, axes_.depth) != panel ||
       !loop::dependencies(kernel_.body[factor.load]).empty())
     return false;

@@ -38,10 +38,10 @@ static_assert((kStrips + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
 
 class ProductWriter {
  public:
-  ProductWriter(const loop::Kernel& kernel, const Target& target);
+  ProductWriter(const loop::Kernel& kernel, const TargetTraits& target);
 
   const loop::Kernel& kernel() const { return kernel_; }
-  const Target& target() const { return target_; }
+  const TargetTraits& target() const { return target_; }
   loop::SourceWriter& out() { return out_; }
   const std::array<Factor, 2>& factors() const { return factors_; }
   const Axes& batch() const { return axes_.batch; }
@@ -81,7 +81,7 @@ class ProductWriter {
   void along_run(const Axes& axes, const Factor* staged);
 
   const loop::Kernel& kernel_;
-  const Target& target_;
+  const TargetTraits& target_;
   loop::Sweeps sweeps_;
   loop::SourceWriter out_;
   loop::ProductAxes axes_;

@@ -5,7 +5,7 @@
 
 namespace kiln::cpu {
 
-loop::Source generate_selection(const ir::Node& call, const Target& target) {
+loop::Source generate_selection(const ir::Node& call, const TargetTraits& target) {
   const loop::Kernel empty{.context = &context_of(&call)};
   loop::SourceWriter out(empty);
   loop::Source& source = out.source();

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cpu {
 
-// For a call of ir::kSelect.
-loop::Source generate_selection(const ir::Node& call, const Target& target);
+// Writes the kernel that select/sorting.h calls.
+loop::Source generate_selection(const ir::Node& call, const TargetTraits& target);
 
 }  // namespace kiln::cpu

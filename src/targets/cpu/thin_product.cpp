@@ -38,7 +38,7 @@ size_t short_side(const ProductWriter& writer) {
 
 // Where rows lie side by side, a wide item makes long runs.
 int64_t rows_in_an_item(const ProductWriter& writer, const Factor& many) {
-  if (!many.row_step) return std::max(kRowUnit, writer.target().panel_width());
+  if (!many.row_step) return std::max(kRowUnit, writer.target().panel_width);
   if (many.depth_step.is(1)) return kRowUnit;
   const int64_t share = many.side.rows * writer.hint(writer.batch()) / writer.target().processors;
   const int64_t items = share / kChunk + 1;

@@ -6,6 +6,7 @@
 #include "targets/cuda/index_width.h"
 #include "targets/cuda/launch_shape.h"
 #include "targets/cuda/rows.h"
+#include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
 namespace {
@@ -21,9 +22,8 @@ constexpr size_t kMostMembers = 64;
 // NVRTC compiles a bundle on one core.
 constexpr size_t kLongestMember = 200;
 
-bool can_share_a_launch(const Kernel& kernel, const Target& target) {
-  if (!loop::is_light(kernel) || kernel.body.size() > kLongestMember || has_windows(kernel))
-    return false;
+bool can_share_a_launch(const Kernel& kernel, const TargetTraits& target) {
+  if (!is_light(kernel) || kernel.body.size() > kLongestMember || has_windows(kernel)) return false;
   const LaunchShape shape = choose_launch_shape(kernel, loop::Sweeps(kernel), target, kThreads);
   return shape.threads() == kThreads && shape.starts_early;
 }

@@ -1,14 +1,14 @@
 // Small kernels that do not depend on each other share one launch, each on blocks of its own.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cuda {
 
 class Bundle {
  public:
-  explicit Bundle(const Target& target) : target_(target) {}
+  explicit Bundle(const TargetTraits& target) : target_(target) {}
 
   // False if the kernel needs a launch of its own, or must follow those already here.
   bool add(const loop::Kernel& kernel);
@@ -16,7 +16,7 @@ class Bundle {
   loop::Source write_body() const;
 
  private:
-  const Target& target_;
+  const TargetTraits& target_;
   std::vector<const loop::Kernel*> members_;
   size_t parameter_count_ = 0;
 };

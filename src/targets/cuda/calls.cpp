@@ -2,10 +2,8 @@
 #include "targets/cuda/calls.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/integers.h"
-#include "ir/kernel_calls.h"
 
 namespace kiln::cuda {
 namespace {
@@ -53,16 +51,16 @@ class Attention {
     out_.line("const Head<", mask_type(), "> head{", operands({0, 1, 2}), ", ", mask(3), ", (i32)(",
               out_.index(query_[2]), "), (i32)(", out_.index(key_[2]), "), (f32)",
               loop::literal({arguments_[4].expr->value}, DType::kF64), "};");
-    Expr parts = sym::ceil_div(query_[2], ir::attention::kQueriesInABlock);
-    const bool is_backward = call_.call->name == ir::attention::kBackward;
+    Expr parts = sym::ceil_div(query_[2], kQueriesInABlock);
+    const bool is_backward = call_.heavy == ir::Heavy::kAttentionBackward;
     if (is_backward) {
       out_.line("AttentionBackward", parameters(), "{head, ", operands({6, 7, 8}), ", ", mask(9),
                 "}.run(part, ", results(3), ");");
-      parts = parts + sym::ceil_div(key_[2], ir::attention::kQueriesInABlock);
+      parts = parts + sym::ceil_div(key_[2], kQueriesInABlock);
     } else {
       // Under a causal mask the last queries take longest, so they go first.
       out_.line("Attention", parameters(), "{head}.run((", out_.index(parts - 1), " - part) * ",
-                ir::attention::kQueriesInABlock, ", ", results(2), ");");
+                kQueriesInABlock, ", ", results(2), ");");
     }
     Source source = finish_call(out_, "attention", kThreads, heads * parts);
     // Twice as many blocks then fit a multiprocessor, and narrow heads spill little.
@@ -105,10 +103,8 @@ class Attention {
   // Those that nothing reads have left the graph.
   std::string results(size_t count) {
     std::vector<std::string> all(count, "{}");
-    for (const auto& node : call_.graph->nodes() | std::views::drop(call_.id + 1)) {
-      if (node->prim != ir::Prim::kResult || node->operands[0] != &call_) break;
-      all.at(node->number) =
-          rows(node.get(), {node->shape, node->strides.value(), query_[0] * 0}, true);
+    for (const ir::Node* node : results_of(call_)) {
+      all.at(node->number) = rows(node, {node->shape, node->strides.value(), query_[0] * 0}, true);
     }
     return join(all);
   }
@@ -139,7 +135,7 @@ Source selection(const ir::Node& call, SourceWriter& out) {
 Source write_call(const ir::Node& call) {
   SourceWriter out({.context = &context_of(&call)});
   out.line("wait_for_earlier_kernels();");
-  return call.call->name == ir::kSelect ? selection(call, out) : Attention(call, out).write();
+  return call.heavy == ir::Heavy::kSort ? selection(call, out) : Attention(call, out).write();
 }
 
 }  // namespace kiln::cuda

@@ -5,6 +5,7 @@
 #include "base/integers.h"
 #include "targets/cuda/launch_shape.h"
 #include "targets/cuda/rows.h"
+#include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
 namespace {
@@ -47,7 +48,7 @@ Kernel assuming_aligned(const Kernel& kernel, const Exprs& sizes) {
 }
 
 // How many elements the packed accesses move, of those that each thread makes.
-int packed_elements(const Kernel& kernel, const Target& target) {
+int packed_elements(const Kernel& kernel, const TargetTraits& target) {
   const LaunchShape shape = choose_launch_shape(kernel, loop::Sweeps(kernel), target);
   if (!shape.packed || shape.lanes == 1) return 0;
   const loop::Lanes lanes(kernel, shape.axis, shape.lanes);
@@ -58,7 +59,7 @@ int packed_elements(const Kernel& kernel, const Target& target) {
 }
 
 // As few as give the whole gain, so that the most calls qualify.
-Exprs sizes_worth_aligning(const Kernel& kernel, const Target& target) {
+Exprs sizes_worth_aligning(const Kernel& kernel, const TargetTraits& target) {
   Exprs sizes = sizes_in_addresses(kernel);
   if (sizes.empty()) return sizes;
   const int most = packed_elements(assuming_aligned(kernel, sizes), target);
@@ -87,9 +88,10 @@ Case aligned_case(const Kernel& kernel, const Exprs& sizes) {
 }
 
 // For the lengths that take about as many turns as the example's.
-std::optional<Case> kept_case(const Kernel& kernel, const Exprs& aligned, const Target& target) {
+std::optional<Case> kept_case(const Kernel& kernel, const Exprs& aligned,
+                              const TargetTraits& target) {
   const Expr length = kernel.row_length();
-  if (length->kind != sym::Kind::kVar || loop::is_light(kernel)) return std::nullopt;
+  if (length->kind != sym::Kind::kVar || is_light(kernel)) return std::nullopt;
   const bool is_aligned = std::ranges::all_of(aligned, [](Expr e) { return e->hint % kUnit == 0; });
   Case own = aligned_case(kernel, is_aligned ? aligned : Exprs());
   const loop::Sweeps sweeps(kernel);
@@ -106,7 +108,7 @@ std::optional<Case> kept_case(const Kernel& kernel, const Exprs& aligned, const 
 }
 
 // The last serves every call.
-std::vector<Case> find_cases(const Kernel& kernel, const Target& target) {
+std::vector<Case> find_cases(const Kernel& kernel, const TargetTraits& target) {
   std::vector<Case> cases;
   if (kernel.parts == 0) {
     const Exprs aligned = sizes_worth_aligning(kernel, target);
@@ -129,7 +131,7 @@ void write_case(loop::SourceWriter& out, const Source& body) {
 
 }  // namespace
 
-Source write_cases(const Kernel& kernel, const Target& target) {
+Source write_cases(const Kernel& kernel, const TargetTraits& target) {
   const std::vector<Case> cases = find_cases(kernel, target);
   if (cases.size() == 1) return write_rows(kernel, target);
   int threads = 0;

@@ -3,12 +3,12 @@
 // for the calls in which those hold. Which one runs depends on the sizes alone.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cuda {
 
 // As write_rows, with whichever of those bodies would gain.
-loop::Source write_cases(const loop::Kernel& kernel, const Target& target);
+loop::Source write_cases(const loop::Kernel& kernel, const TargetTraits& target);
 
 }  // namespace kiln::cuda

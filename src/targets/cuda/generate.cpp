@@ -1,21 +1,22 @@
 #include "targets/cuda/generate.h"
 
-#include "loop/column_sums.h"
-#include "loop/preludes.h"
 #include "loop/windows.h"
+#include "targets/cuda/bundle.h"
+#include "targets/cuda/calls.h"
 #include "targets/cuda/cases.h"
 #include "targets/cuda/product.h"
 #include "targets/cuda/rows.h"
 
 namespace kiln::cuda {
+namespace {
 
-loop::Source write_body(const loop::Kernel& kernel, const Target& target) {
+loop::Source write_body(const loop::Kernel& kernel, const TargetTraits& target) {
   if (kernel.is_product()) return write_product(kernel, target);
   return has_windows(kernel) ? write_rows(unroll_windows(kernel), target)
                              : write_cases(kernel, target);
 }
 
-loop::Source finish(loop::Source body) {
+loop::Source with_parameters(loop::Source body) {
   std::vector<std::string> parameters;
   parameters.reserve(body.buffers.size() + body.sizes.size());
   // The compiler would move loads through restricted pointers ahead of the wait.
@@ -27,21 +28,26 @@ loop::Source finish(loop::Source body) {
   return body;
 }
 
-loop::Source copier() {
-  return {.kind = "copy",
-          .definition = "(u8* to, const u8* from, i64 bytes) { copy_bytes(to, from, bytes); }\n",
-          .width = 256};
-}
+}  // namespace
 
-std::string prelude(bool has_products) {
-  return cat(preludes::device, preludes::scalar,
-             has_products ? cat(preludes::tiles, preludes::heads, preludes::ranks) : "");
-}
-
-std::string function(const std::string& name, const loop::Source& source) {
-  return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width,
-             source.limits_registers ? cat(", ", loop::kThreadsAt128Registers / source.width) : "",
-             ") ", name, source.definition);
+Generated generate(const loop::Schedule& schedule, size_t first, const TargetTraits& target) {
+  // From Hopper on, a kernel may start before the one ahead of it has ended.
+  constexpr int kFirstToStartEarly = 90;
+  const auto kernel_at = [&](size_t step) {
+    return step < schedule.steps.size() ? std::get_if<loop::Kernel>(&schedule.steps[step])
+                                        : nullptr;
+  };
+  Bundle bundle(target);
+  for (const loop::Kernel* next = kernel_at(first); next != nullptr && bundle.add(*next);)
+    next = kernel_at(first + bundle.size());
+  const auto alone = [&] {
+    const loop::Kernel* kernel = kernel_at(first);
+    return kernel != nullptr ? write_body(*kernel, target) : write_call(*schedule.values[first][0]);
+  };
+  Generated made{with_parameters(bundle.size() > 1 ? bundle.write_body() : alone()),
+                 std::max<size_t>(bundle.size(), 1)};
+  made.starts_early = made.source.waits && target.architecture >= kFirstToStartEarly;
+  return made;
 }
 
 }  // namespace kiln::cuda

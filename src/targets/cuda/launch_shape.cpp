@@ -4,7 +4,7 @@
 
 #include "base/integers.h"
 #include "loop/axes.h"
-#include "loop/column_sums.h"
+#include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
 namespace {
@@ -25,7 +25,7 @@ constexpr int kUnitsToStream = 4;
 constexpr int64_t kGrowth = 8;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
 
-void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const Target& target,
+void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const TargetTraits& target,
                   LaunchShape& shape) {
   if (shape.axis == kNone || kernel.has(Code::kScan)) return;
   const Expr extent = kernel.axes[shape.axis].extent;
@@ -52,7 +52,8 @@ void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const Target
 
 // A load that is strided for the lanes moves only one element, unless the thread takes its
 // neighbours too. It takes as many as its registers hold, while threads remain to fill the device.
-void take_turns_across(const Kernel& kernel, int across, const Target& target, LaunchShape& shape) {
+void take_turns_across(const Kernel& kernel, int across, const TargetTraits& target,
+                       LaunchShape& shape) {
   Digit& digit = *std::ranges::find(shape.row_digits, across, &Digit::axis);
   const int64_t threads = count(*kernel.context, shape.row_digits)->hint;
   for (int turns = kMaxLanes; turns > 1 && shape.lanes > 1; turns /= 2) {
@@ -81,7 +82,7 @@ void take_turns_across(const Kernel& kernel, int across, const Target& target, L
 
 // Two accesses that disagree about the innermost axis can both use whole 32-byte sectors, if a warp
 // covers a small tile. Neighbouring warps cover a larger one, so that whole lines are used at once.
-void tile_transposition(const Kernel& kernel, const Target& target, LaunchShape& shape) {
+void tile_transposition(const Kernel& kernel, const TargetTraits& target, LaunchShape& shape) {
   const int across = loop::transposed_axis(kernel);
   if (across == kNone || !shape.packed) return;
   take_turns_across(kernel, across, target, shape);
@@ -105,7 +106,7 @@ void tile_transposition(const Kernel& kernel, const Target& target, LaunchShape&
 // Threads that would be idle anyway may as well be ready for rows far longer than the example's.
 int64_t longest_expected(Expr length) { return std::min(length->hi, length->hint * kGrowth); }
 
-void shape_rows(int64_t rows, Expr units, int64_t units_each, const Target& target,
+void shape_rows(int64_t rows, Expr units, int64_t units_each, const TargetTraits& target,
                 LaunchShape& shape) {
   const int64_t length = units->hint;
   // A thread gets fewer units if the rows alone cannot fill the device.
@@ -120,7 +121,7 @@ void shape_rows(int64_t rows, Expr units, int64_t units_each, const Target& targ
 }
 
 void shape_columns(int64_t rows, int64_t across, Expr units, int64_t reductions,
-                   const Target& target, LaunchShape& shape) {
+                   const TargetTraits& target, LaunchShape& shape) {
   const int64_t length = rows < target.processors * kBlock ? longest_expected(units) : units->hint;
   shape.row_is_fastest = true;
   const bool fills_device = rows * reductions >= target.processors * 1024L || length <= 4;
@@ -183,7 +184,7 @@ Expr count(sym::Context& context, const std::vector<Digit>& digits) {
 }
 
 LaunchShape choose_launch_shape(const Kernel& kernel, const loop::Sweeps& sweeps,
-                                const Target& target, int threads) {
+                                const TargetTraits& target, int threads) {
   const int axes = static_cast<int>(kernel.axes.size());
   const int parallel = kernel.parallel_count();
   const bool along_rows =
@@ -202,7 +203,7 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const loop::Sweeps& sweeps
   }
   const Expr length = count(*kernel.context, shape.element_digits);
   if (kernel.parts != 0) {
-    const loop::Carriers carriers(kernel.row_length()->hint);
+    const Carriers carriers(kernel.row_length()->hint);
     shape.threads_per_row = carriers.in_a_row;
     shape.rows_per_block = carriers.in_a_block / carriers.in_a_row;
     shape.unrolled = static_cast<int>(ceil_div(length->hint, carriers.in_a_row));

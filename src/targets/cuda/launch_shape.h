@@ -1,7 +1,7 @@
 // How a kernel's loops map onto threads.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/sweeps.h"
 
 namespace kiln::cuda {
@@ -46,6 +46,6 @@ Expr count(sym::Context& context, const std::vector<Digit>& digits);
 
 // Blocks that would be smaller are widened to `threads`.
 LaunchShape choose_launch_shape(const loop::Kernel& kernel, const loop::Sweeps& sweeps,
-                                const Target& target, int threads = 0);
+                                const TargetTraits& target, int threads = 0);
 
 }  // namespace kiln::cuda

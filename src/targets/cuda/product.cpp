@@ -49,7 +49,7 @@ constexpr std::array<Tile, 7> kTiles{{{128, 128, 8},
 
 // By the cycles that the busiest multiprocessor takes. A step is bound by reading the L2 cache.
 Tile choose_tile(int64_t batch, int64_t rows, int64_t columns, int64_t steps, int most_turns,
-                 const Target& target) {
+                 const TargetTraits& target) {
   constexpr int64_t kBytesInACycle = 32;
   constexpr int64_t kResultsInACycle = 8;
   // Few of the largest tiles fit a multiprocessor, so little else runs while one stores its
@@ -75,7 +75,7 @@ DType narrowest_type(const Kernel& kernel, int id) {
 
 class Product {
  public:
-  Product(const Kernel& kernel, const Target& target)
+  Product(const Kernel& kernel, const TargetTraits& target)
       : kernel_(kernel),
         sweeps_(kernel),
         axes_(kernel, sweeps_),
@@ -375,7 +375,7 @@ class Product {
 
 }  // namespace
 
-loop::Source write_product(const Kernel& kernel, const Target& target) {
+loop::Source write_product(const Kernel& kernel, const TargetTraits& target) {
   return Product(kernel, target).run();
 }
 

@@ -1,11 +1,11 @@
 // A product on tensor cores, with what follows it applied to the sums while they are in registers.
 #pragma once
 
-#include "ir/target.h"
+#include "ir/target_traits.h"
 #include "loop/source.h"
 
 namespace kiln::cuda {
 
-loop::Source write_product(const loop::Kernel& kernel, const Target& target);
+loop::Source write_product(const loop::Kernel& kernel, const TargetTraits& target);
 
 }  // namespace kiln::cuda

@@ -16,7 +16,7 @@ using loop::Kernel;
 
 class Rows {
  public:
-  Rows(const Kernel& kernel, const Target& target, int threads)
+  Rows(const Kernel& kernel, const TargetTraits& target, int threads)
       : kernel_(kernel),
         sweeps_(kernel),
         shape_(choose_launch_shape(kernel, sweeps_, target, threads)),
@@ -229,7 +229,7 @@ class Rows {
 
 }  // namespace
 
-loop::Source write_rows(const Kernel& kernel, const Target& target, int threads) {
+loop::Source write_rows(const Kernel& kernel, const TargetTraits& target, int threads) {
   return Rows(kernel, target, threads).run();
 }
 

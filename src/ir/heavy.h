@@ -1,0 +1,100 @@
+// The ops that can run in several ways: as kernels of Kiln's, in a library, or in PyTorch.
+// A lowering only says what such an op computes, and src/select chooses how.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace kiln::ir {
+
+// What an operand is to its op.
+enum class Role : uint8_t {
+  kLeft,
+  kRight,
+  kAddend,
+  kAlpha,
+  kBeta,
+  kInput,
+  kWeight,
+  kBias,
+  kQuery,
+  kKey,
+  kValue,
+  kMask,
+  kOutput,    // the forward op's first result
+  kLogSum,    // the log-sum-exp of each query's scores
+  kGradient,  // of the forward op's first result
+};
+
+struct RoleTraits {
+  std::string_view name;
+};
+
+inline constexpr std::array<RoleTraits, 15> kRoles{{{"left"},
+                                                    {"right"},
+                                                    {"addend"},
+                                                    {"alpha"},
+                                                    {"beta"},
+                                                    {"input"},
+                                                    {"weight"},
+                                                    {"bias"},
+                                                    {"query"},
+                                                    {"key"},
+                                                    {"value"},
+                                                    {"mask"},
+                                                    {"output"},
+                                                    {"log_sum"},
+                                                    {"gradient"}}};
+
+struct OperandRole {
+  Role role;
+  int position;  // among the arguments of the call that would have PyTorch run the op
+};
+
+enum class Heavy : uint8_t {
+  kNone,
+  // left * right, for matrices or batches of them; with an addend, alpha * that + beta * addend.
+  // Alpha and beta are single float64 values.
+  kMatrixProduct,
+  // The input convolved with the weight, plus any bias. The parameters are the number of groups,
+  // whether it is transposed, and then the strides, the paddings and the dilations.
+  kConvolution,
+  // The gradients of the input, the weight and the bias. It has the same parameters.
+  kConvolutionBackward,
+  // The output and its log-sum-exp, for tensors of [batch, heads, rows, width] and any mask. Keys
+  // may have fewer heads. The parameters are the bits of the scale, whether it is causal, and
+  // whether PyTorch's library takes many milliseconds over each shape that is new to it.
+  kAttention,
+  // The gradients of the query, the keys and the values. It has the same parameters.
+  kAttentionBackward,
+  // The input's first values once it is sorted, and their positions. The parameters are the
+  // dimension, and whether the largest come first.
+  kSort,
+};
+
+template <typename... Roles>
+constexpr uint32_t set_of(Roles... roles) {
+  return (0U | ... | (1U << static_cast<int>(roles)));
+}
+
+struct HeavyTraits {
+  std::string_view name;
+  uint32_t required_roles;
+  size_t least_parameters;
+};
+
+inline constexpr std::array<HeavyTraits, 7> kHeavies{
+    {{"none", set_of(), 0},
+     {"matrix_product", set_of(Role::kLeft, Role::kRight), 0},
+     {"convolution", set_of(Role::kInput, Role::kWeight), 5},
+     {"convolution_backward", set_of(Role::kGradient, Role::kInput, Role::kWeight), 5},
+     {"attention", set_of(Role::kQuery, Role::kKey, Role::kValue), 3},
+     {"attention_backward",
+      set_of(Role::kGradient, Role::kQuery, Role::kKey, Role::kValue, Role::kOutput, Role::kLogSum),
+      3},
+     {"sort", set_of(Role::kInput), 2}}};
+
+constexpr const HeavyTraits& traits(Heavy heavy) { return kHeavies[static_cast<size_t>(heavy)]; }
+
+}  // namespace kiln::ir

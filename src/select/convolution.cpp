@@ -1,0 +1,104 @@
+#include "select/convolution.h"
+
+#include "select/convolution_products.h"
+
+namespace kiln::select {
+namespace {
+
+// A transposed convolution goes from features to an image.
+Convolution describe(const HeavyOp& op, const ConvolutionParameters& given, const Shape& output,
+                     bool allows_tf32) {
+  const Term input = op.tensor(Role::kInput);
+  const Term weight = op.tensor(Role::kWeight);
+  if (input->dtype != op.dtype() || weight->dtype != op.dtype() ||
+      input->rank() != weight->rank() || element_count(input).is(0) ||
+      element_count(weight)->lo == 0)
+    throw Unsupported{"its operands are empty, or differ in type or rank"};
+  return {given.is_transposed ? output : input->shape,
+          weight->shape,
+          given.is_transposed ? input->shape : output,
+          given.stride,
+          given.padding,
+          given.dilation,
+          given.groups,
+          allows_tf32};
+}
+
+}  // namespace
+
+ConvolutionParameters::ConvolutionParameters(const HeavyOp& op)
+    : groups(op.integer(0)), is_transposed(op.integer(1) != 0) {
+  const size_t rank = op.tensor(Role::kWeight)->rank() - 2;
+  size_t next = 2;
+  for (std::vector<int64_t>* list : {&stride, &padding, &dilation}) {
+    while (list->size() < rank) list->push_back(op.integer(next++));
+  }
+}
+
+Term convolve_by_products(const HeavyOp& op, bool allows_tf32) {
+  const Term input = op.tensor(Role::kInput);
+  const Term weight = op.tensor(Role::kWeight);
+  const ConvolutionParameters given(op);
+  const Convolution own = describe(op, given, op.shape(), allows_tf32);
+  return with_bias(
+      op, given.is_transposed ? own.to_image(input, weight) : own.to_features(input, weight));
+}
+
+Results convolve_backward_by_products(const HeavyOp& op) {
+  const Term gradient = op.tensor(Role::kGradient);
+  const Term input = op.tensor(Role::kInput);
+  const Term weight = op.tensor(Role::kWeight);
+  const ConvolutionParameters given(op);
+  const Convolution own = describe(op, given, gradient->shape, false);
+  const Term for_bias = bias_gradient(op);
+  if (given.is_transposed)
+    return {own.to_features(gradient, weight), own.to_weight(input, gradient), for_bias};
+  return {own.to_image(gradient, weight), own.to_weight(gradient, input), for_bias};
+}
+
+void require_image(const HeavyOp& op, Role role) {
+  const Term image = op.tensor(role);
+  if (image->rank() != 4 || math_type(image->dtype) != DType::kF32 || element_count(image).is(0))
+    throw Unsupported{"only 2-d convolutions in float32 or narrower run channels-last"};
+}
+
+Term convolve_by_library(const HeavyOp& op, bool includes_bias) {
+  const Term input = op.tensor(Role::kInput);
+  std::vector<std::pair<Role, Argument>> operands{
+      {Role::kInput, channels_last(input)},
+      {Role::kWeight, channels_last(op.tensor(Role::kWeight))}};
+  if (op.has(Role::kBias) && !includes_bias) operands.emplace_back(Role::kBias, Argument());
+  return op.call_library(op.pytorch_call(operands),
+                         {library_result(input, op.shape(), kChannelsLast)})[0];
+}
+
+Results convolve_backward_by_library(const HeavyOp& op) {
+  const Term for_bias = bias_gradient(op);
+  std::vector<std::pair<Role, Argument>> operands;
+  for (const Role role : {Role::kGradient, Role::kInput, Role::kWeight})
+    operands.emplace_back(role, channels_last(op.tensor(role)));
+  Call call = op.pytorch_call(operands);
+  std::vector<Argument>& wanted = call.arguments.back().items;
+  wanted.at(2).expr = op.number(0);
+  ResultTypes types(3);
+  for (size_t k = 0; k < 2; ++k) {
+    if (!wanted[k].expr.is(0))
+      types[k] = library_result(op.tensor(Role::kGradient), op.shape(k), kChannelsLast);
+  }
+  const std::vector<ir::Value> results = op.call_library(std::move(call), types);
+  return {results[0], results[1], for_bias};
+}
+
+Term with_bias(const HeavyOp& op, Term features) {
+  if (!op.has(Role::kBias)) return features;
+  return widen(features) + aten::along(op.operand(Role::kBias), 1, features->rank());
+}
+
+Term bias_gradient(const HeavyOp& op) {
+  const Term gradient = op.tensor(Role::kGradient);
+  std::vector<int> others = aten::dim_range(0, gradient->rank());
+  others.erase(others.begin() + 1);
+  return sum(widen(gradient), others);
+}
+
+}  // namespace kiln::select

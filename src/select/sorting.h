@@ -1,0 +1,11 @@
+#pragma once
+
+#include "select/heavy_op.h"
+
+namespace kiln::select {
+
+// Sorts by the target's own kernel, which takes contiguous rows and whether the largest come first,
+// and gives the first positions of each row. It throws Unsupported for longer rows than it serves.
+Results sort_by_kernel(const HeavyOp& op, int64_t longest_row);
+
+}  // namespace kiln::select

@@ -1,0 +1,12 @@
+// Runs NVRTC, which is opened at run time.
+#pragma once
+
+#include <string>
+
+namespace kiln::cuda {
+
+// Gives a cubin; or PTX for the driver to finish, if NVRTC is older than the architecture.
+std::string compile_cuda(const std::string& source, int architecture);
+std::string identify_nvrtc();
+
+}  // namespace kiln::cuda

@@ -1,0 +1,73 @@
+// Convolutions are Kiln's own products where that pays. The other two-dimensional ones go to
+// cuBLASLt or to cuDNN, channels-last.
+#include <algorithm>
+
+#include "loop/windows.h"
+#include "select/convolution.h"
+#include "targets/cuda/select/pointwise_convolution.h"
+
+namespace kiln::cuda {
+namespace {
+
+// Times are in microseconds, from a Hopper GPU's rates. cuDNN multiplies faster, but leaves the
+// norm or the activation that follows to another kernel.
+bool beats_cudnn(const HeavyOp& op) {
+  constexpr double kMemoryBytes = 3.5e6;
+  constexpr double kCacheBytes = 5.5e6;
+  constexpr double kCudnnMultiplyAdds = 275e6;
+  constexpr double kDepthOfOneBlock = 250;
+  constexpr double kLaunch = 2;
+  constexpr double kTile = 128;
+  const auto count = [&](const Shape& shape) {
+    return static_cast<double>(element_count(op.context(), shape)->hint);
+  };
+  const double features = count({op.shape()[1]});
+  const double depth = count(op.tensor(Role::kWeight)->shape) / features;
+  const double results = count(op.shape());
+  const double bytes = bytes_of(op.dtype());
+  const double streaming = (count(op.tensor(Role::kInput)->shape) + results) * bytes / kMemoryBytes;
+  const double fetching =
+      results * depth * bytes * (1 / kTile + 1 / std::min(features, kTile)) / kCacheBytes;
+  const double following = 2 * results * bytes / kMemoryBytes + kLaunch;
+  return std::max({streaming, fetching, depth / kDepthOfOneBlock}) <
+         std::max({streaming, results * depth / kCudnnMultiplyAdds, 2 * kLaunch}) + following;
+}
+
+bool prefers_own_kernel(const HeavyOp& op) {
+  constexpr int64_t kMostColours = 4;
+  if (math_type(op.dtype()) != DType::kF32) return false;
+  const auto [is_inference, is_for_package] = op.purpose();
+  const Shape& weight = op.tensor(Role::kWeight)->shape;
+  const int64_t groups = op.integer(0);
+  const bool is_plain = weight.size() == 4 && op.integer(1) == 0;
+  const bool is_depthwise = groups > 1 && weight[0].is(groups) && weight[1].is(1);
+  if (is_plain && is_depthwise && weight.back()->hi <= loop::kWidestWindow) return true;
+  if (!op.target().has_matrix_units) return false;
+  if (is_inference && is_for_package) return true;
+  if (!is_plain || groups != 1 || !is_half(op.dtype())) return false;
+  // In training, a batch norm's statistics could not join the kernel. But cuDNN is slow on an
+  // image's few channels, which it first pads.
+  return is_inference ? beats_cudnn(op) : weight[1]->hi <= kMostColours;
+}
+
+}  // namespace
+
+Results choose_convolution(const HeavyOp& op) {
+  if (prefers_own_kernel(op)) return convolve_by_products(op, op.allows_tf32());
+  require_image(op, Role::kInput);
+  // In PyTorch the bias is a kernel of its own, which may as well be the next fused one.
+  return with_bias(op, is_pointwise(op) ? pointwise_features(op, op.tensor(Role::kInput),
+                                                             op.tensor(Role::kWeight))
+                                        : convolve_by_library(op, false));
+}
+
+Results choose_convolution_backward(const HeavyOp& op) {
+  require_image(op, Role::kGradient);
+  if (!is_pointwise(op)) return convolve_backward_by_library(op);
+  const Term gradient = op.tensor(Role::kGradient);
+  const Term for_bias = bias_gradient(op);
+  return {pointwise_image(op, gradient, op.tensor(Role::kWeight)),
+          pointwise_weight(op, gradient, op.tensor(Role::kInput)), for_bias};
+}
+
+}  // namespace kiln::cuda
