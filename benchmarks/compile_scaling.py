@@ -5,9 +5,6 @@ import argparse
 import kiln
 import torch
 import torch.nn.functional as F
-from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
-from kiln._programs.compiler import ProgramCompiler
 from results import own_stages
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -20,24 +17,20 @@ def block(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Te
     return x + heads.transpose(0, 1).reshape(ROWS, WIDTH)
 
 
-def trace(blocks: int, device: str) -> torch.fx.GraphModule:
-    def model(x: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor]:
-        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
-            x = block(x, weight, bias)
-        return (x,)
+def model(x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+    for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+        x = block(x, weight, bias)
+    return x
 
+
+def inputs_for(blocks: int, device: str) -> list[torch.Tensor]:
     shapes = [(ROWS, WIDTH), *[(WIDTH, WIDTH), (WIDTH,)] * blocks]
-    inputs = [torch.empty(shape, device=device) for shape in shapes]
-    return make_fx(model, tracing_mode="fake")(*inputs)
+    return [torch.randn(shape, device=device) for shape in shapes]
 
 
-def count_ops(module: torch.fx.GraphModule) -> int:
-    return sum(isinstance(node.target, torch._ops.OpOverload) for node in module.graph.nodes)
-
-
-def time_stages(module: torch.fx.GraphModule) -> dict[str, float]:
+def time_stages(inputs: list[torch.Tensor]) -> dict[str, float]:
     before = dict(kiln.stats()["compile_seconds"])
-    compile_graph(ProgramCompiler(Options(cache=False)), module)
+    kiln.compile(model, fullgraph=True, cache=False)(*inputs)
     after = own_stages(kiln.stats()["compile_seconds"])
     return {stage: seconds - before.get(stage, 0.0) for stage, seconds in after.items()}
 
@@ -48,10 +41,11 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
 
-    ops_per_block = count_ops(trace(1, args.device))
+    nodes = make_fx(block)(*inputs_for(1, args.device)).graph.nodes
+    ops_per_block = sum(isinstance(node.target, torch._ops.OpOverload) for node in nodes)
     for wanted in args.ops:
-        module = trace(max(1, round(wanted / ops_per_block)), args.device)
-        ops, stages = count_ops(module), time_stages(module)
+        blocks = max(1, round(wanted / ops_per_block))
+        ops, stages = blocks * ops_per_block, time_stages(inputs_for(blocks, args.device))
         total = sum(stages.values())
         detail = ", ".join(f"{stage} {seconds:.3f}" for stage, seconds in stages.items())
         summary = f"{ops:6} ops {total:7.3f} s {total / ops * 1e6:7.1f} µs/op"

@@ -62,8 +62,8 @@ def main(rank, meeting_file):
         actual = train(parallelize, mesh, lambda model: torch.compile(model, backend="kiln"))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts = Counts.since(before)
-        assert expected[-1] < expected[0] and counts.compiled_runs >= 40 and counts.kernel_steps
-        collectives = counts.unexpected_fallbacks()
+        assert expected[-1] < expected[0] and counts.compiled_runs >= 38 and counts.kernel_steps
+        collectives = counts.fallbacks
         assert all(op.startswith("_c10d_functional.") for op in collectives), collectives
         assert bool(collectives) == (parallelize is tensor_parallel)
         print(parallelize.__name__)

@@ -10,16 +10,7 @@ from pathlib import Path
 import torch
 
 # The server only imports, so no test has changed it. Most of these would load on the first compile.
-multiprocessing.set_forkserver_preload(
-    [
-        "kiln._backend",
-        "networkx",
-        "pytest",
-        "torch._dynamo",
-        "torch._functorch.partitioners",
-        "torch._inductor.codecache",
-    ]
-)
+multiprocessing.set_forkserver_preload(["kiln._backend", "pytest", "torch._dynamo"])
 TIMEOUT = 600
 
 

@@ -1,5 +1,6 @@
 """Holds compiled functions to eager, on the CPU, on the emulated GPU and on a real one."""
 
+import itertools
 import linecache
 import os
 import re
@@ -23,9 +24,8 @@ MACHINES = ("cpu", "emulator", "cuda")
 # tools/sanitize_gpu.py puts child processes under a sanitizer, and keeps threads from racecheck.
 LAUNCHER = shlex.split(os.environ.get("KILN_TEST_LAUNCHER", ""))
 THREADS = 1 if "KILN_TEST_ONE_THREAD" in os.environ else 16
-LIBRARY_OP = re.compile(
-    r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
-)
+PRODUCT = r"aten\.(mm|addmm|bmm|baddbmm)\.default"
+LAYER = r"aten\.(convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 
 # With few multiprocessors, small tensors get the launch shapes that large ones get on a real GPU.
 _EMULATORS = {
@@ -62,8 +62,14 @@ class Counts:
             }
         )
 
-    def unexpected_fallbacks(self):
-        return {name for name in self.fallbacks if not LIBRARY_OP.fullmatch(name)}
+    def unexpected_fallbacks(self, machine, dtypes=()):
+        """All but those that the manual leaves to PyTorch's libraries, for these types there."""
+        is_own_type = set(dtypes).isdisjoint((torch.float64, torch.bfloat16))
+        expected = {
+            "cpu": "" if is_own_type else f"{PRODUCT}|{LAYER}",
+            "cuda": f"{PRODUCT}|{LAYER}" if torch.float64 in dtypes else LAYER,
+        }.get(machine.name, f"{PRODUCT}|{LAYER}")  # The emulator has no cuBLASLt.
+        return {name for name in self.fallbacks if not re.fullmatch(expected, name)}
 
 
 def start_python(source, **environment):
@@ -124,6 +130,7 @@ def duplicate(value, device):
     storage = bytes_.to(device, copy=True).untyped_storage()
     copy = torch.empty(0, dtype=value.dtype, device=device)
     copy.set_(storage, value.storage_offset(), value.shape, value.stride())
+    vars(copy).update(vars(value))  # Marks of dynamic sizes are among these.
     return copy.requires_grad_(value.requires_grad)
 
 
@@ -161,8 +168,6 @@ class Machine:
         self.device = "cuda" if name == "cuda" else "cpu"
         self.compiler = _EMULATORS.get(name, stats.compiler)
         self.backend = Backend(self.compiler) if name in _EMULATORS else "kiln"
-        # It sends even a static graph through AOTAutograd, and so compiles its first call.
-        self.tracing_backend = Backend(self.compiler, records=False)
 
     def __reduce__(self):
         return Machine, (self.name,)
@@ -170,10 +175,21 @@ class Machine:
     def compile(self, function, **options):
         return torch.compile(function, backend=self.backend, **({"fullgraph": True} | options))
 
-    def trace(self, function, **options):
-        return torch.compile(
-            function, backend=self.tracing_backend, **({"fullgraph": True} | options)
-        )
+    def warmed(self, function, **options):
+        """torch.compile, where even the first call runs a program: one on copies comes before."""
+        compiled, calls = self.compile(function, **options), itertools.count()
+
+        def call(*args):
+            if not next(calls):
+                self.rehearse(compiled, args)
+            return compiled(*args)
+
+        return call
+
+    def rehearse(self, compiled, args):
+        """Has a call and its backward pass recorded, and leaves the generators as they were."""
+        with torch.random.fork_rng([0] if self.device == "cuda" else []):
+            observe(compiled, self.place(args))
 
     def capture(self, function, fullgraph=True, dynamic=None, **options):
         """kiln.compile, for this machine."""
@@ -195,13 +211,17 @@ class Machine:
         dynamic=False,
         tolerance=None,
         route="compile",
+        computes_in=(),
     ):
-        """`fallbacks` are the ops that must go to PyTorch, besides products and convolutions."""
+        """`fallbacks` are the ops that must go to PyTorch, besides those that libraries serve.
+
+        `computes_in` names types that neither the arguments nor the results show.
+        """
         before = kiln.stats()
         compiled = getattr(self, route)(function, dynamic=dynamic)
         for args in calls:
-            if not dynamic and route != "trace":
-                observe(compiled, self.place(args))  # It is recorded.
+            if not dynamic or args is calls[0]:
+                self.rehearse(compiled, args)
             expected = observe(function, self.place(args))
             actual = observe(compiled, self.place(args))
             for exact in ("strides", "aliasing"):
@@ -211,7 +231,8 @@ class Machine:
             )
         counts = Counts.since(before)
         assert counts.compiled_runs >= len(calls)
-        assert counts.unexpected_fallbacks() == set(fallbacks), counts
+        dtypes = {x.dtype for x in tree_leaves((calls, expected)) if isinstance(x, torch.Tensor)}
+        assert counts.unexpected_fallbacks(self, {*dtypes, *computes_in}) == set(fallbacks), counts
         assert kernels is None or counts.kernel_steps == kernels, counts
         return counts
 

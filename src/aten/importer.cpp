@@ -1,7 +1,6 @@
 #include "aten/importer.h"
 
 #include <algorithm>
-#include <map>
 
 #include "aten/lowering.h"
 #include "base/error.h"
@@ -29,10 +28,9 @@ int Importer::add_view(int base, ir::Value value, const Layout& layout) {
   return static_cast<int>(tensors_.size()) - 1;
 }
 
-int Importer::add_input(const TensorType& type, const std::vector<int>& order, bool stable) {
+int Importer::add_input(const TensorType& type, bool stable) {
   Node node = external(Prim::kInput, type, input_count_++);
   node.stable = stable;
-  if (!order.empty()) node.strides = dense_strides(node.shape, order);
   const bool is_as_in_eager = same_strides(node.shape, *node.strides, type.layout.strides);
   if (is_as_in_eager) node.strides = type.layout.strides;
   return add_owner(graph_.add(std::move(node)), type.layout, is_as_in_eager);
@@ -287,29 +285,8 @@ std::vector<int> Importer::translate(Call call, const ResultTypes& results, bool
   return fall_back(std::move(call), results, shares_memory);
 }
 
-void Importer::finish(std::vector<Argument> results, const std::vector<int>& any_layout) {
-  // A storage's layout is free if it is returned only whole, and only to Kiln.
-  std::map<const Storage*, bool> is_free;
-  for (int k = 0; k < std::ssize(results); ++k) {
-    if (results[k].kind != Kind::kTensor) continue;
-    const Tensor& tensor = tensors_[results[k].number];
-    const bool allowed = uses_channels_last_ && tensor.layout.sizes.size() == 4 &&
-                         tensor.storage->in_memory == nullptr &&
-                         tensor.layout == tensor.storage->layout &&
-                         std::ranges::binary_search(any_layout, k);
-    is_free.try_emplace(tensor.storage, true).first->second &= allowed;
-  }
-  for (Argument& result : results) {
-    if (result.kind != Kind::kTensor) continue;
-    Storage& storage = *tensors_[result.number].storage;
-    if (!is_free[&storage]) {
-      result = in_memory(result.number, true);
-      continue;
-    }
-    if (storage.in_memory == nullptr)
-      storage.in_memory = ir::copy(storage.source(), std::nullopt, true);
-    result.number = storage.in_memory->id;
-  }
+void Importer::finish(std::vector<Argument> results) {
+  place_arguments(results, true);
   for (const auto& [input, source] : std::exchange(writes_, {}))
     graph_.add(ir::derived(Prim::kWrite, input, {input, source}));
   for (Call& mutation : std::exchange(mutations_, {})) emit_call(std::move(mutation), {});

@@ -47,9 +47,8 @@ class Importer {
  public:
   explicit Importer(Settings settings) : settings_(std::move(settings)) {}
 
-  // `order`, if given, is the memory order that the tensor will really have.
-  int add_input(const TensorType& type, const std::vector<int>& order, bool stable);
-  // Of the calls that follow.
+  int add_input(const TensorType& type, bool stable);
+  // Says where in the user's code the calls that follow were made.
   void set_place(int place) { place_ = place; }
   // `shares_memory` says that the op may return or keep an operand. Returns a handle for each
   // result, or -1 for None.
@@ -65,9 +64,8 @@ class Importer {
   // A tensor with a storage of its own, and one that shares the storage of `base`.
   int add_owner(ir::Value value, const Layout& layout, bool is_in_memory);
   int add_view(int base, ir::Value value, const Layout& layout);
-  // Ends the graph, or a phase of a joint one. Results in `any_layout` are read only by another of
-  // Kiln's programs.
-  void finish(std::vector<Argument> results, const std::vector<int>& any_layout);
+  // Ends the graph, or a phase of a joint one.
+  void finish(std::vector<Argument> results);
 
   ir::Graph& graph() { return graph_; }
   const Settings& settings() const { return settings_; }
@@ -83,7 +81,6 @@ class Importer {
   }
   // Binds `size` to a tensor's one element; a float gives its bits as a float64.
   void read_number(int handle, Expr size, bool may_miss = false);
-  void note_channels_last() { uses_channels_last_ = true; }
 
  private:
   struct Storage {
@@ -122,7 +119,6 @@ class Importer {
   std::deque<Storage> storages_;
   std::vector<Tensor> tensors_;
   int input_count_ = 0;
-  bool uses_channels_last_ = false;
   std::shared_ptr<std::vector<Site>> sites_ = std::make_shared<std::vector<Site>>();
   int place_ = -1;
 

@@ -54,4 +54,11 @@ std::optional<std::vector<int64_t>> Domain::admit(std::span<const int64_t> given
   return all_hold(program_conditions_, numbers) ? std::optional(std::move(numbers)) : std::nullopt;
 }
 
+bool Domain::admits_example_of(const Domain& other) const {
+  std::vector<int64_t> example;
+  example.reserve(other.given_.size());
+  for (const Expr e : other.given_) example.push_back(e->hint);
+  return admit(example).has_value();
+}
+
 }  // namespace kiln::capture

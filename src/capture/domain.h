@@ -18,6 +18,8 @@ class Domain {
 
   // `given` are the values of Symbols::given. Returns the program's numbers if they are within.
   std::optional<std::vector<int64_t>> admit(std::span<const int64_t> given) const;
+  // Whether the call that `other` was recorded from is within.
+  bool admits_example_of(const Domain& other) const;
 
  private:
   std::shared_ptr<sym::Context> context_;

@@ -35,7 +35,7 @@ class TraceImporter {
     const Phase& forward = first.phases[0];
     survey();
     for (const Expr size : solution_.arguments()) {
-      importer_.add_input({.number = size}, {}, false);
+      importer_.add_input({.number = size}, false);
       result_.feeds.push_back({Provenance::kNumber, 0, static_cast<int>(size->value)});
     }
     owners_.resize(forward.versions_end);
@@ -154,7 +154,7 @@ class TraceImporter {
     const Geometry layout = is_input ? choose_input_layout(id, feed) : layout_of(version);
     const bool is_stable = is_input ? trace().inputs[storage.number].is_stable
                                     : storage.provenance == Provenance::kLiteral;
-    const int handle = importer_.add_input(type_of(version, layout), {}, is_stable);
+    const int handle = importer_.add_input(type_of(version, layout), is_stable);
     owners_[version] = {handle, layout};
     if (feed.is_written || (is_input && !is_stable && !saved_by_eager_.contains(id)))
       importer_.value(handle)->may_change = true;
@@ -263,7 +263,7 @@ class TraceImporter {
                           .mutates = true},
                          {}, true, true);
     }
-    importer_.finish(std::move(results), {});
+    importer_.finish(std::move(results));
     ir::Node& end = *importer_.graph().nodes().back();
     end.parameters = numbers_.bound();
     // The caller may change any result that eager did not save.
@@ -288,7 +288,7 @@ class TraceImporter {
                     {.name = "aten.clone.default", .arguments = {tensor_argument(handle), {}}},
                     {type_of(result.version, layout)}, false, false)[0]));
     }
-    importer_.finish(std::move(results), {});
+    importer_.finish(std::move(results));
   }
 
   std::span<const Recorded> traces_;

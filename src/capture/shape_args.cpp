@@ -126,7 +126,8 @@ std::pair<Expr, Expr> slice_of(ShapeArgs& a, Expr size, size_t start, size_t end
     if (a.decide(at_most(zero, position)))
       return a.decide(at_most(position, size)) ? position : size;
     position = position + size;
-    return a.decide(at_most(zero, position)) ? position : zero;
+    // A window that just fits then goes with the shorter sequences, which it also takes whole.
+    return a.decide(less(zero, position)) ? position : zero;
   };
   const Expr first = clamped(start, zero);
   const Expr last = clamped(end, size);

@@ -150,16 +150,15 @@ void bind_importer(nb::module_& module) {
                          self.graph().context().new_size(lo, hi, hint)};
            })
       .def("add_input",
-           [](Importer& self, nb::handle type, const std::vector<int>& order, bool stable) {
-             return tensor_argument(
-                 self.add_input(to_type(self.graph().context(), type), order, stable));
+           [](Importer& self, nb::handle type, bool stable) {
+             return tensor_argument(self.add_input(to_type(self.graph().context(), type), stable));
            })
       .def("add_call", add_call, "name"_a, "function"_a, "arguments"_a, "results"_a,
            "has_effect"_a = false, "mutates"_a = false, "shares_memory"_a = false,
            "may_lower"_a = false)
       .def("finish",
-           [](Importer& self, const nb::list& results, const std::vector<int>& any_layout) {
-             self.finish(to_argument(self.graph().context(), results).items, any_layout);
+           [](Importer& self, const nb::list& results) {
+             self.finish(to_argument(self.graph().context(), results).items);
            })
       .def_prop_ro("is_all_on_host",
                    [](Importer& self) {

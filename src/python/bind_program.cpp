@@ -146,17 +146,6 @@ nb::list segments(const Compiled& compiled) {
   return all;
 }
 
-// The memory order of a result whose layout was left to Kiln; otherwise nothing.
-std::vector<int> result_order(const Compiled& compiled, size_t position) {
-  const Step& last = compiled.program().steps.back();
-  const Argument& result = std::get<Call>(last.action).arguments.at(position);
-  if (result.kind != Argument::Kind::kTensor || result.layout) return {};
-  const Buffer& buffer = compiled.program().buffers[last.operands[result.number]];
-  return buffer.sizes.size() == 4 && is_dense(buffer.sizes, buffer.strides)
-             ? memory_order(buffer.strides)
-             : std::vector<int>();
-}
-
 }  // namespace
 
 void bind_program(nb::module_& module) {
@@ -166,7 +155,6 @@ void bind_program(nb::module_& module) {
       .def("notes", notes)
       .def("failures_after_uses", failures_after_uses)
       .def("segments", segments)
-      .def("result_order", result_order)
       .def(
           "observe", [](Compiled& self, nb::object on_step) { self.on_step = std::move(on_step); },
           nb::arg().none())

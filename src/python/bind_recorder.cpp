@@ -290,6 +290,7 @@ void bind_recorder(nb::module_& module) {
       .value("NUMBER", Provenance::kNumber);
   bind_symbolic_numbers(module);
   nb::class_<capture::Domain>(module, "Domain")
+      .def("admits_example_of", &capture::Domain::admits_example_of)
       .def("admit", [](const capture::Domain& self, const nb::bytes& given) {
         return self.admit(
             {static_cast<const int64_t*>(given.data()), given.size() / sizeof(int64_t)});
@@ -308,8 +309,6 @@ void bind_recorder(nb::module_& module) {
            "is_pointwise"_a = false);
   nb::class_<capture::Trace>(module, "Trace")
       .def("domain", [](const capture::Trace& self) { return capture::Domain(self.symbols); })
-      .def("conditions",
-           [](const capture::Trace& self) { return join(self.symbols.conditions(), "\n"); })
       .def("digest", [](const capture::Trace& self, size_t phases) {
         return digest(print(self, std::min(phases, self.phases.size())));
       });

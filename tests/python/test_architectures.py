@@ -20,22 +20,25 @@ def observe(model, inputs, trains):
         result = model.train(trains)(**inputs)
     result = getattr(result, "last_hidden_state", result)
     if not trains:
-        return [result]
+        return [[result]]
     result.backward(torch.randn(result.shape, device=result.device))
-    # Through AOTAutograd, a parameter that only an unused result depends on gets zeros, not None.
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
-    buffers = [result.new_ones(1), *(b for b in model.buffers() if b.is_floating_point())]
-    return [result, *(torch.cat([x.flatten() for x in group]) for group in (gradients, buffers))]
+    buffers = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
+    return [[result], [parameter.grad for parameter in model.parameters()], buffers]
 
 
-@pytest.mark.parametrize(
-    ("name", "route"),
-    [
-        (name, route)
-        for k, name in enumerate(ARCHITECTURES)
-        for route in ("capture", ("compile", "trace")[k % 2])
-    ],
-)
+def assert_near(actual, expected):
+    """Each tensor by its own norm. One that should be zero holds the rounding of its group."""
+    for ours, eagers in zip(actual, expected, strict=True):
+        assert [x is None for x in ours] == [x is None for x in eagers]
+        pairs = [pair for pair in zip(ours, eagers, strict=True) if pair[0] is not None]
+        errors = torch.tensor([(own - other).norm().item() for own, other in pairs])
+        norms = torch.tensor([other.norm().item() for _, other in pairs])
+        assert errors.norm() <= 1e-4 * norms.norm()
+        assert (errors <= 1e-3 * norms + 1e-6 * norms.norm()).all()
+
+
+@pytest.mark.parametrize("route", ["capture", "compile"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
 @torch._dynamo.config.patch(allow_rnn=True)
 def test_inference_and_training_match_eager(real_machine, name, route):
     model, inputs = ARCHITECTURES[name]()
@@ -46,14 +49,12 @@ def test_inference_and_training_match_eager(real_machine, name, route):
     for trains in (False, True):
         before = kiln.stats()
         for _ in range(3):
-            observed = (observe(m, inputs, trains) for m in (compiled, model))
-            for ours, eagers in zip(*observed, strict=True):
-                assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
+            assert_near(*(observe(m, inputs, trains) for m in (compiled, model)))
         counts = Counts.since(before)
         assert counts.kernel_steps and counts.compiled_runs >= 1 + trains
         assert not [
             op
-            for op in counts.unexpected_fallbacks()
+            for op in counts.unexpected_fallbacks(real_machine)
             if not any(word in op for word in MAY_FALL_BACK)
         ]
 
@@ -65,8 +66,7 @@ def test_a_gpu_package_needs_only_cublas(any_gpu, name, monkeypatch):
     model, inputs, before = model.to(any_gpu.device), any_gpu.place(inputs), kiln.stats()
     compiled = any_gpu.capture(copy.deepcopy(model))
     for _ in range(3):
-        [ours], [eagers] = (observe(m, inputs, trains=False) for m in (compiled, model))
-        assert (ours - eagers).norm() <= 1e-4 * eagers.norm()
+        assert_near(*(observe(m, inputs, trains=False) for m in (compiled, model)))
     counts = Counts.since(before)
     # The emulator has no cuBLASLt.
     left = {op for op in counts.fallbacks if any_gpu.name == "cuda" or "mm." not in op}

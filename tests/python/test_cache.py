@@ -14,9 +14,9 @@ from harness import Counts, randn
 from kiln import _native
 from kiln._backend import Backend
 from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
 from kiln._programs.compiler import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
+from traced_graphs import TracedGraph
 
 
 def network(x, activation=torch.tanh):
@@ -40,7 +40,7 @@ def run(function=network, graph=None):
     """Compiles as a new process would, remembering nothing, and checks the result."""
     before = kiln.stats()
     graph = graph or trace(function)
-    [result] = compile_graph(ProgramCompiler(Options(), _native.Compiler()), graph)([X])
+    [result] = TracedGraph(ProgramCompiler(Options(), _native.Compiler()), graph)([X])
     torch.testing.assert_close(result, function(X))
     counts = Counts.since(before)
     return counts.kernels_compiled, counts.cache_hits
@@ -114,7 +114,7 @@ def test_default_folder(tmp_path, monkeypatch):
 def test_option_turns_it_off(folder):
     torch.compile(
         network,
-        backend=Backend(_native.Compiler(), records=False),
+        backend=Backend(_native.Compiler()),
         options={"fx_graph_cache": False},
     )(X)
     assert not folder.exists()

@@ -84,9 +84,10 @@ def test_pytorch_runs_the_graphs_after_one_warning(use_compiler):
     with pytest.warns(UserWarning, match="cannot build kernels") as warned:
         for own in (torch.softmax, lambda x, _: function(x)):
             compiled = torch.compile(own, backend="kiln", dynamic=True)
-            ours, eagers = compiled(x, 0), own(x, 0)
-            gradients = [torch.autograd.grad(y.square().sum(), x) for y in (ours, eagers)]
-            torch.testing.assert_close((ours, gradients[0]), (eagers, gradients[1]))
+            for _ in range(3):
+                ours, eagers = compiled(x, 0), own(x, 0)
+                gradients = [torch.autograd.grad(y.square().sum(), x) for y in (ours, eagers)]
+                torch.testing.assert_close((ours, gradients[0]), (eagers, gradients[1]))
     assert sum("cannot build" in str(one.message) for one in warned) == 1
     counts = Counts.since(before)
     assert counts.compiled_runs == 0 and counts.eager_runs >= 4
@@ -97,12 +98,16 @@ def test_a_backward_that_cannot_be_built_follows_a_compiled_forward(use_compiler
         return layer(layer(x).sin()).tanh().flatten(1).softmax(1)
 
     layer, x = nn.Conv2d(8, 8, 3), randn(2, 8, 7, 7, grad=True)
-    before, result = kiln.stats(), Machine("cpu").trace(function, fullgraph=False)(x)
+    compiled = Machine("cpu").compile(function, fullgraph=False)
+    compiled(x)  # No backward follows it, so only the forward is compiled.
+    before, result = kiln.stats(), compiled(x)
     use_compiler("exit 1")
     with pytest.warns(UserWarning, match="cannot build kernels"):
-        gradients = [torch.autograd.grad(y.square().sum(), x) for y in (result, function(x))]
-    torch.testing.assert_close(*gradients)
-    assert (Counts.since(before).compiled_runs, Counts.since(before).eager_runs) == (1, 1)
+        results = (result, function(x))
+        gradients = [torch.autograd.grad(y.square().sum(), x) for y in results]
+        gradients.append(torch.autograd.grad(compiled(x).square().sum(), x))
+    torch.testing.assert_close(gradients[:2], gradients[1:])
+    assert (Counts.since(before).compiled_runs, Counts.since(before).eager_runs) == (1, 2)
 
 
 def test_fullgraph_raises_the_cause_until_it_is_mended(use_compiler, monkeypatch):

@@ -61,7 +61,7 @@ def test_an_internal_error_leaves_a_reproducer(run, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     compiler = ProgramCompiler(Options())
     unfinished = compiler.importer()
-    unfinished.add_input((_native.DType.float32, -1, [4], [1], 0), [], False)
+    unfinished.add_input((_native.DType.float32, -1, [4], [1], 0), False)
     with pytest.raises(kiln.KilnError, match="internal error in Kiln") as caught:
         compiler.build(unfinished, 0)
     fault, _, path = re.split(r"\n(.*)kiln replay ", str(caught.value))

@@ -6,7 +6,7 @@ An entry runs in each of four dtypes, forward and backward, on a seeded choice o
 which every other one is not contiguous. The route `capture` is kiln.compile, which also takes
 complex numbers and the variants that write in place or to `out`. The route `compile` is
 torch.compile, with static and with dynamic shapes; there a sample that also fails with
-backend="aot_eager" is PyTorch's to fix, and does not count.
+backend="eager" is PyTorch's to fix, and does not count.
 """
 
 import copy
@@ -14,6 +14,7 @@ import functools
 import itertools
 import random
 import warnings
+from pathlib import Path
 
 import kiln
 import pytest
@@ -30,10 +31,16 @@ LARGEST_SAMPLE = 1 << 17
 UNINITIALISED = ("empty", "new_empty", "resize_")
 
 
+def source_of_lowerings():
+    """As a seed, it gives each change to them another slice, and any one commit the same."""
+    files = sorted((Path(__file__).parents[2] / "src" / "aten").rglob("*.cpp"))
+    return b"".join(path.read_bytes() for path in files)
+
+
 def pytest_generate_tests(metafunc):
     names = sorted(ENTRIES)
     if not metafunc.config.getoption("--every-op"):
-        names = sorted(random.Random(0).sample(names, SLICE))
+        names = sorted(random.Random(source_of_lowerings()).sample(names, SLICE))
     metafunc.parametrize("name", names)
 
 
@@ -217,7 +224,7 @@ def check_entry(op, machine, route, count):
         else:
             ours, theirs = (
                 functools.partial(torch.compile, backend=backend, dynamic=dynamic, fullgraph=True)
-                for backend in (machine.backend, "aot_eager")
+                for backend in (machine.backend, "eager")
             )
         if not samples or not Batch(op, samples).mismatch(ours):
             continue

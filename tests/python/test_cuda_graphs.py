@@ -43,7 +43,7 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.fixture(params=["trace", "capture"])
+@pytest.fixture(params=["compile", "capture"])
 def models(gpu, request):
     """A model, its compiled twin, and a function that gives what kiln.stats() has gained."""
     eager, before = Network().cuda(), kiln.stats()
@@ -164,10 +164,10 @@ def test_only_sizes_that_recur_get_graphs_and_not_too_many(gpu):
 
 def replays_of(gpu, function, calls, tolerance=1e-4):
     """Holds each call to eager, and to the very bits of the same program without graphs."""
-    plain = gpu.compile(function, dynamic=True, options={"triton.cudagraphs": False})
+    plain = gpu.warmed(function, dynamic=True, options={"triton.cudagraphs": False})
     unchanged = [plain(*args) for args in calls]
     torch.compiler.reset()
-    before, compiled = kiln.stats(), gpu.compile(function, dynamic=True)
+    before, compiled = kiln.stats(), gpu.warmed(function, dynamic=True)
     for args, expected in zip(calls, unchanged, strict=True):
         actual = compiled(*args)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -211,13 +211,14 @@ def test_a_graph_is_replaced_when_its_scratch_memory_runs_out(gpu):
 
 
 @torch.no_grad()
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_launch_that_was_empty_when_captured_runs_later(gpu):
-    def function(x, y):
-        return x.cumsum(0).flip(0).cumsum(0), y.cumsum(0)
+    def function(x, count):
+        y = x[torch.arange(9, device="cuda") < count]
+        return x.cumsum(0).flip(0).cumsum(0) + len(y), y.cumsum(0)
 
-    calls = [(batch(9).int(), batch(rows).int()) for rows in (4, 0, 0, 0, 0, 7, 5, 0, 3, 2, 0, 1)]
-    for _, y in calls:
-        torch._dynamo.decorators.mark_unbacked(y, 0)
+    counts = torch.tensor([4, 0, 0, 0, 0, 7, 5, 0, 3, 2, 0, 1], device="cuda")
+    calls = [(batch(9).int(), count.clone()) for count in counts]
     assert replays_of(gpu, function, calls).graph_replays >= 8
 
 
@@ -317,7 +318,7 @@ def test_graphs_can_be_turned_off(gpu, settings):
 def test_captured_backward_of_an_uncaptured_forward(gpu):
     """Outside a capture, attention puts its seed on the CPU, each time at another address."""
     eager, before = Network().cuda(), kiln.stats()
-    compiled = gpu.trace(copy.deepcopy(eager))
+    compiled = gpu.warmed(copy.deepcopy(eager))
     inputs = [batch() for _ in range(12)]
     with graph_memory._lock:  # as if another thread were capturing
         losses = [compiled(x).square().sum() for x in inputs]

@@ -41,7 +41,7 @@ def test_emulated_dropout_follows_the_documented_layout(monkeypatch, count, dtyp
     seed, offset, threads, reserved = 2**63 + 12345, 2**34 + 8, 512, []
     monkeypatch.setattr(compiler, "_resident_threads", lambda: {-1: threads})
     monkeypatch.setattr(host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
-    _, mask = Machine("emulator").trace(lambda x: torch.native_dropout(x, 0.25, True))(
+    _, mask = Machine("emulator").warmed(lambda x: torch.native_dropout(x, 0.25, True))(
         randn(count, dtype=dtype)
     )
 
@@ -94,7 +94,7 @@ def test_each_replay_draws_afresh(gpu):
     assert Counts.since(before).graph_replays == 6
 
 
-@pytest.mark.parametrize("route", ["trace", "capture"])
+@pytest.mark.parametrize("route", ["compile", "capture"])
 def test_draws_inside_the_users_capture(gpu, route):
     compiled, x = getattr(gpu, route)(dropped), torch.ones(1000, device="cuda")
     compiled(x)

@@ -26,7 +26,7 @@ IN_SOME_RELEASES = {
 
 def check_without_kiln(name):
     function, [args] = CASES[name][0]()
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
     torch.testing.assert_close(*(observe(f, args) for f in (function, compiled)))
 
 
@@ -40,7 +40,7 @@ def pytorch_can_trace(name):
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
 def test_edge_case(machine, name, route):
     if route == "compile" and name in IN_SOME_RELEASES and not pytorch_can_trace(name):
-        pytest.xfail("it fails with backend='aot_eager' too")
+        pytest.xfail("it fails with backend='eager' too")
     if name in CPU_ONLY and machine.name == "cuda":
         pytest.skip("only for the CPU")
     build, raises_on_call = CASES[name]

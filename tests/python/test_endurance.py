@@ -129,13 +129,14 @@ def test_ctrl_c_while_nvrtc_compiles(any_gpu, tmp_path, uncached_compilers):
                 x = x.repeat(2)[k:].cumsum(0).sin().lgamma().tanh()[: 100 + k]
             return x
 
-        x, compiled = torch.rand(100, device=machine.device).double(), machine.trace(function)
+        x, compiled = torch.rand(100, device=machine.device).double(), machine.compile(function)
         threading.Thread(target=interrupt).start()
         try:
             compiled(x)
         except KeyboardInterrupt:
             before = kiln.stats()["compiled_runs"]
-            torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
+            for _ in range(2):
+                torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
             print(before, kiln.stats()["compiled_runs"])
     """
     done = run_python(source, KILN_DUMP_DIR=str(tmp_path))

@@ -16,30 +16,36 @@ INDEXING = {
 }
 
 
+def recorded(machine, function, *args):
+    """Through torch.compile, where an error comes from the program and not from eager."""
+    compiled = Machine(machine).compile(function)
+    compiled(*args)
+    return compiled
+
+
 @pytest.mark.parametrize("op", INDEXING)
 def test_bad_index_names_the_op(op):
-    compiled, x = Machine("cpu").trace(INDEXING[op]), randn(5, 40)
+    x, good = randn(5, 40), torch.tensor([4, 0, 1])
+    compiled = recorded("cpu", INDEXING[op], x, good)
     for bad in (5, -6, 2**40, -(2**62)):
         with pytest.raises(IndexError, match=f"{op}.* out of range .* size 5"):
             compiled(x, torch.tensor([0, bad, 1]))
-    good = torch.tensor([4, 0, 1])
     torch.testing.assert_close(compiled(x, good), INDEXING[op](x, good))
 
 
 @pytest.mark.parametrize("op", INDEXING)
 def test_bad_index_stops_the_emulated_gpu(op):
-    compiled = Machine("emulator").trace(INDEXING[op])
+    compiled = recorded("emulator", INDEXING[op], randn(5, 40), torch.tensor([4, 0, 1]))
     with pytest.raises(kiln.KilnError, match="stopped"):
         compiled(randn(5, 40), torch.tensor([0, 2**40, 1]))
 
 
-@pytest.mark.parametrize("route", ["compile", "trace"])
-def test_errors_name_the_line_the_op_and_the_shapes(route):
+def test_errors_name_the_line_the_op_and_the_shapes():
     def function(x, rows):
         x = x.sin()[rows]  # index
         return torch.multinomial(x - rows[0], 1)  # fallback
 
-    compiled = getattr(Machine("cpu"), route)(function)
+    compiled = Machine("cpu").compile(function)
     compiled(torch.eye(5), torch.tensor([0, 1]))
     with pytest.raises(kiln.KilnIndexError) as caught:
         compiled(torch.eye(5), torch.tensor([0, 7]))
@@ -54,8 +60,9 @@ def test_bad_index_writes_nothing_outside_its_tensor():
         table[rows] = 1.0
 
     guarded = torch.zeros(3, 4, 8)
+    compiled = recorded("cpu", put, torch.zeros(4, 8), torch.tensor([0, 1, 2]))
     with pytest.raises(IndexError):
-        Machine("cpu").trace(put)(guarded[1], torch.tensor([1, 4, -5]))
+        compiled(guarded[1], torch.tensor([1, 4, -5]))
     assert not guarded[0].any() and not guarded[2].any()
 
 
@@ -72,20 +79,20 @@ def test_bad_index_on_a_gpu_is_a_device_assertion(gpu):
 
 
 def test_probability_out_of_range():
-    compiled = Machine("cpu").trace(F.binary_cross_entropy)
+    compiled = recorded("cpu", F.binary_cross_entropy, torch.rand(20), torch.ones(20))
     with pytest.raises(RuntimeError, match=r"binary_cross_entropy.* outside the range"):
         compiled(torch.linspace(0, 1.01, 20), torch.ones(20))
 
 
 def test_integer_division_by_zero():
-    compiled = Machine("cpu").trace(lambda x, y: x // y)
+    compiled = recorded("cpu", lambda x, y: x // y, torch.arange(20), torch.arange(1, 21))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(torch.arange(20), torch.arange(20))
 
 
 def test_unknown_option_suggests_the_nearest():
     with pytest.raises(RuntimeError, match="Did you mean 'cpp_wrapper'"):
-        Machine("cpu").trace(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))
+        Machine("cpu").compile(lambda x: x + 1, options={"cpp_wraper": True})(randn(2))
 
 
 def test_back_end_is_found_without_an_import():

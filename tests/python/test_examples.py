@@ -14,4 +14,4 @@ def test_example_agrees_with_eager(example):
     before = kiln.stats()
     assert example.main([]) == 0
     counts = Counts.since(before)
-    assert counts.compiled_runs and not counts.unexpected_fallbacks()
+    assert counts.compiled_runs and not counts.fallbacks

@@ -42,7 +42,8 @@ def test_sizes_from_data(machine):
 
     calls = [(randn(9, 20, grad=True) + shift, torch.randint(5, (30,))) for shift in (0, -9, 9)]
     fallbacks = ["aten.index.Tensor", "aten._unique2.default", "aten.index_put.default"]
-    assert machine.check_calls(select, calls, fallbacks=fallbacks, tolerance=1e-4).programs == 2
+    # An empty selection has programs of its own.
+    assert machine.check_calls(select, calls, fallbacks=fallbacks, tolerance=1e-4).programs == 4
 
 
 @from_data
@@ -51,7 +52,8 @@ def test_sizes_from_data(machine):
 )
 def test_scalars_from_data(machine, dtype):
     calls = [(randn(20), torch.tensor([1, value]).to(dtype)) for value in (-3, 0, 2**-20, 5.5)]
-    assert machine.check_calls(lambda x, s: x * s[1].item(), calls).programs == 1
+    programs = machine.check_calls(lambda x, s: x * s[1].item(), calls).programs
+    assert programs == (2 if dtype is torch.bool else 1)
 
 
 @from_data
@@ -66,7 +68,7 @@ def test_run_time_assertion(machine):
     counts = (0, 2, 6) if torch.__version__ < "2.14" else (0, 1, 6)
     machine.check_calls(first, [(randn(6), torch.tensor(n)) for n in counts])
     with pytest.raises(RuntimeError, match="6"):
-        machine.trace(first)(*machine.place((randn(6), torch.tensor(7))))
+        machine.warmed(first)(*machine.place((randn(6), torch.tensor(7))))
 
 
 @from_data
@@ -76,7 +78,7 @@ def test_slice_at_a_position_from_data(machine):
         return x.narrow(1, start, 2) * 2
 
     calls = [(randn(3, 6, grad=True), torch.tensor(start)) for start in (1, -3, 4)]
-    compiled = machine.trace(window)
+    compiled = machine.warmed(window)
     for args in calls:
         torch.testing.assert_close(*(observe(f, machine.place(args)) for f in (compiled, window)))
 
@@ -97,10 +99,9 @@ def test_custom_ops_mutate_in_order(machine):
         return before, local + x
 
     LOG.clear()
-    functionalized = ["higher_order.auto_functionalized_v2"]
-    machine.check(function, torch.ones(4), fallbacks=functionalized, route="trace")
-    machine.check(function, torch.ones(4), fallbacks=["kiln_tests.bump.default"], route="capture")
-    assert LOG == [4, 6] * 5
+    for route in ("compile", "capture"):
+        machine.check(function, torch.ones(4), fallbacks=["kiln_tests.bump.default"], route=route)
+    assert LOG == [4, 6] * 6
 
 
 def test_cond_compiles_its_branches(machine):
@@ -108,7 +109,8 @@ def test_cond_compiles_its_branches(machine):
         return torch.cond(x.sum() > 0, lambda y: y.sin() * 2, lambda y: y.cos() - 1, (x,)) + 1
 
     calls = [((randn(12) + shift).requires_grad_(),) for shift in (3, -3)]
-    assert machine.check_calls(branch, calls, fallbacks=["higher_order.cond"]).programs == 6
+    # The condition has one, and each branch and the rest have a forward and a backward.
+    assert machine.check_calls(branch, calls, fallbacks=["higher_order.cond"]).programs == 7
 
 
 def test_while_loop(machine):
@@ -140,8 +142,7 @@ def test_users_triton_kernel(gpu):
         add_one[(triton.cdiv(x.numel(), 64),)](x * 2, out, x.numel(), 64)
         return out.tanh()
 
-    # The op gives a dict, which stays a Python object.
-    fallbacks = ["higher_order.triton_kernel_wrapper_functional", "python.getitem"]
+    fallbacks = ["higher_order.triton_kernel_wrapper_mutation"]
     gpu.check(function, randn(200), fallbacks=fallbacks)
 
 
@@ -150,13 +151,16 @@ def test_autocast(machine):
         with torch.autocast(machine.device, torch.bfloat16):
             return F.layer_norm(F.linear(x, weight).relu(), (8,)).softmax(1)
 
-    machine.check(layer, randn(6, 16), randn(8, 16, grad=True), tolerance=2e-2)
+    machine.check(
+        layer, randn(6, 16), randn(8, 16, grad=True), tolerance=2e-2, computes_in=[torch.bfloat16]
+    )
 
 
 def test_tensor_subclass(machine):
     before = kiln.stats()
     pair = TwoTensor(*machine.place((randn(4, 9), randn(4, 9))))
-    result = machine.trace(lambda x: (x * 2).softmax(1))(pair)
+    compiled = machine.compile(lambda x: (x * 2).softmax(1))
+    _, result = compiled(pair), compiled(pair)
     torch.testing.assert_close(
         (result.a, result.b), ((pair.a * 2).softmax(1), (pair.b * 2).softmax(1))
     )
@@ -170,7 +174,7 @@ def test_graph_breaks(machine):
 
     before = kiln.stats()
     args = (randn(8, grad=True),)
-    actual = observe(machine.trace(function, fullgraph=False), machine.place(args))
+    actual = observe(machine.warmed(function, fullgraph=False), machine.place(args))
     torch.testing.assert_close(actual, observe(function, machine.place(args)))
     assert Counts.since(before).compiled_runs == 4
 
@@ -200,7 +204,7 @@ def test_draws_come_in_eagers_order(machine):
         return F.dropout(early + x, 0.4) * late + torch.randint_like(x, 9)
 
     args = (randn(5, 12, grad=True),)
-    compiled = machine.trace(noisy)
+    compiled = machine.warmed(noisy)
     torch.testing.assert_close(
         observe(compiled, machine.place(args)), observe(noisy, machine.place(args))
     )
@@ -214,9 +218,9 @@ def test_optimizer_step(real_machine, kind, foreach):
     extra = {} if kind is torch.optim.AdamW else {"momentum": 0.9}
     eager, ours = (kind(m.parameters(), lr=0.01, foreach=foreach, **extra) for m in models)
     before = kiln.stats()
-    step = real_machine.trace(lambda: ours.step(), fullgraph=False)
+    step = real_machine.compile(lambda: ours.step(), fullgraph=False)
     x = randn(4, 9).to(real_machine.device)
-    for _ in range(4):
+    for _ in range(7):
         for model in models:
             model.zero_grad()
             model(x).square().sum().backward()
@@ -232,7 +236,7 @@ def test_graph_on_two_devices(gpu):
         return (x * host.sum()).relu().cpu().exp() + host, x + host.cuda()
 
     x, host = randn(7).cuda(), randn(7)
-    compiled = gpu.trace(function)
+    compiled = gpu.warmed(function)
     for _ in range(3):
         torch.testing.assert_close(compiled(x, host), function(x, host))
 
@@ -240,7 +244,7 @@ def test_graph_on_two_devices(gpu):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_gpu_that_is_not_the_current_one(gpu):
     x = torch.randn(8, 8, device="cuda:1")
-    compiled = gpu.trace(lambda y: (y @ y).softmax(1))
+    compiled = gpu.warmed(lambda y: (y @ y).softmax(1))
     for _ in range(3):
         torch.testing.assert_close(compiled(x), (x @ x).softmax(1))
 
@@ -249,7 +253,7 @@ def test_retain_graph_after_a_backward_that_did_not(real_machine):
     def function(x):
         return (x @ x).softmax(1).sin()
 
-    compiled, [x] = real_machine.trace(function), real_machine.place([randn(8, 8, grad=True)])
+    compiled, [x] = real_machine.warmed(function), real_machine.place([randn(8, 8, grad=True)])
     expected = torch.autograd.grad(function(x).sum(), x)
     torch.autograd.grad(compiled(x).sum(), x)
     loss = compiled(x).sum()

@@ -48,7 +48,7 @@ def test_spectral(machine):
     machine.check_calls(model, calls, route="capture", **settings)
 
 
-@pytest.mark.parametrize("route", ["compile", "trace", "capture"])
+@pytest.mark.parametrize("route", ["compile", "capture"])
 def test_slope_of_nested_staircase(machine, route):
     machine.check(founding.slope_of_nested_staircase, randn(40), tolerance=1e-4, route=route)
 
@@ -63,7 +63,7 @@ def test_checkpointed_dropout(machine, functionalizes, route):
         compiled = getattr(machine, route)(founding.checkpointed_dropout)
         for _ in range(3):
             torch.testing.assert_close(observe(compiled, machine.place(args)), expected)
-    assert Counts.since(before).compiled_runs == (6 if route == "compile" else 4)
+    assert Counts.since(before).compiled_runs == 4
 
 
 def train_routed(function, device):
@@ -92,7 +92,7 @@ def test_routed_loss(machine):
     actual, expected = (train_routed(f, machine.device) for f in (compiled, founding.routed_loss))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     counts = Counts.since(before)
-    assert (counts.programs, counts.compiled_runs) == (2, 20)
+    assert (counts.programs, counts.compiled_runs) == (2, 18)
     # Before the effect, after the size from data, and in the backward. A lone launch needs none.
     assert counts.graph_segments == (3 if machine.name == "cuda" else 0)
 

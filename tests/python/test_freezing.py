@@ -21,7 +21,7 @@ class Scaled(nn.Module):
         return x * weight.sum(0) + self.calls.exp(), weight[0] * 2
 
 
-@pytest.mark.parametrize("route", ["capture", "compile", "trace"])
+@pytest.mark.parametrize("route", ["capture", "compile"])
 @torch.no_grad()
 def test_weights_are_folded_and_state_is_not(machine, route):
     ours, eagers = Scaled().to(machine.device), Scaled().to(machine.device)
@@ -59,7 +59,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("route", ["capture", "compile", "trace"])
+@pytest.mark.parametrize("route", ["capture", "compile"])
 @pytest.mark.parametrize("writer", WRITERS)
 @torch.no_grad()
 def test_a_write_that_leaves_the_version_alone(real_machine, route, writer):

@@ -117,7 +117,7 @@ def test_a_scatter_works_in_a_product_only_if_nothing_else_reads_it(machine):
     machine.check(function, randn(6, 6), torch.tensor([3, 3]), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("route", ["capture", "trace"])
+@pytest.mark.parametrize("route", ["capture", "compile"])
 def test_a_cache_is_updated_where_it_lies(machine, route):
     def check(function, **settings):
         cache = randn(2, 50, 8) if machine.name == "cuda" else randn(50, 2, 8).transpose(0, 1)

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, laid_out, randn
 from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
-from kiln._fx.importer import Boundary
 from kiln._programs.compiler import ProgramCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
+from traced_graphs import TracedGraph
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -23,7 +22,7 @@ def build(machine, function, args, is_for_package=True, dynamic=False):
     compiler = ProgramCompiler(Options(), machine.compiler, is_for_package=is_for_package)
     module = trace(*machine.place(args))
     module.graph.eliminate_dead_code()
-    compiled = compile_graph(compiler, module, Boundary(is_inference=True))
+    compiled = TracedGraph(compiler, module, is_inference=True)
     assert not Counts.since(before).fallbacks
     kinds = [name.split("_")[1] for name, is_kernel in compiled.program.steps() if is_kernel]
     return lambda *given: compiled(list(machine.place(given)))[0].cpu(), kinds

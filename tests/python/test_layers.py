@@ -32,7 +32,6 @@ PACKAGES = [
     "_replay",
     "_autograd",
     "_dispatch",
-    "_fx",
     "_backend",
     "_compile",
     "_export",

@@ -83,7 +83,7 @@ def test_unaligned_product_is_padded_on_a_gpu(machine):
 
     args = randn(128, 128, dtype=torch.bfloat16), randn(131, 128, dtype=torch.bfloat16)
     if machine.name == "emulator":
-        [(shapes, _)] = shapes_given_to("aten::mm", machine.trace(logits), *machine.place(args))
+        [(shapes, _)] = shapes_given_to("aten::mm", machine.warmed(logits), *machine.place(args))
         assert shapes[1] == [128, 136]
     machine.check(logits, *((x / 8).requires_grad_() for x in args), tolerance=2e-2)
 
@@ -94,14 +94,14 @@ def test_convolutions_run_channels_last_and_results_keep_their_layout(machine):
 
     args = randn(2, 3, 14, 14), randn(8, 3, 3, 3) / 4, randn(4, 8, 3, 3) / 8
     calls = shapes_given_to(
-        "aten::convolution", machine.trace(network, options=UNCAPTURED), *machine.place(args)
+        "aten::convolution", machine.warmed(network, options=UNCAPTURED), *machine.place(args)
     )
     assert [strides[0][1] for _, strides in calls] == ([] if machine.name == "cpu" else [1, 1])
     machine.check(network, *(x.requires_grad_() for x in args), tolerance=1e-3)
 
 
 def test_kernels_run_on_the_current_stream(gpu):
-    compiled = gpu.trace(lambda x: x + 1)
+    compiled = gpu.warmed(lambda x: x + 1)
     x = torch.zeros(1000, device="cuda")
     compiled(x)
     torch.cuda.synchronize()

@@ -5,7 +5,7 @@ import itertools
 import kiln
 import pytest
 import torch
-from harness import randn
+from harness import Counts, randn
 from sequences import SIZES, check
 
 
@@ -65,3 +65,25 @@ def test_a_tensor_beside_them_is_still_guarded():
             yield compiled(Batch(torch.ones(2, dtype=dtype), 0))
 
     assert check(program, kiln.compile(fullgraph=True)).compiled_runs == 2
+
+
+def test_a_walk_over_classes_reads_them_and_not_their_objects():
+    class Base:
+        pass
+
+    class Settings(Base):
+        def has(self, name):
+            found = False
+            for cls in type(self).__mro__:
+                lower = name.lower()
+                found |= lower in cls.__dict__
+            return found
+
+    settings, x = Settings(), torch.ones(3)
+    settings.unread = iter([1])
+    before = kiln.stats()
+    compiled = kiln.compile(lambda x: x * (2 if settings.has("DOUBLES") else 1), fullgraph=True)
+    assert [compiled(x)[0] for _ in range(2)] == [1, 1]
+    Base.doubles = True
+    assert [compiled(x)[0] for _ in range(2)] == [2, 2]
+    assert Counts.since(before).compiled_runs == 2

@@ -23,10 +23,11 @@ def test_runs_through_pytorch_with_one_warning():
             torch.compiler.reset()
             with torch._functorch.config.patch(functionalize_rng_ops=functionalizes):
                 compiled = torch.compile(function, backend="kiln", fullgraph=True)
-                torch.testing.assert_close(observe(compiled), observe(function))
+                for _ in range(2):
+                    torch.testing.assert_close(observe(compiled), observe(function))
         stats = kiln.stats()
-        assert stats["compiled_runs"] == 6 and stats["kernel_steps"] == 2, stats
-        assert "aten.sigmoid.default" in stats["fallbacks"]
+        assert stats["compiled_runs"] == 2 and stats["kernel_steps"] == 2, stats
+        assert "python.mul" in stats["fallbacks"]
     """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("no code generator for toy") == 1

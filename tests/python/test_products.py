@@ -15,7 +15,7 @@ CPU = Machine("cpu")
 def check(function, *args, kernels=None, calls=(), tolerance=1e-5):
     """The error is relative to a tensor's largest element. `calls` make the sizes dynamic."""
     before = kiln.stats()
-    compiled = CPU.trace(function, dynamic=True) if calls else CPU.capture(function)
+    compiled = CPU.warmed(function, dynamic=True) if calls else CPU.capture(function)
     if not calls:
         observe(compiled, args)
     for given in (args, *calls):

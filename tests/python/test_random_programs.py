@@ -4,7 +4,7 @@ import dataclasses
 import kiln
 import pytest
 from harness import Counts
-from random_programs.check import report, shrink, through_capture, through_dynamo, through_tracing
+from random_programs.check import report, shrink, through_capture, through_dynamo
 from random_programs.generate import generate
 
 
@@ -12,8 +12,7 @@ from random_programs.generate import generate
     ("route", "seeds"),
     [
         (through_dynamo, range(15)),
-        (through_tracing, range(15, 40)),
-        (through_capture, range(40, 70)),
+        (through_capture, range(15, 70)),
     ],
 )
 def test_random_programs_match_eager(machine, route, seeds):

@@ -1,12 +1,8 @@
-"""AOTAutograd decomposes F.interpolate, so these reach the lowerings only in other graphs."""
+"""The lowerings of F.interpolate, forward and backward."""
 
 import pytest
 import torch
 from harness import randn
-from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
-from kiln._programs.compiler import ProgramCompiler
-from torch.fx.experimental.proxy_tensor import make_fx
 
 aten = torch.ops.aten
 CASES = [
@@ -29,11 +25,7 @@ def test_resampling(machine, name, before, after, settings, channels_last):
         forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward").default
         return [forward(x, after, *settings), backward(gradient, after, [2, 3, *before], *settings)]
 
-    args = machine.place([randn(2, 3, *before), randn(2, 3, *after)])
+    args = [randn(2, 3, *before), randn(2, 3, *after)]
     if channels_last:
         args = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in args]
-    compiled = compile_graph(
-        ProgramCompiler(Options(), machine.compiler), make_fx(both_ways)(*args)
-    )
-    assert all(is_kernel for _, is_kernel in compiled.program.steps())
-    torch.testing.assert_close(compiled(list(args)), both_ways(*args))
+    assert not machine.check(both_ways, *args, route="capture").fallbacks

@@ -5,16 +5,16 @@ import functools
 import torch
 from harness import Machine, randn
 from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
 from kiln._programs.compiler import ProgramCompiler
 from random_programs.generate import generate
 from torch.fx.experimental.proxy_tensor import make_fx
+from traced_graphs import TracedGraph
 
 
 def segments(function, *args):
     """For each segment, whether it can be captured, and its steps."""
     graph = make_fx(torch.func.functionalize(function), tracing_mode="symbolic")(*args)
-    program = compile_graph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
+    program = TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
     names = ["kernel" if is_kernel else name.split(".")[1] for name, is_kernel in program.steps()]
     return [(capturable, names[begin:end]) for begin, end, capturable, _ in program.segments()]
 
@@ -65,7 +65,7 @@ def test_random_programs_are_cut_only_where_they_must_be():
 
 def test_dying_operand_is_overwritten():
     graph = make_fx(lambda x: [(x @ x).softmax(1) @ x])(randn(6, 6))
-    program = compile_graph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
+    program = TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
     assert str(program).count(" scratch ") == 1
 
 
@@ -78,6 +78,6 @@ def test_very_large_temporaries_stay_outside():
 def test_narrow_value_is_kept_rather_than_its_widened_copy():
     graph = make_fx(lambda x: [torch.max_pool2d(x.exp(), 3, 1)])(randn(8, 64, 64, 64).bfloat16())
     program = str(
-        compile_graph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
+        TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
     )
     assert " scratch bf16" in program and " f32[" not in program

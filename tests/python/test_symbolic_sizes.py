@@ -60,7 +60,7 @@ ONE_PROGRAM = {
 def test_one_program_serves_every_size(machine, name):
     counts = check(over_sizes(ONE_PROGRAM[name], machine.device), machine.capture)
     assert counts.programs <= 2 and counts.eager_runs == 2, counts
-    assert not counts.unexpected_fallbacks()
+    assert not counts.unexpected_fallbacks(machine)
 
 
 def caught(risky):

@@ -1,11 +1,13 @@
 """A subclass dispatches as in eager, and the plain ops that it becomes are recorded."""
 
 import kiln
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import randn
+from harness import Machine, randn
 from sequences import SIZES, check
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 class Tagged(torch.Tensor):
@@ -83,3 +85,20 @@ def test_slots_are_guarded():
             yield compiled(torch.ones(3))
 
     assert check(program, kiln.compile(fullgraph=True)).compiled_runs == 3
+
+
+@pytest.mark.parametrize("route", ["capture", "compile"])
+@pytest.mark.parametrize("sizes", [(5,) * 6, (5, 7) * 6])
+def test_results_and_gradients_that_dispatch_themselves(route, sizes):
+    def pair(*shape):
+        return TwoTensor(randn(*shape), randn(*shape))
+
+    def program(compile_):
+        weight = pair(3, 3).requires_grad_()
+        compiled = compile_(lambda x: ((x @ weight).tanh() @ weight, x.sin()))
+        for size in sizes:
+            y, plain = compiled(randn(size, 3))
+            y.backward(pair(size, 3))
+            yield type(y), y.a, y.b, plain, type(weight.grad), weight.grad.a, weight.grad.b
+
+    assert check(program, getattr(Machine("cpu"), route)).compiled_runs >= 8

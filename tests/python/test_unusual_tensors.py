@@ -34,13 +34,15 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager(name):
     function, make_arguments = CASES[name]
-    before, outcomes = kiln.stats(), []
-    for version in (Machine("cpu").trace(function), function):
+    before, outcomes, compiled = kiln.stats(), [], Machine("cpu").compile(function)
+    compiled(*make_arguments())
+    for version in (compiled, function):
         torch.manual_seed(0)
         arguments = make_arguments()
         outcomes.append((version(*arguments), arguments))
     torch.testing.assert_close(*outcomes)
-    assert Counts.since(before).compiled_runs == 1
+    counts = Counts.since(before)
+    assert counts.compiled_runs == counts.eager_runs and counts.kernel_steps
 
 
 def test_inference_mode():
@@ -52,7 +54,7 @@ def test_inference_mode():
 
 
 def test_meta_tensors():
-    result = Machine("cpu").trace(lambda x: (x @ x.T).relu())(torch.empty(3, 5, device="meta"))
+    result = Machine("cpu").compile(lambda x: (x @ x.T).relu())(torch.empty(3, 5, device="meta"))
     assert (result.device.type, result.shape) == ("meta", (3, 3))
 
 
@@ -60,6 +62,6 @@ def test_writing_an_input_advances_its_version():
     x = randn(4, grad=True) * 1
     square = x * x
     with torch.no_grad():
-        Machine("cpu").trace(lambda y: y.add_(1))(x)
+        Machine("cpu").warmed(lambda y: y.add_(1))(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         square.sum().backward()

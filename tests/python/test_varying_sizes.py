@@ -9,14 +9,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, laid_out, randn
+from kiln._base.options import Options
 from kiln._programs.compiler import ProgramCompiler
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from traced_graphs import TracedGraph
 
 
 def sources(machine, function, *args):
     """Of the kernels of each program, with the dimensions that are marked as dynamic."""
     with kiln_programs() as programs:
-        results = machine.trace(function)(*args)
+        results = machine.warmed(function)(*args)
         if results.requires_grad:
             results.backward(torch.ones_like(results))
     named = [item for program in programs for item in program.sources.items()]
@@ -54,7 +57,7 @@ def assert_near(actual, expected, units=2):
 
 def check_with_gradients(machine, function, calls, units=2):
     """Against float64. One forward and one backward program must serve all calls."""
-    before, compiled = kiln.stats(), machine.trace(function, dynamic=True)
+    before, compiled = kiln.stats(), machine.warmed(function, dynamic=True)
     for args in calls:
         given = machine.place(args)
         for own, placed in zip(args, given, strict=True):
@@ -99,7 +102,7 @@ def test_bounds_under_two_to_the_31_give_narrow_indices(any_gpu, name):
     found = sources(any_gpu, BOUNDED[name], x)
     assert found and not any("const i64 a" in source for source in found)
     torch.compiler.reset()
-    compiled = any_gpu.trace(BOUNDED[name])
+    compiled = any_gpu.warmed(BOUNDED[name])
     for given in (x, any_gpu.place(randn(3, 7, 768)), any_gpu.place(randn(2, 1031, 768))):
         assert_near(compiled(given), BOUNDED[name](given.cpu().double()), units=4)
 
@@ -108,16 +111,22 @@ def test_bounds_under_two_to_the_31_give_narrow_indices(any_gpu, name):
 def test_narrow_indices_reach_the_end_of_the_largest_tensor(gpu, name):
     if torch.cuda.mem_get_info()[0] < 16 << 30:
         pytest.skip("needs 16 GiB")
-    longest, compiled = (2**31 - 1) // 768 // 256, gpu.trace(BOUNDED[name])
+    longest, compiled = (2**31 - 1) // 768 // 256, gpu.warmed(BOUNDED[name])
     compiled(varying(gpu, randn(6, 200, 768, dtype=torch.bfloat16), d0=256, d1=longest))
     before, x = kiln.stats(), torch.randn(256, longest, 768, device="cuda", dtype=torch.bfloat16)
     torch.testing.assert_close(compiled(x)[::85], BOUNDED[name](x[::85]))
     assert Counts.since(before).programs == 0
 
 
-def test_larger_bounds_give_wide_indices(any_gpu):
-    x = varying(any_gpu, randn(6, 200, 768), d0=256, d1=2**31 // 768 // 256 + 1)
-    assert "const i64 a" in "".join(sources(any_gpu, BOUNDED["heads"], x))
+def test_sizes_beyond_32_bits_give_wide_indices(any_gpu):
+    def function(x):
+        return (x.sin() + 1).sum(1)
+
+    # The rows share their memory, so only the indices are large.
+    rows = any_gpu.place(randn(1, 2**12)).expand(2**20, -1)
+    module = make_fx(function, tracing_mode="symbolic")(rows)
+    program = TracedGraph(ProgramCompiler(Options(), any_gpu.compiler), module).program
+    assert "const i64 a" in "".join(program.sources.values())
 
 
 INNER = {
@@ -259,7 +268,7 @@ def test_decoding_with_keys_and_values_whose_lengths_are_different_symbols(any_g
     def function(q, k, v):
         return attend(q, k, v, kind="none", sharing="repeated")
 
-    before, compiled = kiln.stats(), any_gpu.trace(function)
+    before, compiled = kiln.stats(), any_gpu.warmed(function)
     for keys in (9, 2, 300, 1025):
         q, k, v = attention_call(1, 1, keys, "none", torch.bfloat16, 64, "repeated")
         given = [any_gpu.place(q), *(varying(any_gpu, x, d1=4096) for x in (k, v))]

@@ -9,14 +9,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from harness import MACHINES, Machine
-from random_programs.check import report, through_capture, through_dynamo, through_tracing
+from random_programs.check import report, through_capture, through_dynamo
 from random_programs.generate import generate
 
 
 def run(seed, machine):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    route = through_dynamo if seed % 16 == 0 else (through_tracing, through_capture)[seed % 2]
+    route = through_dynamo if seed % 16 == 0 else through_capture
     try:
         text = report(generate(seed), Machine(machine), route)
     except LookupError:

@@ -7,13 +7,7 @@ import warnings
 import kiln
 import torch
 from harness import duplicate
-from kiln._base.options import Options
-from kiln._fx.graphs import compile_graph
-from kiln._programs.compiler import ProgramCompiler
 from random_programs.generate import SIZES, names_in
-from torch.fx.experimental import _config as shapes_config
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 OTHER_SIZES = {size: size * 2 + 6 for size in SIZES if size > 1}
@@ -39,18 +33,18 @@ def compare(program, function, reference, arguments, device):
 
 
 def through_dynamo(program, machine):
-    """Kiln's version, PyTorch's own, and a test of whether they serve some arguments."""
+    """Kiln's version, and PyTorch's own."""
     torch.compiler.reset()
     ours, theirs = (
         torch.compile(program.function(), backend=backend, dynamic=program.dynamic, fullgraph=True)
-        for backend in (machine.backend, "aot_eager")
+        for backend in (machine.backend, "eager")
     )
-    return second_call(ours, machine), theirs, lambda arguments: True
+    return second_call(ours, machine), theirs
 
 
 def through_capture(program, machine):
     """Eager itself is the only peer, so every failure is Kiln's."""
-    compiled = machine.capture(program.function(), cache=False)
+    compiled = machine.capture(program.function(), dynamic=program.dynamic, cache=False)
 
     def ours(*arguments):
         before = kiln.stats()["compiled_runs"]
@@ -58,7 +52,7 @@ def through_capture(program, machine):
         assert kiln.stats()["compiled_runs"] > before, "it was not compiled"
         return results
 
-    return ours, program.function(), lambda arguments: True
+    return ours, program.function()
 
 
 def second_call(compiled, machine):
@@ -71,43 +65,11 @@ def second_call(compiled, machine):
     return call
 
 
-@shapes_config.patch(use_duck_shape=False)
-def through_tracing(program, machine):
-    """The same, traced without Dynamo and AOTAutograd, which is several times quicker."""
-    mode = "symbolic" if program.dynamic else "fake"
-    graph = make_fx(torch.func.functionalize(program.function()), tracing_mode=mode)(
-        *machine.place(program.arguments())
-    )
-    examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    compiled = []
-
-    def ours(*arguments):
-        if not compiled:
-            compiled.append(
-                compile_graph(ProgramCompiler(Options(cache=False), machine.compiler), graph)
-            )
-        return compiled[0](list(arguments))
-
-    def serves(arguments):
-        sizes = (
-            pair
-            for x, y in zip(examples, arguments, strict=True)
-            for pair in zip(x.shape, y.shape, strict=True)
-        )
-        if any(is_concrete_int(traced) and traced != size for traced, size in sizes):
-            return False
-        return examples[0].fake_mode.shape_env.evaluate_guards_for_args(
-            examples, arguments, ignore_static=False
-        )
-
-    return ours, graph, serves
-
-
 def failure(program, machine, route):
     """What Kiln does wrong, or None. Raises LookupError if PyTorch cannot trace it rightly."""
     eager = program.function()
     try:
-        ours, theirs, serves = route(program, machine)
+        ours, theirs = route(program, machine)
     except Exception as error:
         raise LookupError from error
     for sizes in (None, OTHER_SIZES) if program.dynamic else (None,):
@@ -117,8 +79,6 @@ def failure(program, machine, route):
             break
         arguments = program.arguments(sizes)
         try:
-            if sizes and not serves(machine.place(arguments)):
-                break
             layouts, eagers = compare(program, ours, eager, arguments, machine.device)
             assert layouts == eagers, f"strides and aliasing are {layouts}, not {eagers}"
         except Exception as error:

@@ -16,7 +16,8 @@ import torch
 from kiln._autograd import rerun
 from kiln._autograd.call import Call, is_state_as_before
 from kiln._private import autograd, eager
-from kiln._recording.backward import Pattern, is_ordinary, settings_now, wanted_of
+from kiln._recording import wrappers
+from kiln._recording.backward import Pattern, settings_now, wanted_of
 from kiln._recording.region import Topology, bits_of
 from kiln._replay.plan import Backward
 from kiln._symbolic import rewrites
@@ -74,6 +75,25 @@ def _program_for(call: Call, pattern: Pattern) -> Backward | None:
     return None
 
 
+def _taken_apart(
+    tangents: _Tensors, results: int
+) -> tuple[_Tensors | None, dict[int, wrappers.Wrapping]]:
+    """The plain tensors by their position among a program's arguments, if it can take them."""
+    wrappings: dict[int, wrappers.Wrapping] = {}
+    if all(map(wrappers.is_ordinary, tangents.values())):
+        return tangents, wrappings
+    if not all(map(wrappers.can_take_apart, tangents.values())):
+        return None, wrappings
+    plain = {}
+    for k, tangent in tangents.items():
+        # A recording takes a copy apart too, and that may be wrapped in another way.
+        wrapping, parts = wrappers.take_apart(tangent.clone())
+        plain.update((k + j * results, part) for j, part in enumerate(parts))
+        if wrapping:
+            wrappings[k] = wrapping
+    return plain, wrappings
+
+
 def _compute(
     base: Any, progress: _Progress, wanted: frozenset[int] | None, is_last: bool
 ) -> _Tensors:
@@ -84,24 +104,25 @@ def _compute(
     call = chain.check_not_freed(*bits)
     if call.passes.interface.has_reentrant_checkpoint and not autograd.wants_every_gradient():
         raise RuntimeError(rewrites.PARTIAL_PASS)
-    pattern = Pattern(frozenset(tangents), wanted, progress.cut, settings_now())
-    is_plain = not (torch.is_grad_enabled() or eager.mode_count())
+    plain, wrappings = _taken_apart(tangents, len(topology.levels))
+    pattern = Pattern(frozenset(tangents), wanted, progress.cut, settings_now(), wrappings)
+    is_plain = plain is not None and not (torch.is_grad_enabled() or eager.mode_count())
     backward = _program_for(call, pattern) if is_plain else None
     if not chain.has_saved and base.saved_count:
         # Each result's backward would have to free only what no other result needs.
         call.passes.give_up("separate backward passes go through the results of one call")
         backward = None
     outputs = None
-    if backward and all(map(is_ordinary, tangents.values())):
+    if backward and plain:
         saved = base.saved_tensors if base.saved_count else ()
-        given = [*map(tangents.get, range(len(topology.levels))), *base.numbers, *saved]
+        given = [*map(plain.get, range(call.passes.interface.tangent_count)), *base.numbers, *saved]
         arguments = backward.runnable.arguments(given)
         del saved, given
         if is_last:
             base.maybe_clear_saved_tensors()
         outputs = backward.runnable.run(arguments)
     if backward and type(outputs) is list:
-        gradients = dict(zip(backward.gradients, outputs, strict=True))
+        gradients = wrappers.by_target(backward.gradients, outputs)
     else:
         gradients = rerun.gradients_of(call, pattern, tangents)
     if is_last:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kiln import _native
+from kiln._autograd.pass_guards import PassWatcher
 from kiln._base import locks, places
-from kiln._base.errors import Complaint, Refusal
-from kiln._guards.state import State
-from kiln._guards.variation import Opened
+from kiln._base.errors import Complaint
 from kiln._recording.backward import BackwardRecording, Pattern
 from kiln._recording.recording import Recording
-from kiln._recording.watcher import Watcher
+from kiln._recording.wrappers import Gradients
 from kiln._replay.plan import Plan, Planner, Transcript
 
 # A region's first backward may come after many more calls, as in a recurrent network.
@@ -45,7 +44,7 @@ class Passes:
         with self._lock:
             if self.compiled is None:
                 transcripts = [transcript for transcript, _ in self._known] or [self.forward]
-                plan = self._planner.plan(transcripts, len(self.interface.differentiable_outputs))
+                plan = self._planner.plan(transcripts, self.interface.tangent_count)
                 self.compiled = Compiled(plan, [guards for _, guards in self._known])
             return self.compiled
 
@@ -77,44 +76,18 @@ class Passes:
         assert backward is not None
         self.awaited.add(backward)
         self._recorded_calls += 1
-        types, arguments, reads = self.subject.types, recording.arguments, recording.state.reads
-        given, stand_ins = recording.given_now, recording.stand_ins
-        opened = recording.opened if stand_ins else None
+        watcher = PassWatcher(recording, backward, self.interface, is_forward_as_before)
 
-        # A checkpoint asks again for identities that each replay of the forward has checked.
-        checked = {(fact, was) for fact, _, was in self.interface.facts if fact is id}
-        is_unchanged = False
-
-        def begin() -> None:
-            """Later, stand-ins are in the state, and would pass for changes."""
-            nonlocal is_unchanged
-            is_unchanged = is_forward_as_before()
-
-        def state() -> State:
-            if not is_unchanged:
-                tape.refuse(Refusal("Python state changes between its forward and backward passes"))
-            return State(types, arguments, given, reads.copy(), lambda tensor: None, stand_ins)
-
-        def finish(pattern: Pattern | None, targets: list[int]) -> None:
-            guards = _finish_watching(watcher, opened, checked) if pattern else None
+        def finish(pattern: Pattern | None, targets: Gradients) -> None:
+            guards = watcher.finish() if pattern else None
             with self._lock:
                 self._recorded_calls -= 1
-                if alive := reference():
+                if alive := watcher.backward():
                     self.awaited.discard(alive)
-                    alive.on_finish = lambda pattern, targets: None
-                    alive.on_begin = alive.on_node = lambda: None
+                    alive.on_finish = alive.on_begin = alive.on_node = lambda *_: None
                 self._add(Transcript(tape, pattern, targets), guards, tape.refusal)
 
-        def has_ended() -> bool:
-            alive = reference()
-            return alive is None or alive.is_over()
-
-        watcher = Watcher(tape, state, has_ended)
-        stop = watcher.observer.stop
-        reference = weakref.ref(backward, lambda _: stop())
         backward.on_finish = finish
-        if not self.subject.is_guarded_by_caller:
-            backward.on_begin, backward.on_node = begin, watcher.watch_node
 
     def _add(
         self, transcript: Transcript, guards: _native.Guards | None, complaint: Complaint | None
@@ -141,23 +114,3 @@ class Passes:
 
 def _are_alike(known: _native.Guards | None, new: _native.Guards | None) -> bool:
     return known is None or new is None or known.expects_as(new)
-
-
-def _finish_watching(
-    watcher: Watcher, opened: Opened | None, checked: set[tuple[Callable[..., object], int]]
-) -> _native.Guards | None:
-    """What the Python code of a backward pass reads must be guarded too."""
-    watcher.finish()
-    if watcher.reader is None:
-        return None
-    state = watcher.reader.state
-    watcher.reader.outsiders.take_new_entries()
-    if changes := state.changes():
-        watcher.tape.refuse(Refusal(f"its backward pass changes {places.spell(changes[0].path)}"))
-    elif state.facts.keys() - checked:
-        watcher.tape.refuse(Refusal("its backward pass reads a tensor's identity or history"))
-    elif state.bypassed():
-        watcher.tape.refuse(Refusal("its backward pass reads a tensor whose size varies"))
-    guards = state.guards([], opened)
-    guards.let_go()
-    return guards

@@ -104,11 +104,11 @@ def line_that_reads(path: Path, codes: Iterable[CodeType]) -> str:
 def of_node(node: torch.fx.Node) -> Place:
     lines = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     file, line = next((pair for pair in reversed(lines) if is_the_users(pair[0])), ("", 0))
-    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    modules = node.meta.get("nn_module_stack")
     path = [*modules.values()][-1][0] if modules else ""
     # Dynamo writes L['self']._modules['layers'].
     path = re.sub(r"(?:^[LG]|\._modules)\['([^']*)'\]", r".\1", path).lstrip(".")
-    return Place(file, int(line), path, node.meta.get("partitioner_tag") == "is_backward")
+    return Place(file, int(line), path)
 
 
 def is_in_checkpointing() -> bool:

@@ -243,9 +243,9 @@ class CompiledFunction(rules.Wrapper):
             return self._learn(recording, result, family, waiting, route is None)
         if route:
             route.reset()
-        return self._start_again(recording, reason)
+        return self._start_again(recording, family, reason)
 
-    def _start_again(self, recording: Recording, reason: str) -> Any:
+    def _start_again(self, recording: Recording, family: Family, reason: str) -> Any:
         """An error that comes once more is the call's own."""
         assert recording.symbolic is not None
         log = recording.symbolic.undo.log
@@ -254,6 +254,10 @@ class CompiledFunction(rules.Wrapper):
         recording.symbolic.retreat(reason)
         line = recording.complaint.line if recording.complaint else places.current_line()
         self._planner.journal.note("a recording with symbols is dropped", reason, line)
+        if recording.tape.refused_node:
+            # The rest of a graph can keep its symbols.
+            self._remedies.learn_from(recording)
+            self._settle(family, recording.arguments, Complaint(reason, line), recording.given[0])
         return result
 
     def _learn(

@@ -12,8 +12,7 @@ from torch.fx import Node
 from kiln import _native
 from kiln._base.errors import KilnError, Refusal
 from kiln._export import elements
-from kiln._fx import strides
-from kiln._fx.importer import Boundary, GraphImporter
+from kiln._export.fx_importer import GraphImporter
 from kiln._guards import rules
 from kiln._native import SourceKind
 from kiln._private import core, exporting
@@ -109,7 +108,8 @@ def _record(program: ExportedProgram, compiler: ProgramCompiler) -> Imported | N
         return outputs
 
     given, types = tuple(tensors.values()), rules.new_types()
-    recording = Recording(Subject(run, types, None), _native.Arguments(types, given, {}), given, {})
+    subject = Subject(run, types, None, is_guarded_by_caller=True)
+    recording = Recording(subject, _native.Arguments(types, given, {}), given, {})
     generators = draws.Snapshot(map(draws.default_generator, {x.device for x in given}))
     try:
         outputs = recording.run()
@@ -200,13 +200,8 @@ def _trace(given: ExportedProgram, compiler: ProgramCompiler) -> Imported:
         is_constant = node.op == "placeholder" and node not in sources
         if not node.users and (is_constant or str(node.target).startswith("aten.sym_constrain")):
             graph.erase_node(node)
-    strides.correct_strides(program.graph_module)
     stable = {node.name for node, own in sources.items() if own.tensor is not None}
-    imported = GraphImporter(
-        program.graph_module,
-        Boundary(stable=stable),
-        compiler.importer(),
-    )
+    imported = GraphImporter(program.graph_module, stable, compiler.importer())
 
     def port(node: Any) -> tuple[torch.Tensor, list[str]]:
         return node.meta["val"], [imported.size_text(size) for size in node.meta["val"].shape]

@@ -27,6 +27,9 @@ _NAMING = (operator.attrgetter, operator.methodcaller)
 
 def _is_harmless_unseen(function: Any) -> bool:
     """Whether native code may call it, as `map` and `functools.partial` do."""
+    # It only makes an object, and a class that may be called is judged for itself.
+    if function.__name__ == "__new__":
+        return True
     effect = natives.effect_of(function)
     if effect is Effect.REFLECTS:
         return natives.is_method(function)

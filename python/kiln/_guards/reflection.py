@@ -34,7 +34,9 @@ def _refuse_in_users_code(frame: types.FrameType, reason: str) -> None:
 def _open_object(state: State, owner: Any, frame: types.FrameType) -> None:
     if owner is NATIVE_MODULE and places.is_pytorchs(frame.f_code.co_filename):
         return  # It picks a function and calls it, and that call is seen.
-    if owner is not UNKNOWN:
+    if owner is type:
+        state.read_everything(type)
+    elif owner is not UNKNOWN:
         state.read_whole(owner)
     elif frame.f_globals.get("__name__") not in _EDIT_WHAT_THEY_MAKE:
         state.read_everything()

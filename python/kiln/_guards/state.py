@@ -117,7 +117,8 @@ class State:
         self._tensors: dict[int, torch.Tensor] = {}
         self._on_tensor = on_tensor
         self._tensor_facts: list[Callable[[Any], Any]] = []
-        self._objects_seen, self._reads_everything = 0, False
+        self._objects_seen = 0
+        self._kinds_read_whole: tuple[type, ...] = ()
         self.survey.visit({f"argument {k}": value for k, value in enumerate(given[0])} | given[1])
         for where, key, is_opened in list(reads.watched.values()):
             self._visit(where, key, is_opened)
@@ -165,11 +166,11 @@ class State:
         for owner in owners:
             self.survey.read_whole(owner)
 
-    def read_everything(self) -> None:
-        """For a name and an object that are both computed. A module or a class that is reached as
-        a value, and is not a library's, may be that object too."""
-        if not self._reads_everything:
-            self._objects_seen, self._reads_everything = 0, True
+    def read_everything(self, kind: type = object) -> None:
+        """For a name that is computed, on any object of that kind. A module or a class that is
+        reached as a value, and is not a library's, may be that object too."""
+        if kind not in self._kinds_read_whole:
+            self._objects_seen, self._kinds_read_whole = 0, (*self._kinds_read_whole, kind)
 
     def ask_again(self, function: Callable[[], Any]) -> None:
         self.reads.questions.setdefault(function, ABSENT)
@@ -200,7 +201,8 @@ class State:
         while self._objects_seen < len(objects):
             fresh, self._objects_seen = objects[self._objects_seen :], len(objects)
             for value in fresh:
-                if self._reads_everything and not places.is_of_a_library(value):
+                is_whole = issubclass(type(value), self._kinds_read_whole)
+                if is_whole and not places.is_of_a_library(value):
                     self.survey.read_whole(value)
                 if issubclass(type(value), torch.Tensor) and id(value) not in self._tensors:
                     self._tensors[id(value)] = value

@@ -2,7 +2,7 @@
 
 import collections
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -97,7 +97,10 @@ class Variation:
         state: list[Any] = []
         if guards:
             guards.find_varying(self.history, arguments, state)
-        found = [*(self._with_hints(Found(*own)) for own in given), *map(Found._make, state)]
+        found = [
+            *(self._with_hints(Found(*own), opened.args) for own in given),
+            *map(Found._make, state),
+        ]
         varying = {id(own.value): own for own in reversed(found) if own.varying}
         fixed = {id(own.value) for own in found if not own.slot}
         chosen = []
@@ -118,7 +121,7 @@ class Variation:
             chosen += [own for own in found if own.slot and id(own.value) in self.caches_in_vain]
         return chosen
 
-    def _with_hints(self, found: Found) -> Found:
+    def _with_hints(self, found: Found, args: list[Any]) -> Found:
         if not found.first:
             return found
         if type(found.value) is not torch.Tensor:
@@ -164,3 +167,25 @@ class Variation:
     def drop_log(self, log: Any) -> None:
         self._no_logs.add(id(log))
         self._types.expect_log(log, False)
+
+
+class KnownVariation(Variation):
+    """For a caller that knows what varies.
+
+    `symbols` has an entry for each argument: a name for the number, or for each size of the tensor.
+    What stays fixed has an empty one.
+    """
+
+    def __init__(self, types: _native.Types, symbols: Sequence[Sequence[str]]) -> None:
+        super().__init__(types, None)
+        self._symbols, self._reads_data = symbols, True
+
+    def _with_hints(self, found: Found, args: list[Any]) -> Found:
+        if not found.first or len(found.chain) != 1 or found.chain[0][0] is not args:
+            return found
+        varying, first = found.varying, list(found.first)
+        for dim, name in enumerate(self._symbols[found.chain[0][1]]):
+            if name and 2 * dim < len(first):
+                # Sizes share a stand-in only if they are alike in this too.
+                varying, first[2 * dim] = varying | 1 << 2 * dim, hash(name)
+        return found._replace(varying=varying, first=first)

@@ -10,6 +10,7 @@ import torch
 
 from kiln._base import stats
 from kiln._private import core, eager
+from kiln._programs import host
 from kiln._recording import draws, ops
 
 _MOST_CALLS_TO_SETTLE = 8
@@ -19,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 def is_plain(value: Any) -> bool:
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        type(value) in host.TENSOR_TYPES
         and not value.is_meta
         and eager.has_storage(value)
         and core.is_plain_tensor(value)

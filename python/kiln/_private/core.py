@@ -17,7 +17,7 @@ profiler_range = torch._C._profiler._RecordFunctionFast
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
 
-# Within this, ops skip autograd and the tracking of views and versions, which AOTAutograd has done.
+# Within this, ops skip autograd and the tracking of views and versions.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 

@@ -121,6 +121,12 @@ def dispatches_itself(tensor: torch.Tensor) -> bool:
     return bool(_C._dispatch_keys(tensor).has(_Key.Python))
 
 
+def requires_grad(tensor: torch.Tensor) -> bool:
+    """It runs none of a subclass's code."""
+    with _C.DisableTorchFunctionSubclass():
+        return tensor.requires_grad
+
+
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     """Of a subclass that has memory of its own."""
     return torch.Tensor._make_subclass(torch.Tensor, tensor)

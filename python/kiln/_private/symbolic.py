@@ -84,6 +84,10 @@ class Overrides:
             packet, _, overload = name.partition(".")
             op = getattr(getattr(_aten, packet), overload or "default")
             self._libraries[1].impl(op, functools.partial(_try, key, kernel, op), spare_key)
+        # A higher-order op has a table of its own, in which a missing kernel is an error.
+        vars(torch._ops)["_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS"].append(key)
+        for higher_order in torch._ops._higher_order_ops.values():
+            higher_order.fallthrough(key)
         turn = functools.partial(functools.partial, _C._dispatch_tls_set_dispatch_key_included, key)
         # For _native.call_within.
         self.turned_on = turn(True), turn(False)

@@ -83,7 +83,7 @@ class ProgramCompiler:
     is_for_package: bool = False
     may_run_eagerly: bool = False  # a graph whose kernels cannot be built
 
-    def importer(self, makes_draws: bool = True) -> Importer:
+    def importer(self) -> Importer:
         number, lowered_sites = self.journal.next_importer()
         importer = Importer(
             compiler=self.native,
@@ -91,7 +91,7 @@ class ProgramCompiler:
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             convolves_in_tf32=core.convolves_in_tf32(),
-            resident_threads=_resident_threads() if makes_draws and not self.is_for_package else {},
+            resident_threads={} if self.is_for_package else _resident_threads(),
             lowered_sites=lowered_sites,
         )
         importer.site_table = SiteTable(number, importer.sites)

@@ -32,7 +32,6 @@ class FrozenProgram:
         self._whole: _native.Program | None = None
         self._has_tried_whole = False
         self._latest = rest  # to which the number of a missed step refers
-        self.result_order = rest.result_order
         # By first weight, since one program may serve each layer of a model.
         self._folded: Any = WeakTensorKeyDictionary() if weights else {}
 

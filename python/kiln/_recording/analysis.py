@@ -83,12 +83,9 @@ class Analysis:
         grads, operands, writes.operands = [x.grad for x in assigned], writes.operands, []
         whole = (result, grads, operands) if assigned or writes else result
         results = Results(whole, known, late, recorder, stand_ins.originals if stand_ins else {})
-        outputs, numbers, results.outputs, results.numbers = (
-            results.outputs,
-            results.numbers,
-            [],
-            [],
-        )
+        plain, numbers = results.outputs, results.numbers
+        outputs = [results.wrappers.pop(k, output) for k, output in enumerate(plain)]
+        results.outputs, results.numbers = [], []
         differentiable = [k for k, output in enumerate(outputs) if output.grad_fn]
         self.results = [outputs[k] for k in differentiable]
         shells = stand_ins.by_original if stand_ins else {}
@@ -97,7 +94,7 @@ class Analysis:
         if region.topology.has_python_nodes or self._tape.has_subclass_ops:
             seen.declare_unused()
         self._tape.blanks.finish()
-        recorder.finish_forward(outputs, numbers)
+        recorder.finish_forward(plain, numbers)
         self.inputs: list[torch.Tensor] = list(recorder.inputs)
         for tensor in self.inputs:
             self._pick(tensor)
@@ -123,7 +120,7 @@ class Analysis:
     def _await_backward(self, outputs: list[torch.Tensor], first_node: int) -> None:
         stand_ins = self._stand_ins
         backward = self.backward = BackwardRecording(
-            self._tape, self.region, self.results, stand_ins
+            self._tape, self.region, self.results, stand_ins, self.interface.tangent_count
         )
         if stand_ins:
             visible: list[Any] = [*outputs, *map(eager.base_of, outputs)]

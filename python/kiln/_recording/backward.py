@@ -7,7 +7,7 @@ tape on. Autograd restores the thread's modes after each node, so nothing else i
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from torch.autograd.graph import Node
 
 from kiln import _native
 from kiln._base.errors import Refusal
-from kiln._private import autograd, core, eager, settings
+from kiln._private import autograd, eager, settings
+from kiln._recording import wrappers
 from kiln._recording.region import Region, bits_of
 from kiln._recording.tape import Tape
 from kiln._recording.tape_mode import TapeMode
@@ -30,6 +31,8 @@ class Pattern(NamedTuple):
     # The results at which gradients from other results stop, since the caller handles those.
     cut: frozenset[int]
     settings: tuple[Any, ...]
+    # By result, for the gradients that are of a subclass.
+    wrappings: Mapping[int, wrappers.Wrapping] = {}
 
     def serves(self, other: "Pattern") -> bool:
         if self.wanted is None:
@@ -48,14 +51,6 @@ def wanted_of(nodes: Callable[[], Sequence[Node | None]]) -> frozenset[int] | No
         return None
     wanted = [autograd.will_execute(node) for node in nodes()]
     return None if all(wanted) else frozenset(k for k, is_wanted in enumerate(wanted) if is_wanted)
-
-
-def is_ordinary(gradient: torch.Tensor) -> bool:
-    return (
-        type(gradient) is torch.Tensor
-        and eager.has_storage(gradient)
-        and core.is_plain_tensor(gradient)
-    )
 
 
 class _NodeScope(TapeMode):
@@ -86,19 +81,24 @@ class BackwardRecording:
         region: Region,
         outputs: Sequence[torch.Tensor],
         stand_ins: StandIns | None,
+        tangent_count: int,
     ) -> None:
         self.tape, self._topology, self._stand_ins = tape, region.topology, stand_ins
         # The shells that the caller can reach, which show symbols only while a node runs.
         self.visible: list[weakref.ref[torch.Tensor]] = []
         self.has_begun = False
         # Told of the pass and of the targets that got gradients, or of None under create_graph.
-        self.on_finish: Callable[[Pattern | None, list[int]], None] = lambda pattern, targets: None
+        self.on_finish: Callable[[Pattern | None, wrappers.Gradients], None] = lambda *_: None
         self.on_begin: Callable[[], None] = lambda: None
         self.on_node: Callable[[], None] = lambda: None
         # By result, if its sizes vary.
         self._geometries = [stand_ins and stand_ins.shells.known_geometry(x) for x in outputs]
         self._task: int | None = None  # while recording
         self._given: set[int] = set()
+        self._tangent_count, self._wrappings = tangent_count, dict[int, wrappers.Wrapping]()
+        # The gradients that are of a subclass, and how many plain tensors they have had so far.
+        self._wrapped: list[wrappers.WrappedGradient] = []
+        self._inner_count = 0
         self._input_nodes = region.input_nodes
         # Set while a pass is run on a replay's behalf, with the gradients that it is run for.
         self._pattern: Pattern | None = None
@@ -163,7 +163,7 @@ class BackwardRecording:
         arrived = [(slot, k) for slot, k in results if gradients[slot] is not None]
         if arrived and not self.has_begun:
             self._begin()
-        if not all(is_ordinary(gradients[slot]) for slot, _ in arrived):
+        if not all(wrappers.can_take_apart(gradients[slot]) for slot, _ in arrived):
             self._task = None
         if self._is_elsewhere():
             return None
@@ -194,10 +194,17 @@ class BackwardRecording:
         with self.tape.paused():
             # Any later gradient can be copied into a dense one with memory of its own.
             tangent = total.clone()
-        if self._stand_ins and (geometry := self._geometries[k]):
+        wrapping, plain = wrappers.take_apart(tangent)
+        slots = range(k, self._tangent_count, len(self._geometries))
+        if wrapping:
+            self._wrappings[k] = wrapping
+            if self._stand_ins or len(plain) > len(slots):
+                self.tape.refuse(Refusal(f"it gets a {type(tangent).__name__} as a gradient"))
+        elif self._stand_ins and (geometry := self._geometries[k]):
             self._stand_ins.shells.add(tangent, geometry.like(tangent.stride()))
             self._stand_ins.shells.show_symbols([tangent])
-        self.tape.tell(self.tape.recorder.add_outsider, tangent, _native.Provenance.TANGENT, k)
+        for slot, part in zip(slots, plain, strict=False):
+            self.tape.tell(self.tape.recorder.add_outsider, part, _native.Provenance.TANGENT, slot)
         if not parts:
             return tangent
         whole: torch.Tensor = functools.reduce(torch.add, parts, tangent)
@@ -240,8 +247,21 @@ class BackwardRecording:
                     total = self._diverted.get(target)
                     self._diverted[target] = plain if total is None else total + plain
             if is_recording:
-                self.tape.tell(self.tape.recorder.add_gradient, target, part)
+                self.tape.tell(self._add_gradient, target, part)
         return self._in_place_of_gradients(passed) if pattern or self._stand_ins else None
+
+    def _add_gradient(self, target: int, gradient: torch.Tensor) -> None:
+        if not eager.dispatches_itself(gradient):
+            self.tape.recorder.add_gradient(target, gradient)
+            return
+        if self._stand_ins:
+            raise Refusal(f"it gives a {type(gradient).__name__} as a gradient")
+        with self.tape.paused():
+            wrapping, plain = wrappers.take_apart_for_replay(gradient)
+        self._wrapped.append(wrappers.WrappedGradient(target, wrapping))
+        for part in plain:
+            self.tape.recorder.add_gradient(wrappers.FIRST_INNER_TARGET + self._inner_count, part)
+            self._inner_count += 1
 
     def _finish(self, pattern: Pattern) -> None:
         self._parts.clear()
@@ -258,6 +278,7 @@ class BackwardRecording:
         targets = self.tape.tell(self.tape.recorder.finish_backward)
         if self._pattern is None:
             pattern = pattern._replace(given=frozenset(self._given))
+        pattern = pattern._replace(wrappings=self._wrappings)
         if pattern.wanted is not None and min(pattern.wanted, default=0) >= 0:
             # Autograd does not say whether it wanted those that it could not reach.
             given, count = bits_of(pattern.given), self._topology.input_count
@@ -265,7 +286,8 @@ class BackwardRecording:
                 k for k in range(count) if not self._topology.reached_by[k] & given
             )
             pattern = pattern._replace(wanted=wanted if len(wanted) < count else None)
-        self.on_finish(pattern, targets or [])
+        plain_targets = [k for k in targets or () if k < wrappers.FIRST_INNER_TARGET]
+        self.on_finish(pattern, [*plain_targets, *self._wrapped])
 
 
 for _method in (

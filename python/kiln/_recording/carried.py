@@ -41,19 +41,19 @@ class CarriedSettings:
         self._ambient = [settings.read_all()]
         self._now = self._ambient[0]
         self._changed: list[settings.Setting] | None = []
-        self._may_change_unseen = False
+        self.may_change_unseen = False
 
     def touch(self, is_unseen: bool = False) -> None:
         """`is_unseen` says that a setter may be called without an event from now on."""
         self.is_touched, self._changed = True, None
-        self._may_change_unseen |= is_unseen
+        self.may_change_unseen |= is_unseen
 
     def begin_backward(self) -> None:
         self._ambient.append(settings.read_all())
         self._changed = None
 
     def of(self, op: ops.Op, arguments: Sequence[Any]) -> settings.Values:
-        if self._changed is None or self._may_change_unseen:
+        if self._changed is None or self.may_change_unseen:
             self._now = settings.read_all()
             self._changed = settings.differing(self._now, *self._ambient)
         if not self._changed:

@@ -66,7 +66,11 @@ class Repeater(eager.Mode):
     def __init__(self, log: Log | None) -> None:
         self._outcomes = collections.deque(log.outcomes if log else ())
 
-    def __torch_dispatch__(self, overload: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(map(eager.has_own_dispatch, types)):
+            return NotImplemented  # The subclass may turn it into custom ops.
         op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
         if op is None or not op.is_opaque:
             with eager.with_conjugation():

@@ -1,5 +1,6 @@
 """How a replay meets its caller."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +54,12 @@ class Interface:
     grad_inputs: list[int] = field(default_factory=list)
     # Where each of the picked is among the arguments' objects, followed by the state's.
     picks: list[int] = field(default_factory=list)
+
+    @functools.cached_property
+    def tangent_count(self) -> int:
+        """Of each result's gradient, a program takes as many plain tensors as any result has."""
+        widest = max((count for _, count in self.results.wrappings.values()), default=1)
+        return widest * len(self.differentiable_outputs)
 
     def finish(self, outputs: list[Any], picked: list[Any]) -> Any:
         """Builds a call's result from a program's outputs, and makes the call's writes."""

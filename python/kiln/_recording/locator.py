@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from kiln._base import places
 from kiln._base.places import Place
@@ -14,6 +14,7 @@ from kiln._private import autograd
 
 _MODULE_CALL = torch.nn.Module.__call__.__code__
 _BACKWARD, _GRAD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+_GENERATED = "<eval_with_key>"
 
 
 def running_modules() -> list[torch.nn.Module]:
@@ -28,7 +29,7 @@ class Locator:
         self.places: dict[Place, int] = {}
         owner = getattr(function, "__self__", None)
         self._graph = owner if isinstance(owner, GraphModule) else None
-        self._graph_lines: list[torch.fx.Node | None] = []
+        self._nodes_by_line: dict[GraphModule, list[Node | None]] = {}
         self._paths: dict[int, str] = {}  # by id of a module
         self._made_at: dict[int, tuple[str, int, str]] = {}  # by an autograd node's sequence number
         self._caller = Place()
@@ -73,8 +74,9 @@ class Locator:
             elif not file and code.co_filename not in self._other_files:
                 if not places.is_the_users(code.co_filename):
                     self._other_files.add(code.co_filename)
-                elif self._graph is not None and code is self._graph.forward.__code__:
-                    return self._in_graph(self._graph, frame.f_lineno)
+                elif self._graph is not None and code.co_filename.startswith(_GENERATED):
+                    node = self._node_at(frame)
+                    return places.of_node(node) if node else Place()
                 else:
                     file, line = code.co_filename, frame.f_lineno or 0
             frame = frame.f_back
@@ -90,11 +92,17 @@ class Locator:
                         self._paths.setdefault(id(part), path)
         return self._paths[id(module)]
 
-    def _in_graph(self, graph: GraphModule, line: int) -> Place:
-        """Each line of its code starts with the name of a node."""
-        if not self._graph_lines:
+    def running_node(self) -> Node | None:
+        """It is None unless the function is a graph, and is running."""
+        code = self._graph.forward.__code__ if self._graph else None
+        frames = (frame for frame in places.frames() if frame.f_code is code)
+        return next(map(self._node_at, frames), None) if code else None
+
+    def _node_at(self, frame: FrameType) -> Node | None:
+        """Each line of a graph's code starts with the name of a node."""
+        graph = frame.f_locals["self"]
+        if graph not in self._nodes_by_line:
             nodes = {node.name: node for node in graph.graph.nodes}
             firsts = (text.lstrip().partition(" ")[0] for text in graph.code.split("\n"))
-            self._graph_lines = [nodes.get(name.rstrip(":")) for name in firsts]
-        node = self._graph_lines[line - 1]
-        return places.of_node(node) if node else Place()
+            self._nodes_by_line[graph] = [nodes.get(name.rstrip(":")) for name in firsts]
+        return self._nodes_by_line[graph][frame.f_lineno - 1]

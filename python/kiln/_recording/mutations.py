@@ -19,11 +19,22 @@ def record_mutation(tape: Tape, op: Op, arguments: tuple[Any, ...], is_draw: boo
     if any(target.is_meta for target in targets):
         return op.run(arguments)
     tape.back_up(targets)
+    _note_tracked_write(tape, arguments, targets)
     sized = [(target, target.shape) for target in targets if target.numel()]
     results = _write(tape, op, arguments, targets, is_draw)
     if any(target.shape != shape for target, shape in sized):
         tape.refuse(Refusal(f"{op.signature.name} resizes a tensor"))
     return results
+
+
+def _note_tracked_write(tape: Tape, arguments: Any, targets: list[torch.Tensor]) -> None:
+    """Only the end of the call shows whether an input's history has changed."""
+    if tape.refused_node or not torch.is_grad_enabled():
+        return
+    if any(x.requires_grad for x in ops.tensors_in(arguments)) and any(
+        tape.tell(tape.recorder.input_under, target) is not None for target in targets
+    ):
+        tape.refused_node = tape.locator.running_node()
 
 
 def _write(

@@ -27,6 +27,10 @@ _WRITE_UNDECLARED = frozenset(
     ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 )
 
+_COLLECTIVES = ("all_", "reduce_", "broadcast", "shard_dim_alltoall")
+# Each gives its operand, once that has arrived or when it is first used.
+_WAITS = frozenset(("wait_tensor", "wait_tensors", "_wrap_tensor_autograd"))
+
 # The attribute in which an error from `Op.on_copies` holds those copies.
 WRITTEN_SO_FAR = "kiln_written"
 
@@ -35,6 +39,7 @@ class Kind(enum.Enum):
     IGNORED = enum.auto()
     COMPOSITE = enum.auto()
     LITERAL = enum.auto()
+    WAIT = enum.auto()
     VIEW = enum.auto()
     BATCH_NORM = enum.auto()
     FUNCTIONAL = enum.auto()
@@ -50,6 +55,10 @@ class Op:
         self.parameters = eager.parameters_of(overload)
         self.defaults = tuple(default for _, default in self.signature.parameters)
         self.is_custom = overload.namespace not in ("aten", "prims")
+        self.is_distributed = overload.namespace.startswith(("_c10d_functional", "_dtensor"))
+        self.is_collective = self.is_distributed and name.startswith(_COLLECTIVES)
+        if self.is_collective:
+            self.call = functools.partial(_call_and_wait, self.call)
         self.is_lowered = self.signature.name in _LOWERED
         self.may_draw = torch.Tag.nondeterministic_seeded in overload.tags
         self.allocates = name.startswith(("empty", "new_empty"))
@@ -80,6 +89,8 @@ class Op:
             return Kind.IGNORED
         if self.decomposition:
             return Kind.COMPOSITE
+        if self.is_distributed and self.name in _WAITS:
+            return Kind.WAIT
         if self.name == "lift_fresh":
             return Kind.LITERAL
         if self.name in _BATCH_NORMS and len(self.parameters) == 8:
@@ -180,6 +191,14 @@ class Op:
         aliasing = eager.aliasing_results(self.overload)
         results = tuple(next(written if aliases else pending) for aliases in aliasing)
         return results[0] if len(results) == 1 else results or None
+
+
+def _call_and_wait(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A program may copy or read a result as soon as its step has ended."""
+    results = collective(*args, **kwargs)
+    for tensor in tensors_in(results):
+        torch.ops._c10d_functional.wait_tensor(tensor)
+    return results
 
 
 def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:

@@ -36,12 +36,10 @@ class Subject:
 
     function: Callable[..., Any]
     types: _native.Types
-    # None if the caller guards its calls.
+    # It is None if nothing may vary.
     variation: Variation | None
-
-    @property
-    def is_guarded_by_caller(self) -> bool:
-        return self.variation is None
+    # The caller then answers for the Python state, and no code is watched.
+    is_guarded_by_caller: bool = False
 
 
 def _pausing_collector() -> settings.Change:
@@ -86,6 +84,7 @@ class Recording:
         self.is_superseded = False
         self._settings, self._changed = Settings(), Changed([], [])
         self._tensors = self.tape.tensors
+        self.tape.settings.may_change_unseen = subject.is_guarded_by_caller
         for value in arguments.objects:
             if issubclass(type(value), torch.Tensor):
                 self._tensors.add(value, isinstance(value, torch.nn.Parameter))
@@ -136,9 +135,9 @@ class Recording:
 
     def _call(self, changes: list[settings.Change]) -> Any:
         function = self.subject.function
-        if self.subject.is_guarded_by_caller:
-            return _native.call_within(changes, function, *self.given)
         watched: tuple[Any, ...] = changes, self.watcher.call, (function, *self.given_now), {}
+        if self.subject.is_guarded_by_caller:
+            watched = changes, function, *self.given_now
         if self.symbolic is None:
             return _native.call_within(*watched)
         run = self.symbolic.call

@@ -9,6 +9,7 @@ import torch
 from kiln import _native
 from kiln._base.errors import Refusal
 from kiln._private import autograd, core, eager
+from kiln._recording import wrappers
 from kiln._recording.template import Template
 from kiln._symbolic import numbers, stand_ins
 from kiln._symbolic.shells import Shells
@@ -82,6 +83,10 @@ class Results:
         # What the program must return. The recording takes these away.
         self.outputs: list[torch.Tensor] = []
         self.numbers: list[_native.Number] = []
+        # By the position of its first plain tensor: each subclass with a gradient, which the
+        # recording takes away too; and how to make that from so many outputs.
+        self.wrappers: dict[int, torch.Tensor] = {}
+        self.wrappings: dict[int, tuple[wrappers.Wrapping, int]] = {}
         # For each view that is made again with a gradient, the way from it to its base.
         self._ways: list[list[Edge]] = []
         fresh = [x for x in template.leaves if id(x) not in known and type(x) is not _native.Number]
@@ -161,6 +166,18 @@ class Results:
             self._ways.append(way)
         return way is not None
 
+    def _wrapper(
+        self, tensor: torch.Tensor, recorder: _native.Recorder, bases: Counter[int]
+    ) -> _Source:
+        wrapping, plain = wrappers.take_apart_for_replay(tensor)
+        is_of_input = any(recorder.input_under(part) is not None for part in plain)
+        if is_of_input or bases[id(eager.base_of(tensor))] > 1:
+            raise Refusal(f"it returns a {type(tensor).__name__} that is a view, with a gradient")
+        first = len(self.outputs)
+        self.outputs += [part.detach() for part in plain]
+        self.wrappers[first], self.wrappings[first] = tensor, (wrapping, len(plain))
+        return _Source(_OUTPUT, first)
+
     def _source(
         self,
         tensor: torch.Tensor,
@@ -168,6 +185,8 @@ class Results:
         recorder: _native.Recorder,
         bases: Counter[int],
     ) -> _Source:
+        if eager.dispatches_itself(tensor):
+            return self._wrapper(tensor, recorder, bases)
         under, shared = recorder.input_under(tensor), eager.base_of(tensor)
         shells = Shells(recorder.shells)
         # A view that is made under no_grad has its base's flag.

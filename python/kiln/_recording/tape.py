@@ -35,6 +35,8 @@ class Tape:
         self.refusal: Complaint | None = None
         # The ids of the modules that were running at that moment.
         self.refusing_modules: set[int] = set()
+        # If the function is a graph: the node that was refused, or else the first that may be.
+        self.refused_node: torch.fx.Node | None = None
         self.generators: set[torch.Generator] = set()
         self.depends_on_offsets = False
         self.is_all_pointwise = True
@@ -68,6 +70,7 @@ class Tape:
             line = refusal.line or (lines[refusal.untraced] if is_known else places.current_line())
             self.refusal = Complaint(str(refusal), line, may_pass)
             self.refusing_modules = set(map(id, running_modules()))
+            self.refused_node = self.locator.running_node() or self.refused_node
         # What Kiln does not know must not be given a stand-in.
         if self.undo and not may_pass:
             raise Abandoned(str(refusal))
@@ -154,7 +157,9 @@ class Tape:
             for own, value in zip(op.parameters, arguments, strict=True)
         )
         carried = self.settings.of(op, arguments) + (self.callers_modes if op.is_opaque else ())
-        function: Any = op.on_copies if op.written else op.spread if carried else op.overload
+        function: Any = op.spread if carried or op.is_collective else op.overload
+        if op.written:
+            function = op.on_copies
         if carried:
             function = UnderSettings(function, carried)
         if op.is_opaque:

@@ -36,6 +36,8 @@ class TapeMode(eager.Mode):
         if types and any(map(eager.has_own_dispatch, types)):
             # The subclass turns it into ops on plain tensors, which come back here.
             tape.has_subclass_ops = True
+            if tape.shells and torch.is_grad_enabled():
+                self._note_subclass_gradients(args)
             return NotImplemented
         if tape.shells is None:
             return self._dispatch(overload, args, kwargs or {})
@@ -47,6 +49,12 @@ class TapeMode(eager.Mode):
         tape.new_shells.clear()
         tape.note_pins()
         return results
+
+    def _note_subclass_gradients(self, args: Any) -> None:
+        """A replay would make such a gradient with the sizes that it was recorded with."""
+        for tensor in ops.tensors_in(args):
+            if eager.dispatches_itself(tensor) and eager.requires_grad(tensor):
+                self._tape.unruled_gradient = f"a {type(tensor).__name__}"
 
     def _dispatch(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self._tape
@@ -86,6 +94,10 @@ class TapeMode(eager.Mode):
             return tape.call(op.call, args, kwargs)
         if kind is Kind.LITERAL:
             return self._literal(args[0])
+        if kind is Kind.WAIT:
+            return self._wait(op, args[0])
+        if op.is_distributed and op.is_opaque and not op.is_collective:
+            tape.refuse(Refusal(f"it calls {op.signature.name}"))
         if op.decomposition:
             return _native.call_within([eager.entering(self)], op.decomposition, args, kwargs)
         tape.is_all_pointwise &= op.signature.is_pointwise
@@ -105,6 +117,17 @@ class TapeMode(eager.Mode):
             return tape.add(op, arguments, tape.call(op.call, args, kwargs))
         with eager.with_conjugation():
             return self._compute(op, arguments)
+
+    def _wait(self, op: Op, operand: Any) -> Any:
+        """The call's own collectives have been waited for already."""
+        tape, tensors = self._tape, ops.tensors_in(operand)
+        tape.tell(tape.recorder.are_views, tensors, ())
+        if any(tape.tell(tape.recorder.input_under, x) is not None for x in tensors):
+            tape.refuse(Refusal("it waits for a collective that began before the call"))
+            return tape.call(op.call, (operand,), {})
+        alias = ops.describe(_aten.alias.default)
+        views = [self._view(alias, (tensor,), {}) for tensor in tensors]
+        return views[0] if isinstance(operand, torch.Tensor) else views
 
     def _pin(self, arguments: Any) -> None:
         if self._tape.shells:

@@ -3,7 +3,6 @@
 import collections
 import copy
 import enum
-import operator
 import types
 from collections.abc import Callable, Container, Mapping
 from typing import Any
@@ -74,8 +73,11 @@ class Template:
         if node.is_bool() or node.is_constant():
             value = node.pin()
             return lambda leaves, made: value
+        return self._leaf(node)
+
+    def _leaf(self, value: Any) -> _Builder:
         position = len(self.leaves)
-        self.leaves.append(node)
+        self.leaves.append(value)
         return lambda leaves, made: leaves[position]
 
     def _new_builder(self, value: Any, number: int) -> _Builder:
@@ -85,16 +87,17 @@ class Template:
             and id(value) not in self._known
             and eager.dispatches_itself(value)
         ):
+            if value.grad_fn:
+                return self._leaf(value)
             if value.requires_grad:
-                raise Refusal(f"it returns a {cls.__name__} that requires grad")
+                raise Refusal("it returns a new leaf that requires grad")
             make = eager.wrapper_like(value)
             return self._tensor_with_attributes(value, lambda leaves: make(), number)
-        if isinstance(value, torch.Tensor) or id(value) in self._known:
-            position = len(self.leaves)
-            self.leaves.append(value)
-            if id(value) in self._known or (cls is torch.Tensor and not vars(value)):
-                return lambda leaves, made: leaves[position]
-            return self._tensor_with_attributes(value, operator.itemgetter(position), number)
+        if id(value) in self._known or (cls is torch.Tensor and not vars(value)):
+            return self._leaf(value)
+        if isinstance(value, torch.Tensor):
+            find = self._leaf(value)
+            return self._tensor_with_attributes(value, lambda leaves: find(leaves, {}), number)
         if isinstance(value, tuple) and not cls.__dictoffset__:
             items = [self._builder(item) for item in value]
             new: Any = rules.native_base(cls).__new__

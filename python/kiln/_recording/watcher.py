@@ -93,10 +93,6 @@ class Watcher:
         """Judges what could be used without an event."""
         self.observer.stop()
         interceptor, self._interceptor = self._interceptor, None
-        if self.reader and self.reader.set_aside.may_be_read():
-            # The next recording looks into them, and can say what is wrong with them.
-            self.reader.state.types.set_aside.clear()
-            self.tape.refuse(Refusal("it reads a native object in its arguments"), may_pass=True)
         try:
             if interceptor and not interceptor.is_done:
                 raise Refusal("an op reads a tensor's values out of Kiln's sight")
@@ -106,6 +102,10 @@ class Watcher:
                 self.reader.state.answer_questions()
         except Refusal as refusal:
             self.tape.refuse(refusal)
+        if self.reader and not self.tape.refusal and self.reader.set_aside.may_be_read():
+            # The next recording looks into them, and can say what is wrong with them.
+            self.reader.state.types.set_aside.clear()
+            self.tape.refuse(Refusal("it reads a native object in its arguments"), may_pass=True)
 
     def _is_looking(self) -> bool:
         if self._has_ended():

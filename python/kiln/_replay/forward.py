@@ -101,6 +101,8 @@ def run(
             outputs[k] = outputs[k].detach()
     for k in results.of_other_mode:
         outputs[k] = _in_other_mode(outputs[k])
+    for k, (wrapping, count) in results.wrappings.items():
+        outputs[k] = wrapping.build(iter(outputs[k : k + count]))
     return outputs
 
 

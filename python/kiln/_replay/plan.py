@@ -14,13 +14,14 @@ from kiln._private import eager, settings
 from kiln._programs.compiler import Program, ProgramCompiler
 from kiln._recording.backward import Pattern
 from kiln._recording.tape import Tape
+from kiln._recording.wrappers import Gradients
 
 
 class Transcript:
     """What is kept of a tape, as it stands after its forward phase or after both."""
 
     def __init__(
-        self, tape: Tape, pattern: Pattern | None = None, gradients: Sequence[int] = ()
+        self, tape: Tape, pattern: Pattern | None = None, gradients: Gradients = ()
     ) -> None:
         self.trace = tape.recorder.trace
         self.domain = self.trace.domain()
@@ -89,7 +90,7 @@ class Backward:
 
     pattern: Pattern
     runnable: Runnable
-    gradients: Sequence[int]
+    gradients: Gradients
 
 
 class Plan:
@@ -186,7 +187,11 @@ class Planner:
     def plan(self, transcripts: Sequence[Transcript], tangent_count: int) -> Plan:
         conditions = len(transcripts), tangent_count, torch.get_num_threads(), settings.read_all()
         for plan, own in list(self._plans.items()):
-            if own == conditions and all(map(Transcript.is_like, transcripts, plan.transcripts)):
+            is_like = own == conditions and all(
+                map(Transcript.is_like, transcripts, plan.transcripts)
+            )
+            # A program may hold for fewer sizes than its trace does.
+            if is_like and plan.domain.admits_example_of(transcripts[0].domain):
                 return plan
         plan = Plan(self.compiler, transcripts, tangent_count)
         self._plans[plan] = conditions

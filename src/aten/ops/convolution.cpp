@@ -14,7 +14,6 @@ ir::Node describe(const Args& a, Heavy kind, const std::vector<ir::OperandRole>&
     if (sizes.size() != rank) throw Unsupported{"its lists do not fit its weight's rank"};
     parameters.insert(parameters.end(), sizes.begin(), sizes.end());
   }
-  a.importer().note_channels_last();
   return a.heavy(kind, roles, std::move(parameters), a.settings().convolves_in_tf32);
 }
 

@@ -128,11 +128,29 @@ class Reader {
     note_call_or_pass(k);
     const bool is_of_self = before.kind == kVariable && self_ && before.value.equal(self_->root);
     (is_of_self ? uses_.names_of_self : names_of_others_).add(step.value);
-    if (step.is_named("__dict__")) {
+    if (step.is_named("__dict__") && before.kind == kVariable && holds_only_classes(before.value)) {
+      // The class `type` stands for any class.
+      const nb::handle any_class(&PyType_Type);
+      uses_.computed.emplace_back(std::make_shared<Expression>(Expression{kConstant, any_class}),
+                                  key_of(k - 1, k));
+    } else if (step.is_named("__dict__")) {
       open(expression_up_to(code_, k - 1), key_of(start_of(code_, k), k));
     } else if (takes_computed_name(step)) {
       read_computed_access(k);
     }
+  }
+
+  // Whether the variable is set only by loops over an `__mro__`.
+  [[nodiscard]] bool holds_only_classes(nb::handle name) const {
+    bool is_set = false;
+    for (int k = 0; k < code_.size(); ++k) {
+      if (code_[k].kind != kWriteVariable || !code_[k].value.equal(name)) continue;
+      is_set = opcode_of(code_[k - 1].opcode).is_loop_head && code_[k - 3].kind == kAttribute &&
+               code_[k - 3].is_named("__mro__") && !code_.has_merge(k - 4, k - 2);
+      if (!is_set) return false;
+    }
+    for (int k = 0; k < code_.parameter_count; ++k) is_set &= !code_.locals[k].equal(name);
+    return is_set && !contains(code_.cells, name) && !contains(code_.free_variables, name);
   }
 
   void read_computed_access(int k) {

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from kiln import _native
-from kiln._private import tracing
+from kiln._private import expressions
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -29,17 +29,17 @@ class Symbols:
         self._known: dict[Any, _native.Size] = {}
 
     def size(self, value: int | torch.SymInt) -> int | _native.Size:
-        return value if isinstance(value, int) else self._translate(*tracing.symbolic(value))
+        return value if isinstance(value, int) else self._translate(*expressions.symbolic(value))
 
     def stride(self, value: int | torch.SymInt) -> int | _native.Size:
         """PyTorch's strides count an empty dimension as one. An empty tensor may have any."""
         if isinstance(value, int):
             return value
-        expression, environment = tracing.symbolic(value)
-        return self._translate(tracing.without_floors_of_one(expression), environment)
+        expression, environment = expressions.symbolic(value)
+        return self._translate(expressions.without_floors_of_one(expression), environment)
 
     def argument(self, value: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
-        expression, environment = tracing.symbolic(value)
+        expression, environment = expressions.symbolic(value)
         if isinstance(value, torch.SymInt):
             return self._translate(expression, environment)
         if isinstance(value, torch.SymBool):
@@ -58,7 +58,7 @@ class Symbols:
         """The size that this number gives its value to, if it is the first to mention one."""
         if not isinstance(value, SYMBOLIC):
             return None
-        expression, environment = tracing.symbolic(value)
+        expression, environment = expressions.symbolic(value)
         if (
             isinstance(value, torch.SymBool)
             and isinstance(expression, sympy.Eq)
@@ -69,7 +69,7 @@ class Symbols:
 
     def are_known(self, value: Any) -> bool:
         return not isinstance(value, SYMBOLIC) or all(
-            symbol in self._known for symbol in tracing.symbolic(value)[0].free_symbols
+            symbol in self._known for symbol in expressions.symbolic(value)[0].free_symbols
         )
 
     def _translate(self, expression: Any, environment: Any) -> _native.Size:
@@ -80,9 +80,9 @@ class Symbols:
     def _build(self, expression: Any, environment: Any) -> _native.Size:
         if expression.is_Integer:
             return self._importer.constant_size(int(expression))
-        if (arithmetic := tracing.as_arithmetic(expression)) is not None:
+        if (arithmetic := expressions.as_arithmetic(expression)) is not None:
             return self._translate(arithmetic, environment)
-        method = tracing.INTEGER_FUNCTIONS.get(type(expression))
+        method = expressions.INTEGER_FUNCTIONS.get(type(expression))
         operands = expression.args
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
             method, operands = "mul", [expression.base] * int(expression.exp)
@@ -97,7 +97,7 @@ class Symbols:
             return self._known[expression]
         lo, hi, hint = -_UNBOUNDED, _UNBOUNDED, 0
         if getattr(expression, "is_integer", False):
-            least, most, example = tracing.integer_facts(expression, environment)
+            least, most, example = expressions.integer_facts(expression, environment)
             lo, hi = int(max(least, lo)), int(min(most, hi))
             hint = min(max(_GUESS, lo), hi) if example is None else example
         size = self._known[expression] = self._importer.new_size(lo, hi, hint)
@@ -108,5 +108,5 @@ class Symbols:
                 s if symbol.is_integer else s.as_float()
                 for symbol, s in zip(symbols, sizes, strict=True)
             ]
-            self._evaluate(tracing.as_function(expression, symbols), arguments, size)
+            self._evaluate(expressions.as_function(expression, symbols), arguments, size)
         return size

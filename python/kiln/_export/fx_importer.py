@@ -1,9 +1,7 @@
-"""Describes an FX graph of ATen calls to the C++ importer."""
+"""Describes an exported graph of ATen calls to the C++ importer."""
 
-import functools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +9,7 @@ from torch.fx import GraphModule, Node
 
 from kiln import _native
 from kiln._base import places
-from kiln._fx import control_flow
-from kiln._fx.symbols import SYMBOLIC, Symbols
+from kiln._export.fx_symbols import SYMBOLIC, Symbols
 from kiln._private import core
 from kiln._programs.compiler import Importer
 from kiln._programs.host import DTYPES
@@ -48,36 +45,20 @@ def _has_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and torch.version.cuda is not None)
 
 
-@dataclass(frozen=True)
-class Boundary:
-    """What is known of a graph's inputs, by name, and of its results, by position."""
-
-    # The memory order that an input will really have.
-    orders: Mapping[str, list[int]] = field(default_factory=dict)
-    # Parameters and their like, whose addresses seldom change.
-    stable: Collection[str] = ()
-    is_inference: bool = False
-    # The results whose layout Kiln may choose.
-    any_layout: Sequence[int] = ()
-
-
 class GraphImporter:
-    """Imports one graph."""
+    """`stable` names the inputs that are weights."""
 
-    def __init__(self, module: GraphModule, boundary: Boundary, native: Importer) -> None:
+    def __init__(self, module: GraphModule, stable: Collection[str], native: Importer) -> None:
         self.native = native
         # What calls name by number, and the tensors that the program takes after the graph's own.
         self.constants: list[Any] = []
         self.attributes: list[torch.Tensor] = []
-        # The types of device in the graph that Kiln has no kernels for.
-        self.foreign_devices: set[str] = set()
         self._module = module
         self._symbols = Symbols(self.native, self._evaluate)
         self._values: dict[Node, Any] = {}
         self._functions: dict[Any, int] = {}
-        self._subgraphs: list[int] = []  # among the constants
         for node in module.graph.find_nodes(op="placeholder"):
-            self._input(node, boundary)
+            self._input(node, node.name in stable)
         for node in module.graph.nodes:
             if node.op == "call_function":
                 native.set_place(len(native.site_table.places))
@@ -87,27 +68,18 @@ class GraphImporter:
             elif node.op == "get_attr":
                 self._attribute(node)
             elif node.op == "output":
-                self.native.finish(self._argument(list(_leaves(node.args[0]))), boundary.any_layout)
+                self.native.finish(self._argument(list(_leaves(node.args[0]))))
             elif node.op != "placeholder":
                 raise ValueError(f"Kiln takes graphs of functions, but {node.name} is a {node.op}")
 
     def size_text(self, size: int | torch.SymInt) -> str:
         return str(self._symbols.size(size))
 
-    def compile_subgraphs(self, compile_one: Callable[[GraphModule], Any]) -> None:
-        once_each = functools.cache(compile_one)
-        for number in self._subgraphs:
-            self.constants[number] = once_each(self.constants[number])
-
     def _type(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return self._symbols.bound_by(value) or _OBJECT
         device = value.device
-        if not _has_kernels(device):
-            if device.type != "meta":
-                self.foreign_devices.add("ROCm" if device.type == "cuda" else device.type)
-            return _OBJECT
-        if not core.is_plain_tensor(value):
+        if not (_has_kernels(device) and core.is_plain_tensor(value)):
             return _OBJECT
         size = self._symbols.size
         return (
@@ -135,17 +107,16 @@ class GraphImporter:
             return value
         return _native.Argument.constant(self._constant(value))
 
-    def _input(self, node: Node, boundary: Boundary) -> None:
+    def _input(self, node: Node, is_stable: bool) -> None:
         example = node.meta.get("val", _UNKNOWN)
-        order = boundary.orders.get(node.name, [])
-        handle = self.native.add_input(self._type(example), order, node.name in boundary.stable)
+        handle = self.native.add_input(self._type(example), is_stable)
         self._values[node] = example if isinstance(example, _NUMBERS) else handle
 
     def _attribute(self, node: Node) -> None:
         value = operator.attrgetter(str(node.target))(self._module)
         if isinstance(value, torch.Tensor):
             self.attributes.append(value)
-            value = self.native.add_input(self._type(value), [], True)
+            value = self.native.add_input(self._type(value), True)
         self._values[node] = value
 
     def _evaluate(
@@ -230,12 +201,7 @@ class GraphImporter:
         target: Any = node.target
         name = f"{getattr(target, 'namespace', 'python')}.{getattr(target, '__name__', target)}"
         leaves, structure = core.flatten((node.args, node.kwargs))
-        first_constant = len(self.constants)
         arguments = self._argument(leaves)
-        if name in control_flow.RUNNERS and not node.kwargs:
-            target = control_flow.RUNNERS[name]
-            added = range(first_constant, len(self.constants))
-            self._subgraphs += [k for k in added if isinstance(self.constants[k], GraphModule)]
 
         def call(*values: Any) -> Any:
             given, named = core.unflatten(values, structure)

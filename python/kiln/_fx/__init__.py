@@ -1,1 +1,0 @@
-"""Compiles FX graphs: AOTAutograd's, and those of exported programs."""
