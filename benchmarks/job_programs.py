@@ -233,3 +233,26 @@ def policy(compile_: Compile, gpu: bool) -> Step:
         return log["losses"][log["updates"] - 1]
 
     return step
+
+
+@job(1000, 5000)
+def physics(compile_: Compile, gpu: bool) -> Step:
+    """A network fitted to Burgers' equation, whose loss holds first and second derivatives."""
+    device = device_of(gpu)
+    hidden = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.Tanh())]
+    net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), *hidden, nn.Linear(64, 1)).to(device)
+    optimizer, model = torch.optim.Adam(net.parameters(), lr=1e-4), compile_(net)
+
+    def step() -> Tensor:
+        points = torch.rand(2048, 2, device=device, requires_grad=True)
+        u = model(points)
+        (slope,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+        (bend,) = torch.autograd.grad(slope[:, 0].sum(), points, create_graph=True)
+        residual = slope[:, 1] + u[:, 0] * slope[:, 0] - 0.01 * bend[:, 0]
+        loss: Tensor = residual.square().mean() + (u[:, 0] - points[:, 0].sin()).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step

@@ -34,6 +34,8 @@ COLUMNS = [
     report.Column("Programs", report.figure("kiln", "programs"), "{}", False),
     report.Column("Error", report.figure("kiln", "error"), "{:.1e}", False),
 ]
+# Inductor cannot differentiate twice, so `physics` runs only when it is named.
+IN_TABLE = [name for name in JOBS if name != "physics"]
 
 
 def compile_with(runner: str, subject: Any) -> Any:
@@ -75,7 +77,7 @@ def measure(name: str, device: str, runner: str, share: float) -> tuple[Figures,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("names", nargs="*", default=IN_TABLE, help=", ".join(JOBS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--peers", nargs="*", default=[], choices=["inductor", GRAPHS])
     parser.add_argument("--jobs", type=int, default=1, help="processes that set up at once")
@@ -99,7 +101,7 @@ def main() -> None:
         result.figures["kiln"]["error"] = ((ours - eagers) / eagers).abs().max().item()
     table = report.render(measured, {"Jobs": COLUMNS})
     print(table)
-    if args.share == 1 and args.names == list(JOBS):
+    if args.share == 1 and args.names == IN_TABLE:
         report.write_section(PAGE, f"{args.device} jobs", table)
 
 

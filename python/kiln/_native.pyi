@@ -85,8 +85,8 @@ class Program:
     def seconds(self) -> list[tuple[str, float]]: ...
 
 _Folding = tuple[Program, list[int], list[int]]
-_Part = tuple[Program, list[int], list[Storing], _Folding | None]
-_Compilation = tuple[list[_Part], list[bool], int]
+_Part = tuple[Program, list[int], int, list[int], list[Storing], _Folding | None]
+_Compilation = tuple[list[_Part], list[bool], int, int]
 
 class Compiler:
     @overload
@@ -109,6 +109,7 @@ class Compiler:
         cpu_threads: int,
         cpu_level: int,
         gpu_architecture: int,
+        bucket_bytes: int,
         dump_prefix: str,
         cache_folder: str,
         cache_bytes: int,
@@ -183,6 +184,7 @@ class OpTraits:
         is_optional: bool = False,
         has_sizes_from_data: bool = False,
         is_pointwise: bool = False,
+        waits: bool = False,
     ) -> None: ...
 
 class Number:

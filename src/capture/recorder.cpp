@@ -157,7 +157,10 @@ bool Recorder::add(Operation& operation) {
     step.outcome = outcome->expr.constant();
     if (!step.outcome) step.number = outcome->expr;
   } else if (is_symbolic || (follows_sizes_ && varies && operation.has_sizes_from_data)) {
+    const size_t known_symbols = symbols().all().size();
     const bool is_certain = give_shapes(operation);
+    // Other steps may need the sizes that this one binds, without reading its results.
+    operation.call.waits &= symbols().all().size() == known_symbols;
     step.may_lower &= is_certain;
     has_unknown_sizes |= !is_certain && !operation.results.empty();
   }

@@ -1,5 +1,6 @@
 #include "compile/compiler.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "base/digest.h"
@@ -48,9 +49,13 @@ class Compiler::Job {
 
     passes::Split split = passes::split(*joint, traits);
     joint.reset();
-    Compilation result{{}, std::move(split.is_read), split.saved_sizes, std::move(refusals)};
-    for (auto& [graph, sources] : split.parts) {
+    if (options_.bucket_bytes > 0) cut_backward_passes(split, traits);
+    Compilation result{
+        {}, std::move(split.is_read), split.saved_sizes, split.saved_count, std::move(refusals)};
+    for (auto& [graph, sources, pass, results] : split.parts) {
       CompiledPart part{.sources = std::move(sources),
+                        .pass = pass,
+                        .results = std::move(results),
                         .storing = passes::how_inputs_are_stored(*graph)};
       if (auto frozen = options_.freezes ? passes::freeze(*graph, traits) : std::nullopt) {
         part.folding = Folding{to_program(*frozen->folding.graph, {options_.machine.cpu_threads}),
@@ -65,6 +70,18 @@ class Compiler::Job {
 
  private:
   using Clock = std::chrono::steady_clock;
+
+  void cut_backward_passes(passes::Split& split, const TraitsByDevice& traits) const {
+    for (passes::Part& part : std::exchange(split.parts, {})) {
+      if (part.pass < 0) {
+        split.parts.push_back(std::move(part));
+        continue;
+      }
+      std::ranges::move(passes::cut_into_stages(std::move(part), split.saved_count,
+                                                options_.bucket_bytes, traits),
+                        std::back_inserter(split.parts));
+    }
+  }
 
   // These are the stages that follow the split, which the cache can stand in for.
   CompiledProgram to_program(ir::Graph& graph, const MachineOptions& machine) {

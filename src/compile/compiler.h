@@ -15,6 +15,8 @@ struct CompileOptions {
   // Work on the weights alone goes into a program of its own.
   bool freezes = false;
   MachineOptions machine;
+  // Unless it is zero, backward passes give their gradients in stages of about this many bytes.
+  int64_t bucket_bytes = 0;
   // If set, each stage's output is written to a file whose path starts with this.
   std::string dump_prefix;
   // Without a folder, nothing is kept on disk.
@@ -41,19 +43,23 @@ struct Folding {
   std::vector<int> sources;
 };
 
-// The forward pass, or a backward one.
+// The forward pass, a backward one, or a stage of that.
 struct CompiledPart {
   CompiledProgram compiled;
-  std::vector<int> sources;  // see passes::Part
+  // See passes::Part for these three.
+  std::vector<int> sources;
+  int pass = -1;
+  std::vector<int> results;
   std::vector<passes::Storing> storing;
   std::optional<Folding> folding;
 };
 
-// See passes::Split for the first three.
+// See passes::Split for the first four.
 struct Compilation {
   std::vector<CompiledPart> parts;
   std::vector<bool> is_read;
   size_t saved_sizes = 0;
+  int saved_count = 0;
   std::vector<select::Refusal> refusals;
 };
 

@@ -21,6 +21,7 @@ std::string save_reproducer(std::string_view graph, const CompileOptions& option
     const auto [threads, level, architecture] = options.machine;
     write_file(path, cat("reproducer threads ", threads, " level ", level, " sm ", architecture,
                          print_flags(options.purpose, kPurposes), options.freezes ? " freezes" : "",
+                         options.bucket_bytes > 0 ? cat(" bucket ", options.bucket_bytes) : "",
                          '\n', graph));
     folder.keep();
     return cat("\nPlease report it with this file, which holds no weights: kiln replay ", path);
@@ -44,6 +45,7 @@ std::pair<std::string_view, CompileOptions> read_reproducer(std::string_view tex
   options.machine.gpu_architecture = number("sm", 0, kNewestArchitecture);
   in.flags(options.purpose, kPurposes);
   options.freezes = in.accept("freezes");
+  if (in.accept("bucket")) options.bucket_bytes = in.integer();
   return {text.substr(end), options};
 }
 

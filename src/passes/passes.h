@@ -22,6 +22,9 @@ void elide_copies(ir::Graph& graph);
 // nothing else reads, so that it can work in place.
 void prepare_scatters(ir::Graph& graph);
 
+// Moves each call that only waits down to the first node that needs it.
+void delay_waits(ir::Graph& graph);
+
 // All of the above, which a graph goes through once. They take a joint graph too: see split.h.
 void prepare(ir::Graph& graph);
 

@@ -10,6 +10,7 @@ void prepare(ir::Graph& graph) {
   elide_copies(graph);
   remove_dead_code(graph);
   prepare_scatters(graph);
+  delay_waits(graph);
 }
 
 }  // namespace kiln::passes

@@ -1,6 +1,7 @@
 #include "passes/split.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 
 #include "ir/build.h"
@@ -209,11 +210,16 @@ Split split(ir::Graph& joint, const TraitsByDevice& targets) {
     saved.push_back(takes_a_copy[original.id] ? private_copy(made) : made);
   });
   result.parts.push_back(forward.finish(end, sizes, saved));
+  result.saved_count = static_cast<int>(sizes.size() + saved.size());
   for (size_t k = 1; k < returns.size(); ++k) {
     PartBuilder backward(joint, positions);
     backward.take_sizes(sizes);
     backward.add_phase(returns[k - 1] + 1, returns[k], [](const Node&, Value) {});
-    result.parts.push_back(backward.finish(*joint.nodes()[returns[k]], {}, {}));
+    const Node& gradients = *joint.nodes()[returns[k]];
+    Part& part = result.parts.emplace_back(backward.finish(gradients, {}, {}));
+    part.pass = static_cast<int>(k) - 1;
+    part.results.resize(gradients.operands.size());
+    std::iota(part.results.begin(), part.results.end(), 0);
   }
   return result;
 }

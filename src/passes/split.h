@@ -11,6 +11,10 @@ struct Part {
   std::unique_ptr<ir::Graph> graph;
   // For each of its inputs, the number of the joint graph's input, or else ~k for saved value k.
   std::vector<int> sources;
+  // These are for a backward pass: its number, and which of its gradients the first results are.
+  // Any further results count as saved values, after all that came before them.
+  int pass = -1;
+  std::vector<int> results;
 };
 
 struct Split {
@@ -20,6 +24,7 @@ struct Split {
   std::vector<bool> is_read;
   // So many of the first saved values are sizes.
   size_t saved_sizes = 0;
+  int saved_count = 0;
 };
 
 // Gives the forward values to save, by id. The backward recomputes whatever else it needs. Saving
@@ -29,6 +34,11 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
 
 // Takes a prepared graph. One with a single return gives a single part.
 Split split(ir::Graph& joint, const TraitsByDevice& targets);
+
+// Gives parts that run one after another, and each give about a bucket of a backward pass's
+// gradients. `saved_count` is the forward's.
+std::vector<Part> cut_into_stages(Part whole, int saved_count, int64_t bucket_bytes,
+                                  const TraitsByDevice& targets);
 
 // A part, split again so that work on its weights alone is done once.
 struct Frozen {

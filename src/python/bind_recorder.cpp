@@ -40,6 +40,7 @@ struct OpTraits {
   bool is_optional;
   bool has_sizes_from_data;
   bool is_pointwise;
+  bool waits;
 };
 
 class PythonRecorder {
@@ -141,13 +142,14 @@ class PythonRecorder {
   }
 
   capture::Operation operation_of(const OpTraits& op, nb::handle arguments) {
-    capture::Operation operation{.call = {.name = op.name, .has_effect = op.has_effect},
-                                 .shares_memory = op.shares_memory,
-                                 .may_lower = op.may_lower,
-                                 .is_optional = op.is_optional,
-                                 .checks_sizes = op.checks_sizes,
-                                 .has_sizes_from_data = op.has_sizes_from_data,
-                                 .is_pointwise = op.is_pointwise};
+    capture::Operation operation{
+        .call = {.name = op.name, .has_effect = op.has_effect, .waits = op.waits},
+        .shares_memory = op.shares_memory,
+        .may_lower = op.may_lower,
+        .is_optional = op.is_optional,
+        .checks_sizes = op.checks_sizes,
+        .has_sizes_from_data = op.has_sizes_from_data,
+        .is_pointwise = op.is_pointwise};
     for (const nb::handle argument : arguments)
       operation.call.arguments.push_back(convert(argument, operation.operands));
     return operation;
@@ -303,10 +305,10 @@ void bind_recorder(nb::module_& module) {
       .def_ro("is_written", &Feed::is_written)
       .def_ro("reaches_outside", &Feed::reaches_outside);
   nb::class_<OpTraits>(module, "OpTraits")
-      .def(nb::init<std::string, bool, bool, bool, bool, bool, bool, bool>(), "name"_a,
+      .def(nb::init<std::string, bool, bool, bool, bool, bool, bool, bool, bool>(), "name"_a,
            "has_effect"_a = false, "shares_memory"_a = false, "may_lower"_a = true,
            "checks_sizes"_a = false, "is_optional"_a = false, "has_sizes_from_data"_a = false,
-           "is_pointwise"_a = false);
+           "is_pointwise"_a = false, "waits"_a = false);
   nb::class_<capture::Trace>(module, "Trace")
       .def("domain", [](const capture::Trace& self) { return capture::Domain(self.symbols); })
       .def("digest", [](const capture::Trace& self, size_t phases) {

@@ -31,20 +31,22 @@ using namespace nb::literals;
 // Gives the fields of Built, Part and Folding in kiln/_programs/compiler.py.
 nb::tuple to_python(Compilation compilation) {
   nb::list parts;
-  for (auto& [compiled, sources, storing, folding] : compilation.parts) {
+  for (auto& [compiled, sources, pass, results, storing, folding] : compilation.parts) {
     nb::object folded = nb::none();
     if (folding)
       folded = nb::make_tuple(Compiled{.facts = std::move(folding->compiled)}, folding->weights,
                               folding->sources);
-    parts.append(nb::make_tuple(Compiled{.facts = std::move(compiled)}, sources, storing, folded));
+    parts.append(nb::make_tuple(Compiled{.facts = std::move(compiled)}, sources, pass, results,
+                                storing, folded));
   }
-  return nb::make_tuple(parts, compilation.is_read, compilation.saved_sizes);
+  return nb::make_tuple(parts, compilation.is_read, compilation.saved_sizes,
+                        compilation.saved_count);
 }
 
 nb::tuple compile(Session& session, aten::Importer& importer, bool is_inference,
                   bool is_for_package, bool freezes, int cpu_threads, int cpu_level,
-                  int gpu_architecture, std::string dump_prefix, std::string cache_folder,
-                  int64_t cache_bytes) {
+                  int gpu_architecture, int64_t bucket_bytes, std::string dump_prefix,
+                  std::string cache_folder, int64_t cache_bytes) {
   Compilation compilation;
   {
     const nb::gil_scoped_release unlocked;
@@ -52,6 +54,7 @@ nb::tuple compile(Session& session, aten::Importer& importer, bool is_inference,
         session.compiler.compile(importer.graph(), {{is_inference, is_for_package},
                                                     freezes,
                                                     {cpu_threads, cpu_level, gpu_architecture},
+                                                    bucket_bytes,
                                                     std::move(dump_prefix),
                                                     std::move(cache_folder),
                                                     cache_bytes});
@@ -139,8 +142,8 @@ NB_MODULE(_native, module) {
                                            counts.captures.load(), counts.replays.load());
                    })
       .def("compile", compile, "importer"_a, "is_inference"_a, "is_for_package"_a, "freezes"_a,
-           "cpu_threads"_a, "cpu_level"_a, "gpu_architecture"_a, "dump_prefix"_a, "cache_folder"_a,
-           "cache_bytes"_a)
+           "cpu_threads"_a, "cpu_level"_a, "gpu_architecture"_a, "bucket_bytes"_a, "dump_prefix"_a,
+           "cache_folder"_a, "cache_bytes"_a)
       .def("replay",
            [](Session& self, const nb::bytes& text) {
              return to_python(self.compiler.replay({text.c_str(), text.size()}));

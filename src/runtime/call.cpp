@@ -8,11 +8,12 @@ namespace {
 
 using Kind = Argument::Kind;
 
-constexpr std::array<Flag<Call>, 5> kFlags{{{"has_effect", &Call::has_effect},
+constexpr std::array<Flag<Call>, 6> kFlags{{{"has_effect", &Call::has_effect},
                                             {"mutates", &Call::mutates},
                                             {"borrows", &Call::borrows},
                                             {"writes_out", &Call::writes_out},
-                                            {"checks", &Call::checks}}};
+                                            {"checks", &Call::checks},
+                                            {"waits", &Call::waits}}};
 
 struct ScalarKind {
   std::string_view name;

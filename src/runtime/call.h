@@ -45,6 +45,8 @@ struct Call {
   // Unless its results have the sizes that the program expects, the run stops as a miss. Nothing
   // that follows it starts before it.
   bool checks = false;
+  // It only waits for work that an earlier call began, so it may come as late as its results allow.
+  bool waits = false;
   // Set where an op's dropout is off. The results after this many, and any operands that are not
   // on its device, describe that dropout, so nothing depends on their content.
   int live_results = kAllResults;

@@ -103,13 +103,12 @@ def follow(machine, uses):
 @pytest.mark.parametrize("use", USES)
 def test_each_use_gives_eagers_gradients(real_machine, use, is_first):
     counts = follow(real_machine, ["plain"] * (2 - 2 * is_first) + [use] * 4)
-    # Only eager can free part of a graph.
-    assert bool(counts.eager_runs) == (use == "one after another"), counts
+    assert counts.compiled_runs and not counts.eager_runs, counts
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_uses_in_any_order(real_machine, seed):
-    uses = random.Random(seed).choices([use for use in USES if use != "one after another"], k=5)
+    uses = random.Random(seed).choices(list(USES), k=5)
     assert follow(real_machine, uses * 2).compiled_runs
 
 

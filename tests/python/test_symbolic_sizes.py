@@ -63,6 +63,28 @@ def test_one_program_serves_every_size(machine, name):
     assert not counts.unexpected_fallbacks(machine)
 
 
+def test_tensors_inside_tuples_vary_too():
+    def program(compile_):
+        compiled = compile_(lambda pairs: [a.sin() + b for a, b in pairs])
+        for size in SIZES:
+            yield compiled(((randn(size), randn(size)), (randn(size, 2), randn(2))))
+
+    assert check(program, kiln.compile(fullgraph=True)).eager_runs == 2
+
+
+def test_a_tuple_that_is_also_reached_another_way_keeps_its_sizes():
+    held = threading.local()
+
+    def program(compile_):
+        compiled = compile_(lambda pair: pair[0] * held.pair[0].shape[0])
+        for size in SIZES[:5]:
+            held.pair = (randn(size),)
+            yield compiled(held.pair)
+            yield compiled(held.pair)
+
+    assert check(program).compiled_runs
+
+
 def caught(risky):
     def function(x):
         try:

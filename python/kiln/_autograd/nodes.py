@@ -2,141 +2,32 @@
 
 Results that are computed from other results hang on a node above those, so each has eager's edges.
 While nobody watches a result, its edge stays empty: the nodes above only hand their gradients down,
-and the lowest runs one fused program. For a watched result, the node above it first computes the
-gradient that it would have had, and whatever comes out of the hooks goes on from there.
+and the lowest level runs one fused program. For a watched result, the node above it first computes
+the gradient that it would have had, and whatever comes out of the hooks goes on from there.
+
+Under DistributedDataParallel that program has stages, and the chain goes on below the lowest level,
+with a node for each later stage. Autograd hands each node's gradients over before it runs the next.
 """
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from kiln._autograd import rerun
-from kiln._autograd.call import Call, is_state_as_before
+from kiln._autograd.call import Call
+from kiln._autograd.derivatives import lowest_node
+from kiln._autograd.gradients import Chain, Progress, compute
+from kiln._autograd.merging import Deferred, Tensors, may_merge
+from kiln._autograd.saved import SavedByAutograd, SavedForManyPasses
 from kiln._private import autograd, eager
-from kiln._recording import wrappers
-from kiln._recording.backward import Pattern, settings_now, wanted_of
-from kiln._recording.region import Topology, bits_of
-from kiln._replay.plan import Backward
-from kiln._symbolic import rewrites
+from kiln._recording.backward import wanted_of
+from kiln._recording.region import bits_of
 
-_Tensors = dict[int, torch.Tensor]
-_NOT_INPUTS = 3  # among the arguments of _Level.forward
+_NOT_INPUTS = 3  # among the arguments of either node's `forward`
 
 
-@dataclass(slots=True)
-class _Progress:
-    """Of one backward pass, down the chain."""
-
-    tangents: _Tensors = field(default_factory=dict)
-    cut: frozenset[int] = frozenset()
-
-
-class _Chain:
-    """What its nodes share. It holds none of them, and no result."""
-
-    __slots__ = ("call", "finished", "has_saved", "progress", "results", "topology")
-
-    def __init__(self, call: Call, topology: Topology) -> None:
-        self.call: Call | None = call
-        self.topology = topology
-        self.results: dict[int, weakref.ref[torch.Tensor]] = {}
-        self.progress: dict[int, _Progress] = {}  # by graph task
-        # The passes that did not retain the graph: the graph task, its results and its targets.
-        self.finished: list[tuple[int, int, int]] = []
-        self.has_saved = True
-
-    def check_not_freed(self, given: int, wanted: int) -> Call:
-        task, call = autograd.graph_task(), self.call
-        if call is None or any(
-            other != task and self.topology.share_a_holder((given, wanted), (results, targets))
-            for other, results, targets in self.finished
-        ):
-            raise RuntimeError(
-                "Trying to backward through the graph a second time (or directly access saved "
-                "tensors after they have already been freed). Specify retain_graph=True if you "
-                "need to backward through the graph a second time."
-            )
-        if not autograd.keeps_graph():
-            self.finished.append((task, given, wanted))
-        return call
-
-
-def _program_for(call: Call, pattern: Pattern) -> Backward | None:
-    for backward, guards in zip(call.compiled.plan.backwards, call.compiled.guards, strict=True):
-        if backward.pattern.serves(pattern) and (
-            guards is None
-            or call.arguments is None
-            or (is_state_as_before(call.snapshots) and guards.check(call.arguments) is not None)
-        ):
-            return backward
-    return None
-
-
-def _taken_apart(
-    tangents: _Tensors, results: int
-) -> tuple[_Tensors | None, dict[int, wrappers.Wrapping]]:
-    """The plain tensors by their position among a program's arguments, if it can take them."""
-    wrappings: dict[int, wrappers.Wrapping] = {}
-    if all(map(wrappers.is_ordinary, tangents.values())):
-        return tangents, wrappings
-    if not all(map(wrappers.can_take_apart, tangents.values())):
-        return None, wrappings
-    plain = {}
-    for k, tangent in tangents.items():
-        # A recording takes a copy apart too, and that may be wrapped in another way.
-        wrapping, parts = wrappers.take_apart(tangent.clone())
-        plain.update((k + j * results, part) for j, part in enumerate(parts))
-        if wrapping:
-            wrappings[k] = wrapping
-    return plain, wrappings
-
-
-def _compute(
-    base: Any, progress: _Progress, wanted: frozenset[int] | None, is_last: bool
-) -> _Tensors:
-    """The gradients of the targets, from those that the results have been given."""
-    chain: _Chain = base.chain
-    tangents, topology = progress.tangents, chain.topology
-    bits = bits_of(tangents), topology.target_bits(wanted)
-    call = chain.check_not_freed(*bits)
-    if call.passes.interface.has_reentrant_checkpoint and not autograd.wants_every_gradient():
-        raise RuntimeError(rewrites.PARTIAL_PASS)
-    plain, wrappings = _taken_apart(tangents, len(topology.levels))
-    pattern = Pattern(frozenset(tangents), wanted, progress.cut, settings_now(), wrappings)
-    is_plain = plain is not None and not (torch.is_grad_enabled() or eager.mode_count())
-    backward = _program_for(call, pattern) if is_plain else None
-    if not chain.has_saved and base.saved_count:
-        # Each result's backward would have to free only what no other result needs.
-        call.passes.give_up("separate backward passes go through the results of one call")
-        backward = None
-    outputs = None
-    if backward and plain:
-        saved = base.saved_tensors if base.saved_count else ()
-        given = [*map(plain.get, range(call.passes.interface.tangent_count)), *base.numbers, *saved]
-        arguments = backward.runnable.arguments(given)
-        del saved, given
-        if is_last:
-            base.maybe_clear_saved_tensors()
-        outputs = backward.runnable.run(arguments)
-    if backward and type(outputs) is list:
-        gradients = wrappers.by_target(backward.gradients, outputs)
-    else:
-        gradients = rerun.gradients_of(call, pattern, tangents)
-    if is_last:
-        for k, position in enumerate(call.passes.interface.differentiable_inputs):
-            if k not in gradients:
-                autograd.spare_hooks_none(call.picked[position])
-    if is_last and not autograd.keeps_graph():
-        chain.has_saved = False
-        if topology.is_last(*bits):
-            chain.call = None
-    return gradients
-
-
-def _watched(chain: _Chain, node: Any, results: Sequence[int], given: int) -> frozenset[int]:
+def _watched(chain: Chain, node: Any, results: Sequence[int], given: int) -> frozenset[int]:
     """Among the results of a node, those whose gradient from other results somebody will see."""
     fed = [(slot, k) for slot, k in enumerate(results) if chain.topology.reached_by[~k] & given]
     requested = [] if not fed or autograd.wants_every_gradient() else autograd.requested_edges()
@@ -150,65 +41,163 @@ def _watched(chain: _Chain, node: Any, results: Sequence[int], given: int) -> fr
     )
 
 
-class _Level(torch.autograd.Function):
-    """Its inputs are the results of the level below, or those of the call."""
+def _keep(chain: Chain, progress: Progress) -> None:
+    task = autograd.graph_task()
+    chain.progress[task] = progress
+    if not autograd.wants_every_gradient():  # The pass may end before the chain does.
+        autograd.after_backward(lambda: chain.progress.pop(task, None))
+
+
+def _input_nodes(node: Any) -> list[Any]:
+    """Gives the node that each of the call's inputs has, from that of the first stage."""
+    found = {}
+    while True:
+        below = [other for other, _ in node.next_functions]
+        found.update(zip(node.inputs, below, strict=False))
+        if not node.has_next:
+            return [found[k] for k in sorted(found)]
+        node = below[-1]
+
+
+def _hand_over(node: Any, progress: Progress) -> tuple[Any, ...]:
+    """Runs the pass for as far as this node's inputs need, and gives what the node returns."""
+    ready, inputs = progress.ready, node.inputs
+    runs_to_end = not (node.has_next and autograd.wants_every_gradient())
+    while runs_to_end or not all(k in ready for k in inputs):
+        if (gradients := next(progress.later, None)) is None:
+            break
+        # Autograd takes a gradient over only if nothing else holds it.
+        ready |= gradients
+        gradients.clear()
+    passed = [ready.pop(k, None) for k in inputs]
+    if call := progress.call:
+        for k, gradient in zip(inputs, passed, strict=True):
+            if gradient is None:
+                autograd.spare_hooks_none(
+                    call.picked[call.passes.interface.differentiable_inputs[k]]
+                )
+    if node.has_next:
+        _keep(node.chain, progress)
+        # Its device tells autograd which thread and stream the next node needs.
+        passed.append(torch.empty(0, device=node.device))
+    return (None,) * _NOT_INPUTS + tuple(passed or [None])
+
+
+def _defer(node: Any, progress: Progress) -> bool:
+    """Leaves the pass to the call that this one is a derivative of, if that is yet to run."""
+    origin, task = node.chain.origin, autograd.graph_task()
+    if origin is None or progress.cut or not may_merge():
+        return False
+    theirs: Chain = origin.node.chain
+    if (
+        theirs.last_task == task
+        or task in theirs.progress
+        or not autograd.will_execute(origin.node)
+    ):
+        return False
+    own = progress.deferred
+    deferred = own.passed_on(origin) if own else Deferred.of(node, progress.tangents, origin)
+    theirs.progress[task] = Progress(deferred=deferred)
+    return True
+
+
+def _begin_lowest(node: Any, progress: Progress) -> bool:
+    """Says whether the node has gradients to hand over, which `progress` then gives."""
+    chain: Chain = node.chain
+    chain.last_task, progress.call, deferred = autograd.graph_task(), chain.call, progress.deferred
+    if deferred and progress.tangents:
+        chain.check_not_freed(bits_of(progress.tangents), -1)
+        chain.free_after_pass(node)
+        deferred.add(progress.tangents)
+    if not (deferred or progress.tangents) or _defer(node, progress):
+        return False
+    if deferred:
+        stages = compute(deferred.kinship.node, Progress(deferred.tangents), None, True)
+        progress.later = deferred.for_origin(stages)
+    else:
+        progress.later = compute(node, progress, wanted_of(lambda: _input_nodes(node)), True)
+    return True
+
+
+def _note_inputs(node: Any, chain: Chain, stage: int) -> None:
+    assert chain.call is not None
+    stages, picked = chain.call.compiled.stages, chain.call.picked
+    positions = chain.call.passes.interface.differentiable_inputs
+    node.chain, node.has_next = chain, stage + 1 < len(stages)
+    node.inputs = stages[stage]
+    if node.has_next:
+        node.device = picked[positions[stages[stage + 1][0]]].device
+
+
+class _LaterStage(torch.autograd.Function):
+    """Its inputs are some of the call's, and then the result of the next stage's node."""
 
     @staticmethod
-    def forward(ctx: Any, chain: _Chain, level: int, outputs: list[Any], *inputs: Any) -> Any:
+    def forward(ctx: Any, chain: Chain, stage: int, device: torch.device, *inputs: Any) -> Any:
+        _note_inputs(ctx, chain, stage)
+        ctx.set_materialize_grads(False)
+        return torch.empty(0, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, _link: Any) -> Any:
+        progress = ctx.chain.progress.pop(autograd.graph_task(), None)
+        return _hand_over(ctx, progress) if progress else (None,) * len(ctx.needs_input_grad)
+
+
+class _Level(torch.autograd.Function):
+    """Its inputs are the results of the level below, or else as for a later stage."""
+
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, level: int, outputs: list[Any], *inputs: Any) -> Any:
         assert chain.call is not None
-        interface = chain.call.passes.interface
+        passes = chain.call.passes
         ctx.chain, ctx.level = chain, level
         ctx.set_materialize_grads(False)
         if level == 0:
-            first = interface.results.count
+            _note_inputs(ctx, chain, 0)
+            first = passes.interface.results.count
             last = first + chain.call.compiled.plan.saved_numbers
-            ctx.numbers, saved = outputs[first:last], outputs[last:]
-            ctx.saved_count = len(saved)
-            ctx.save_for_backward(*saved)
-        positions = interface.differentiable_outputs
+            is_own = passes.has_many_passes and autograd.saved_tensor_hooks() is None
+            chain.saved = (SavedForManyPasses if is_own else SavedByAutograd)(ctx, outputs[last:])
+            chain.numbers = outputs[first:last]
+        positions = passes.interface.differentiable_outputs
         return tuple([outputs[positions[k]].detach() for k in chain.topology.by_level[level]])
 
     @staticmethod
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> Any:
-        chain: _Chain = ctx.chain
-        task, by_level = autograd.graph_task(), chain.topology.by_level
-        progress = chain.progress.pop(task, None) or _Progress()
+        chain: Chain = ctx.chain
+        by_level = chain.topology.by_level
+        progress = chain.progress.pop(autograd.graph_task(), None) or Progress()
         for k, tangent in zip(by_level[ctx.level], arrived, strict=True):
             if tangent is not None:
                 progress.tangents[k] = tangent
-        passed: list[Any] = [None] * len(ctx.needs_input_grad)
-        if not progress.tangents:
-            return tuple(passed)
-        if ctx.level == 0:
-            wanted = wanted_of(lambda: [node for node, _ in ctx.next_functions])
-            if wanted is not None:
-                wanted &= frozenset(range(chain.topology.input_count))
-            for k, gradient in _compute(ctx, progress, wanted, True).items():
-                passed[_NOT_INPUTS + k] = gradient
-            return tuple(passed)
-        chain.progress[task] = progress
-        if not autograd.wants_every_gradient():  # The pass may end before the chain does.
-            autograd.after_backward(lambda: chain.progress.pop(task, None))
+        if ctx.level == 0 and _begin_lowest(ctx, progress):
+            return _hand_over(ctx, progress)
+        if ctx.level == 0 or not progress.tangents:
+            return (None,) * len(ctx.needs_input_grad)
+        _keep(chain, progress)
         below, results = ctx.next_functions[0][0], by_level[ctx.level - 1]
+        gradients: Tensors = {}
         if watched := _watched(chain, below, results, bits_of(progress.tangents)):
             progress.cut |= watched
             gradients = _compute_for_watchers(below, progress, watched)
-            passed[_NOT_INPUTS:] = [gradients.get(~k) if k in watched else None for k in results]
-        return tuple(passed)
+        passed = [gradients.get(~k) if k in watched else None for k in results]
+        return (None,) * _NOT_INPUTS + tuple(passed)
 
 
-def _compute_for_watchers(node: Any, progress: _Progress, watched: frozenset[int]) -> _Tensors:
-    while node.level:
-        node = node.next_functions[0][0]
+def _compute_for_watchers(node: Any, progress: Progress, watched: frozenset[int]) -> Tensors:
+    node = lowest_node(node)
     if node.chain.call and node.chain.topology.has_python_nodes:
         # The last program goes through the same nodes again, and their code may count that.
         node.chain.call.passes.give_up("a result that others are computed from is watched")
-    return _compute(node, progress, frozenset(~k for k in watched), False)
+    stages = compute(node, progress, frozenset(~k for k in watched), False)
+    return {k: gradient for some in stages for k, gradient in some.items()}
 
 
-_apply = autograd.direct_apply(_Level)
+_apply, _apply_later_stage = map(autograd.direct_apply, (_Level, _LaterStage))
 autograd.note_hooks(_Level)
 eager.hide_from_dynamo(_Level.backward.__code__)
+eager.hide_from_dynamo(_LaterStage.backward.__code__)
 
 
 def connect(call: Call, outputs: list[Any]) -> None:
@@ -216,17 +205,20 @@ def connect(call: Call, outputs: list[Any]) -> None:
     if not torch.is_grad_enabled():
         with torch.enable_grad():
             return connect(call, outputs)
-    interface, picked = call.passes.interface, call.picked
+    interface, picked, stages = call.passes.interface, call.picked, call.compiled.stages
     call.versions = list(map(eager.version_of, picked[: len(interface.offsets)]))
-    chain, by_level = _Chain(call, interface.topology), interface.topology.by_level
+    chain, by_level = Chain(call, interface.topology), interface.topology.by_level
+    below: Sequence[torch.Tensor] = ()
+    for stage in reversed(range(len(stages))):
+        below = [*(picked[interface.differentiable_inputs[k]] for k in stages[stage]), *below]
+        if stage:
+            below = [_apply_later_stage(chain, stage, below[0].device, *below)]
     # A result may require grad only through a leaf that the call made for itself.
-    below = [picked[k] for k in interface.differentiable_inputs] or [
-        torch.empty(0, requires_grad=True)
-    ]
+    below = below or [torch.empty(0, requires_grad=True)]
     for level, results in enumerate(by_level):
         below = _apply(chain, level, outputs, *below)
         for k, result in zip(results, below, strict=True):
             outputs[interface.differentiable_outputs[k]] = result
-            if level + 1 < len(by_level):
+            if k in interface.inner_results:
                 chain.results[k] = weakref.ref(result)
     return None

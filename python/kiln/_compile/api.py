@@ -16,7 +16,7 @@ from kiln._compile import late_binding
 from kiln._compile.methods import Method
 from kiln._compile.module import compile_module, link_of
 from kiln._dispatch.function import CompiledFunction
-from kiln._dispatch.parts import Parts
+from kiln._dispatch.parts import Parts, has_forward_hooks, within_hooks
 from kiln._dispatch.remedies import Lenient, Strict
 from kiln._guards import rules
 from kiln._guards.variation import Variation
@@ -56,12 +56,22 @@ class Recipe:
         making = Making(function, self, planner.journal, parts)
         return _Function(making, planner)
 
-    def _compile_part(self, planner: Planner, module: torch.nn.Module, parts: Parts) -> Any:
-        if link_of(module):
+    def _compile_part(
+        self, planner: Planner, module: torch.nn.Module, parts: Parts, is_unreplayable: bool
+    ) -> Any:
+        def compiled(function: Callable[..., Any], in_python: Callable[..., Any]) -> Any:
+            remedies = Lenient(in_python, parts, is_part=True)
+            return CompiledFunction(
+                self.subject(function), planner, remedies, self.dynamic is False
+            )
+
+        if link_of(module) or (is_unreplayable and not has_forward_hooks(module)):
             return None
-        function = late_binding.call_of(module)
-        remedies = Lenient(function, parts, is_part=True)
-        return CompiledFunction(self.subject(function), planner, remedies, self.dynamic is False)
+        in_python = call = late_binding.call_of(module)
+        if has_forward_hooks(module):
+            forward = late_binding.forward_of(module)
+            in_python = within_hooks(call, module, compiled(forward, forward), parts)
+        return in_python if is_unreplayable else compiled(call, in_python)
 
     def subject(self, function: Callable[..., Any]) -> Subject:
         types_ = rules.new_types()

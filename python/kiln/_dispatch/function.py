@@ -7,6 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from kiln import _native
+from kiln._autograd.passes import Passes
 from kiln._base import locks, places, stats
 from kiln._base.errors import Abandoned, CannotBuild, Complaint, Refusal
 from kiln._dispatch import changes, checkpoints
@@ -17,11 +18,12 @@ from kiln._dispatch.family import (
     MOST_VARIANTS,
     Family,
 )
-from kiln._dispatch.remedies import Remedies
+from kiln._dispatch.remedies import OfDerivative, Remedies
 from kiln._dispatch.variant import EAGER, MISSED, WAITING, Outcome, Variant
 from kiln._guards import rules, settings
 from kiln._guards.set_aside import set_aside_natives
 from kiln._private import autograd, eager
+from kiln._private.settings import is_transforming
 from kiln._recording import effects, tensors
 from kiln._recording.recording import Recording, Subject
 from kiln._replay.plan import Planner, Transcript
@@ -134,6 +136,8 @@ class CompiledFunction(rules.Wrapper):
         route: checkpoints.Route | None,
     ) -> Any:
         if settings.is_interposed():
+            if is_transforming():
+                self._remedies.note_transform()
             reason = "it is called under a transform, a tracer, a mode or anomaly detection"
             return self._run_eagerly(args, kwargs, reason)
         # Guards that had been made earlier would rely on seeing those attributes.
@@ -291,7 +295,7 @@ class CompiledFunction(rules.Wrapper):
         transcript = Transcript(recording.tape)
         variant = next((v for v in waiting if v.passes.forward.has_forward_of(transcript)), None)
         if variant is None:
-            variant = Variant(self._planner, recording)
+            variant = Variant(self._planner, recording, _compile_derivative)
             is_first, self._latest_guards = self._latest_guards is None, variant.guards
             family.note_recording()
             # The next recording has stand-ins for what this one would have to check.
@@ -304,3 +308,11 @@ class CompiledFunction(rules.Wrapper):
             self._promote(recording.arguments.family, variant)
         if recording.backward is not None and awaits_backward:
             variant.await_backward(recording)
+
+
+def _compile_derivative(passes: Passes, function: Callable[..., Any]) -> CompiledFunction:
+    own, types = passes.subject, rules.new_types()
+    variation = own.variation and own.variation.afresh(types)
+    subject = Subject(function, types, variation, own.is_guarded_by_caller)
+    is_static = variation is None or variation.keeps_sizes_fixed
+    return CompiledFunction(subject, passes.planner, OfDerivative(passes, function), is_static)

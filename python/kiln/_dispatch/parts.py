@@ -49,10 +49,13 @@ eager.hide_from_dynamo(_Detour.__get__.__code__)
 
 
 class Parts:
-    """`compile_` is given a module and this, and gives None if the module is compiled already."""
+    """`compile_` is given a module, this, and whether the module's call is known not to replay.
+
+    It gives None if it has nothing to add to the module.
+    """
 
     def __init__(
-        self, journal: Journal, compile_: Callable[[torch.nn.Module, "Parts"], Any]
+        self, journal: Journal, compile_: Callable[[torch.nn.Module, "Parts", bool], Any]
     ) -> None:
         self.journal, self._compile = journal, compile_
         self._runs = 0
@@ -86,10 +89,10 @@ class Parts:
     def function_of(self, module: torch.nn.Module) -> Callable[..., Any] | None:
         key = id(module)
         if key not in self._functions:
-            if key not in self._seen or key in self._unreplayable:
+            if key not in self._seen:
                 self._seen[key] = module
                 return None
-            if (compiled := self._compile(module, self)) is None:
+            if (compiled := self._compile(module, self, key in self._unreplayable)) is None:
                 return None
             self._drop_idle()
             self._functions[key] = functools.partial(_call_alone, compiled)
@@ -106,3 +109,30 @@ class Parts:
 def _call_alone(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Whatever it runs eagerly is not compiled piece by piece."""
     return _native.call_within(_in_charge(None), function, args, kwargs)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    own = vars(module)
+    return "forward" not in own and bool(own["_forward_pre_hooks"] or own["_forward_hooks"])
+
+
+def within_hooks(
+    call: Callable[..., Any], module: torch.nn.Module, forward: Callable[..., Any], parts: Parts
+) -> Callable[..., Any]:
+    """Gives what runs a module's hooks in Python, as FSDP2's need, and `forward` between them.
+
+    The hooks must be given the module itself, so it has that forward only until the call begins.
+    """
+    own = vars(module)
+    take_away = functools.partial(own.pop, "forward", None)
+
+    def forward_once(*args: Any, **kwargs: Any) -> Any:
+        take_away()
+        return _call_alone(forward, *args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        lend = (functools.partial(own.setdefault, "forward", forward_once), take_away)
+        changes = [*_in_charge(parts), *[lend] * has_forward_hooks(module)]
+        return _native.call_within(changes, call, args, kwargs)
+
+    return run

@@ -1,11 +1,13 @@
 """Serves the calls that are not replayed, and says why once."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from kiln._autograd.passes import Passes
 from kiln._base import places, stats
 from kiln._base.environment import log
 from kiln._base.errors import CannotBuild, Complaint, KilnError
@@ -28,6 +30,9 @@ class Remedies(Protocol):
         """Of one that is dropped."""
 
     def note_eager(self, reason: str) -> None: ...
+
+    def note_transform(self) -> None:
+        """A transform of torch.func has been applied to the function from outside."""
 
     def takes(self, error: CannotBuild) -> bool:
         """Whether the calls go on without kernels."""
@@ -58,6 +63,16 @@ class BaseRemedies:
     def note_eager(self, reason: str) -> None:
         self._journal.note_once("a call runs eagerly", reason, places.current_line())
 
+    def note_transform(self) -> None:
+        line = places.current_line()
+        if self._journal.note_once("a transform is applied from outside", "it is not compiled", ""):
+            warn(
+                "A compiled function runs eagerly under vmap, grad, jacrev and the other "
+                "transforms of torch.func. Compile the transformed function instead, as in "
+                "kiln.compile(torch.func.vmap(f)).",
+                line,
+            )
+
     def takes(self, error: CannotBuild) -> bool:
         self.cannot_build = True
         self.note_eager(f"no kernel can be built: {error}")
@@ -79,6 +94,22 @@ class Strict(BaseRemedies):
 
     def takes(self, error: CannotBuild) -> bool:
         return False
+
+
+class OfDerivative(BaseRemedies):
+    """Running a derivative in Python would repeat the forward, so the calls go to eager whole."""
+
+    def __init__(self, passes: Passes, function: Callable[..., Any]) -> None:
+        super().__init__(passes.planner.journal)
+        self._passes, self._function = weakref.ref(passes), function
+
+    def choose(self, complaint: Complaint, args: Sequence[Any]) -> Callable[..., Any]:
+        if passes := self._passes():
+            passes.give_up(f"it is differentiated again, and {complaint.reason}")
+        return self._function
+
+    def chosen(self) -> Callable[..., Any]:
+        return self._function
 
 
 class Lenient(BaseRemedies):

@@ -6,7 +6,7 @@ from typing import Any
 from kiln import _native
 from kiln._autograd import nodes
 from kiln._autograd.call import Call, is_state_as_before
-from kiln._autograd.passes import Compiled, Passes
+from kiln._autograd.passes import Compiled, CompileFunction, Passes
 from kiln._base import places, stats
 from kiln._base.errors import Complaint, KilnError, Refusal
 from kiln._private import eager
@@ -29,10 +29,12 @@ _HITS_PER_LATE_MISS = 4
 
 
 class Variant:
-    def __init__(self, planner: Planner, recording: Recording) -> None:
+    def __init__(
+        self, planner: Planner, recording: Recording, compile_function: CompileFunction
+    ) -> None:
         self.subject, self.interface = recording.subject, recording.analysis.interface
         self.users_code = recording.state.reads.users_code
-        self.passes = Passes(planner, recording)
+        self.passes = Passes(planner, recording, compile_function)
         self.guards = self.passes.guards
         self.line_of_pin = recording.tape.line_of_pin
         self.hits = self._late_misses = 0
@@ -135,6 +137,7 @@ class Variant:
             return outputs
         if call:
             nodes.connect(call, outputs)
+            self.passes.note_buckets()
         self.hits += 1
         if interface.results.is_one_output:
             return outputs[0]

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from kiln._guards import rules
+from kiln._private import distributed
 from kiln._private import natives as pytorch
 from kiln._private.natives import words
 
@@ -119,6 +120,8 @@ def _effect_in_pytorch(home: str, cls: type | None, name: str) -> Effect:
     if name in pytorch.VALUE_READERS or name in pytorch.IGNORE_OUT or name == "tolist":
         return Effect.READS_VALUES
     if pytorch.only_calls_ops(home, cls, name) or pytorch.follows_from_guards(name):
+        return Effect.NONE
+    if distributed.has_no_unseen_effect(home, name):
         return Effect.NONE
     if pytorch.touches_settings(name):
         return Effect.TOUCHES_SETTINGS

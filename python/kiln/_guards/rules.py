@@ -21,7 +21,7 @@ import torch
 
 from kiln import _native
 from kiln._guards import caches
-from kiln._private import core, eager, natives
+from kiln._private import core, distributed, eager, natives
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -140,6 +140,7 @@ _RULES_BY_NAME = {
     "numpy.ndarray": Rule(contents=_array),
     "numpy.generic": _value(lambda scalar: (scalar.tobytes(),)),
     "array.array": _BYTES,
+    distributed.PLACEMENT: _value(distributed.fields_of_placement),
     **dict.fromkeys(("decimal.Decimal", "datetime.date", "datetime.timedelta"), _BY_REPR),
     **dict.fromkeys(
         (
@@ -182,7 +183,7 @@ def is_written_in_python(cls: type) -> bool:
         return False
     members = vars(cls).values()
     kinds = set(map(type, members))
-    if any(kind.__name__ == "cython_function_or_method" for kind in kinds):
+    if any(kind.__name__ in ("cython_function_or_method", "instancemethod") for kind in kinds):
         return False
     return kinds.isdisjoint(_NATIVE_METHODS) or not any(
         type(member) in _NATIVE_METHODS and member.__objclass__ is cls for member in members

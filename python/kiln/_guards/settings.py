@@ -1,7 +1,6 @@
 """The settings of PyTorch that a recording holds for."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -53,11 +52,8 @@ class Settings:
         self._kernel_choices = _now(settings.KERNEL_CHOICES)
         self.values = settings.read_all()
         self._devices = settings.function_modes()
-        self._is_training = torch.is_grad_enabled()
-        self._autocasts = {
-            kind: (is_enabled.get(), dtype.get())
-            for kind, (is_enabled, dtype) in settings.AUTOCASTS.items()
-        }
+        self._autocasts = settings.autocasts()
+        self._modes = [(own, own.get()) for own in (settings.GRAD_MODE, settings.CACHES_CASTS)]
 
     def have_changed(self, is_any_set: bool) -> bool:
         """`is_any_set` says that the call has used a setter."""
@@ -78,18 +74,20 @@ class Settings:
         ]
 
     def changes_back(self) -> list[settings.Change]:
-        """For _native.call_within, with `modes_restored`."""
+        """For _native.call_within, with `modes_put_back`."""
         changed = settings.differing(self.values, settings.read_all())
         return settings.changes_to(settings.values_of(changed, self.values))
 
-    @contextlib.contextmanager
-    def modes_restored(self) -> Iterator[None]:
-        """Those that a backward pass does not share with its forward."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._is_training))
-            for device in filter(None, self._devices):
-                stack.enter_context(device)
-            for kind, (is_enabled, dtype) in self._autocasts.items():
-                if is_enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, is_enabled))
-            yield
+    def modes_put_back(self) -> list[settings.Change]:
+        """These are the settings that a backward pass does not share with its forward."""
+        devices = map(settings.default_device, filter(None, self._devices))
+        modes = settings.changes_to((*self._modes, *self._autocasts))
+        return [*modes, *devices, (tuple, torch.clear_autocast_cache)]
+
+    def differ_only_by_modes(self) -> bool:
+        """Says whether all is now as it was, but that grad mode may differ and autocast be off."""
+        is_cast_alike = not settings.is_any_autocast_enabled() or (
+            settings.autocasts() == self._autocasts
+        )
+        has_no_device = not (self._devices or settings.function_mode_count())
+        return is_cast_alike and has_no_device and settings.read_all() == self.values

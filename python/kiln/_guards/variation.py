@@ -65,6 +65,7 @@ class Variation:
     def __init__(self, types: _native.Types, dynamic: bool | None) -> None:
         self.history, self._types, self._dynamic = _native.History(), types, dynamic
         self._reads_data = bool(dynamic)
+        self._complaints: set[tuple[str, str]] = set()
         self._writes: set[tuple[str, ...]] = set()
         # Whether a recording needs the rewrites even if nothing varies. None until one has.
         self.rewrites: bool | None = None
@@ -74,6 +75,14 @@ class Variation:
         self._no_logs: set[int] = set()
         # The ids of the lru_caches that calls give tensors of their own as keys.
         self.caches_in_vain: set[int] = set()
+
+    def afresh(self, types: _native.Types) -> "Variation":
+        """Gives one with the same options, for another function."""
+        return Variation(types, self._dynamic)
+
+    @property
+    def keeps_sizes_fixed(self) -> bool:
+        return self._dynamic is False
 
     @property
     def _allowed(self) -> Kind:
@@ -163,6 +172,11 @@ class Variation:
         count = len(self._writes)
         self._writes.add(tuple(paths))
         return len(self._writes) == count
+
+    def is_new_complaint(self, reason: str, line: str) -> bool:
+        is_new = (reason, line) not in self._complaints
+        self._complaints.add((reason, line))
+        return is_new
 
     def drop_log(self, log: Any) -> None:
         self._no_logs.add(id(log))

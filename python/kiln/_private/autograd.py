@@ -1,10 +1,9 @@
 """Autograd's graph, its engine and its hooks."""
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,11 +19,17 @@ graph_task: Callable[[], int] = _C._current_graph_task_id
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 # True in a backward pass that was not asked for only some gradients.
 wants_every_gradient: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+run_engine = torch.autograd.Variable._execution_engine.run_backward
 saved_tensor_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
 
 
 def sequence_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+def schedule_before(node: Any, other: Node) -> None:
+    """Of two nodes that are ready, the one with the higher number runs. Each thread counts anew."""
+    node._set_sequence_nr(max(node._sequence_nr(), other._sequence_nr() + 1))
 
 
 def is_written_in_python(node: Node | None) -> bool:
@@ -94,16 +99,28 @@ def hooks_of(tensor: torch.Tensor) -> list[dict[Any, Any]]:
     return [hooks for hooks in both if hooks]
 
 
-@contextlib.contextmanager
-def without_hooks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    saved = [(hooks, dict(hooks)) for tensor in tensors for hooks in hooks_of(tensor)]
-    try:
-        for hooks, _ in saved:
-            hooks.clear()
-        yield
-    finally:
-        for hooks, items in saved:
-            hooks.update(items)
+def hooks_set_aside(
+    tensors: Sequence[torch.Tensor],
+) -> list[tuple[Callable[[], object], Callable[[], object]]]:
+    """Gives changes for _native.call_within."""
+    tables = [hooks for tensor in tensors for hooks in hooks_of(tensor)]
+    return [(hooks.clear, functools.partial(hooks.update, dict(hooks))) for hooks in tables]
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Says whether anything will see this pass's gradient of the tensor, which is no leaf."""
+    requested = [] if wants_every_gradient() else requested_edges() or []
+    is_requested = (tensor.grad_fn, tensor.output_nr) in requested
+    return bool(tensor._backward_hooks) or tensor.retains_grad or is_requested
+
+
+def saves_through_hooks(node: Any) -> bool:
+    return any(saved and saved.unpack_hook for saved in node._raw_saved_tensors)
+
+
+def unpack_some(node: Any, positions: Collection[int]) -> list[torch.Tensor | None]:
+    """Gives what a custom Function has saved at these positions, and None elsewhere."""
+    return [x.unpack() if k in positions else None for k, x in enumerate(node._raw_saved_tensors)]
 
 
 def _sparing_none(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

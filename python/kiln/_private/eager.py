@@ -18,6 +18,8 @@ _Key = _C.DispatchKey
 push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+# DTensor works out its results' sizes under such a mode, in which ops compute nothing.
+fake_mode = functools.partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE)
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 push_function_mode = _C._push_on_torch_function_stack
 pop_function_mode = _C._pop_torch_function_stack

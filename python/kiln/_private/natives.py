@@ -1,6 +1,7 @@
 """What PyTorch's native functions and classes do, apart from the ops that a mode sees."""
 
 import functools
+import os
 import re
 from collections.abc import Callable
 from types import CodeType
@@ -50,11 +51,13 @@ _FOLLOW_FROM_GUARDS = words(
     _can_use_flash_attention _can_use_mem_efficient_attention _cuda_exchangeDevice
     _cuda_maybeExchangeDevice _cuda_synchronize _current_graph_task_id _disabled_torch_dispatch_impl
     _disabled_torch_function_impl
-    _dispatch_has_kernel_for_dispatch_key _dispatch_keys _enter_dual_level _exit_dual_level
+    _dispatch_has_kernel_for_dispatch_key _dispatch_keys
+    _dispatch_tls_is_dispatch_key_included _enter_dual_level _exit_dual_level
     _get_device_properties _get_dispatch_mode _get_dispatch_mode_pre_dispatch _get_function_stack_at
     _get_tracing_state _group_tensors_by_device_and_dtype _has_storage _has_torch_function
     _has_torch_function_unary _has_torch_function_variadic _increment_version _infer_size
     _is_alias_of _is_any_autocast_enabled _is_autocast_available _is_checkpoint_valid
+    _is_contiguous_or_false
     _is_fake_tensor _is_fwd_grad_enabled _is_key_in_tls _is_torch_function_all_disabled
     _is_torch_function_enabled _is_torch_function_mode_enabled _is_tracing _len_torch_dispatch_stack
     _len_torch_function_stack _log_api_usage_once _make_saved_tensor
@@ -139,6 +142,7 @@ TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
 _LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defined]
 _FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__
 _ALIASES_WRAPPERS = _python_dispatch.return_and_correct_aliasing.__code__
+_PROPAGATES_SHARDING = os.path.join(*torch.distributed.__path__, "tensor", "_sharding_prop.py")
 CustomOp = CustomOpDef
 TensorBase = _C.TensorBase
 ScriptFunction = _C.ScriptFunction
@@ -153,8 +157,10 @@ def is_op_lookup(file: str) -> bool:
 
 def only_keeps_rules(code: CodeType) -> bool:
     """The first vmap loads some, and each op that a mode sees is looked up in others. Yet others
-    say which of a subclass's results are views, which does not concern the tensors they hold."""
-    return code is _LOADS_RULES or code is _FINDS_RULE or code is _ALIASES_WRAPPERS
+    say which of a subclass's results are views, which does not concern the tensors they hold.
+    DTensor's give the placements of an op's results, from those of its operands."""
+    is_known = code is _LOADS_RULES or code is _FINDS_RULE or code is _ALIASES_WRAPPERS
+    return is_known or code.co_filename == _PROPAGATES_SHARDING
 
 
 def is_packed_weight(value: Any) -> bool:

@@ -163,6 +163,15 @@ def changes_to(values: Values) -> list[Change]:
     return [*old, *((setting.setter(value), tuple) for setting, value in values)]
 
 
+def autocasts() -> Values:
+    return tuple([(own, own.get()) for pair in AUTOCASTS.values() for own in pair])
+
+
+def default_device(device: torch.device) -> Change:
+    context = DeviceContext(device)
+    return context.__enter__, functools.partial(context.__exit__, None, None, None)
+
+
 def callers_modes(op_name: str) -> Values:
     """Within a dispatch mode: what the code of this op would run under if there were none."""
     values = [(GRAD_MODE, GRAD_MODE.get()), (CACHES_CASTS, False)]
@@ -193,6 +202,7 @@ INTERPOSERS: tuple[Callable[[], Any], ...] = (
     _C._is_tracing,
     torch.is_anomaly_enabled,
 )
+is_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 dual_level = functools.partial(getattr, forward_ad, "_current_level")
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack

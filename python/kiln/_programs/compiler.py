@@ -50,6 +50,8 @@ class Folding(NamedTuple):
 class Part(NamedTuple):
     program: _native.Program
     sources: list[int]
+    backward_pass: int
+    results: list[int]
     storing: list[_native.Storing]
     folding: Folding | None
 
@@ -58,6 +60,7 @@ class Built(NamedTuple):
     parts: list[Part]
     is_read: list[bool]
     saved_sizes: int
+    saved_tensors: int
 
     def programs(self) -> list[_native.Program]:
         foldings = [part.folding.program for part in self.parts if part.folding]
@@ -103,11 +106,12 @@ class ProgramCompiler:
         constants: list[Any],
         import_seconds: float,
         is_inference: bool = False,
+        bucket_bytes: int = 0,
     ) -> tuple[list[Program], Built]:
         """Gives a program that is ready to run for each part of the importer's graph."""
         # Nothing shows each write to a GPU's memory, so nothing that follows from it can be kept.
         freezes = self.options.freezing and is_inference and importer.is_all_on_host
-        built = self.build(importer, import_seconds, is_inference, freezes)
+        built = self.build(importer, import_seconds, is_inference, freezes, bucket_bytes)
 
         def unfrozen(position: int) -> _native.Program:
             part = self.build(importer, 0, is_inference).parts[position]
@@ -131,13 +135,14 @@ class ProgramCompiler:
         import_seconds: float,
         is_inference: bool = False,
         freezes: bool = False,
+        bucket_bytes: int = 0,
         cpu_level: int = 0,
         gpu_architecture: int = 0,
     ) -> Built:
         """Compiles for this machine unless another is named. A program must be loaded to run."""
         number = next(_numbers)
         with progress.shown(f"Kiln is compiling program {number}"):
-            parts, is_read, saved_sizes = self.native.compile(
+            parts, is_read, saved_sizes, saved_count = self.native.compile(
                 importer,
                 is_inference=is_inference or self.is_for_package,
                 is_for_package=self.is_for_package,
@@ -145,15 +150,13 @@ class ProgramCompiler:
                 cpu_threads=torch.get_num_threads(),
                 cpu_level=cpu_level,
                 gpu_architecture=gpu_architecture,
+                bucket_bytes=bucket_bytes,
                 dump_prefix=environment.dump_prefix(number),
                 cache_folder=environment.cache_folder() if self.options.cache else "",
                 cache_bytes=environment.cache_bytes(),
             )
-        named = [
-            Part(program, sources, storing, Folding(*folding) if folding else None)
-            for program, sources, storing, folding in parts
-        ]
-        built = Built(named, is_read, saved_sizes)
+        named = [Part(*part[:-1], Folding(*part[-1]) if part[-1] else None) for part in parts]
+        built = Built(named, is_read, saved_sizes, saved_count - saved_sizes)
         for k, program in enumerate(built.programs()):
             program.add_import(0 if k else import_seconds, importer.site_table.locate)
             self.journal.programs[program] = importer.site_table

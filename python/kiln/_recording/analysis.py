@@ -1,5 +1,6 @@
 """Works out, from a call that has just run, how a replay meets its caller."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection
@@ -12,7 +13,7 @@ from kiln._guards.settings import Settings
 from kiln._guards.state import State
 from kiln._private import autograd, core, eager
 from kiln._programs import host
-from kiln._recording import draws, tensors
+from kiln._recording import draws, result_paths, tensors
 from kiln._recording.backward import BackwardRecording
 from kiln._recording.interface import Interface
 from kiln._recording.region import Region
@@ -88,6 +89,7 @@ class Analysis:
         results.outputs, results.numbers = [], []
         differentiable = [k for k, output in enumerate(outputs) if output.grad_fn]
         self.results = [outputs[k] for k in differentiable]
+        self._paths = result_paths.paths_to(self.results, result, known)
         shells = stand_ins.by_original if stand_ins else {}
         self.region = region = Region(self.results, known, first_node, shells)
         results.check_views(region.edges)
@@ -122,6 +124,9 @@ class Analysis:
         backward = self.backward = BackwardRecording(
             self._tape, self.region, self.results, stand_ins, self.interface.tangent_count
         )
+        backward.inner_results = [
+            weakref.ref(self.results[k]) for k in self.interface.inner_results
+        ]
         if stand_ins:
             visible: list[Any] = [*outputs, *map(eager.base_of, outputs)]
             backward.visible = [weakref.ref(x) for x in visible if x in stand_ins.shells]
@@ -163,6 +168,8 @@ class Analysis:
             topology=self.region.topology,
             differentiable_outputs=differentiable,
             differentiable_inputs=[self._pick(tensor) for tensor in self.region.inputs],
+            result_paths=self._paths,
+            inner_results=self._inner_results(),
             unsaved_arguments=self._unsaved_arguments(),
             has_mutable_arguments=not all(
                 issubclass(type(x), torch.Tensor) for x in self._state.arguments.objects
@@ -192,17 +199,30 @@ class Analysis:
         }
         return {k for k, x in enumerate(self.inputs) if core.storage_address(x) in storages}
 
+    @functools.cached_property
+    def _saved(self) -> list[torch.Tensor]:
+        """Checkpointing saves its arguments, and nothing else that it needs."""
+        return [x for _, _, own in self.region.saved for x in own if tensors.is_recordable(x)]
+
+    def _inner_results(self) -> frozenset[int]:
+        kept, reached_by = (
+            set(map(core.storage_address, self._saved)),
+            self.region.topology.reached_by,
+        )
+        return frozenset(
+            k
+            for k, x in enumerate(self.results)
+            if reached_by[~k] or (tensors.is_recordable(x) and core.storage_address(x) in kept)
+        )
+
     def _unsaved_arguments(self) -> list[int]:
-        saved = [x for _, _, own in self.region.saved for x in own]
-        kept = {core.storage_address(x) for x in saved if tensors.is_recordable(x)}
+        kept = set(map(core.storage_address, self._saved))
         loose = [
             k
             for k, x in enumerate(self.inputs)
             if not self._tensors.is_stable(x) and core.storage_address(x) not in kept
         ]
-        # Checkpointing saves its arguments, and nothing else that it needs.
-        plain = [x for x in saved if tensors.is_recordable(x)]
-        return sorted(self.inputs_behind(plain).intersection(loose)) if loose else []
+        return sorted(self.inputs_behind(self._saved).intersection(loose)) if loose else []
 
     def _grad_owners(self, assigned: list[torch.Tensor]) -> list[torch.Tensor]:
         seen, runs_backward = self._tensors, self._runs_backward

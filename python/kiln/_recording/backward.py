@@ -22,6 +22,8 @@ from kiln._recording.tape import Tape
 from kiln._recording.tape_mode import TapeMode
 from kiln._symbolic.stand_ins import StandIns
 
+WATCHED_TWICE = "it is differentiated again, and the gradient of a result that it uses is watched"
+
 
 class Pattern(NamedTuple):
     """What a backward pass is given and asked for."""
@@ -86,7 +88,10 @@ class BackwardRecording:
         self.tape, self._topology, self._stand_ins = tape, region.topology, stand_ins
         # The shells that the caller can reach, which show symbols only while a node runs.
         self.visible: list[weakref.ref[torch.Tensor]] = []
-        self.has_begun = False
+        self.has_begun = self._is_differentiated_again = False
+        # A replay cannot show these results the gradients that come from a second derivative.
+        self.inner_results: list[weakref.ref[torch.Tensor]] = []
+        self.on_watched_twice: Callable[[], None] = lambda: None
         # Told of the pass and of the targets that got gradients, or of None under create_graph.
         self.on_finish: Callable[[Pattern | None, wrappers.Gradients], None] = lambda *_: None
         self.on_begin: Callable[[], None] = lambda: None
@@ -142,6 +147,7 @@ class BackwardRecording:
         self.has_begun = True
         nodes, self._input_nodes = self._input_nodes, []
         if torch.is_grad_enabled():
+            self._is_differentiated_again = True
             self.on_finish(None, [])
         elif not any(is_on() for is_on in settings.INTERPOSERS):
             self.on_begin()
@@ -163,6 +169,10 @@ class BackwardRecording:
         arrived = [(slot, k) for slot, k in results if gradients[slot] is not None]
         if arrived and not self.has_begun:
             self._begin()
+        if self._is_differentiated_again and any(
+            (x := own()) is not None and autograd.is_watched(x) for own in self.inner_results
+        ):
+            self.on_watched_twice()
         if not all(wrappers.can_take_apart(gradients[slot]) for slot, _ in arrived):
             self._task = None
         if self._is_elsewhere():

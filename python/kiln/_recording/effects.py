@@ -1,5 +1,6 @@
 """Keeps a custom op from running twice, where a replayed call has to run again in eager."""
 
+import abc
 import collections
 import functools
 import threading
@@ -13,6 +14,23 @@ from kiln._private import core, eager, settings
 from kiln._recording import ops
 
 _thread = threading.local()
+
+
+class Pending(abc.ABC):
+    """The outcome of an op that is still at work on it."""
+
+    def __init__(self, outcome: Any) -> None:
+        self.outcome, self.is_logged = outcome, False
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """It may be called again."""
+
+    def finish(self) -> Any:
+        """Gives the outcome for the program to use, and keeps a copy for the log."""
+        self.wait()
+        outcome, self.outcome = self.outcome, _copy(self.outcome) if self.is_logged else None
+        return outcome
 
 
 class Log:
@@ -32,9 +50,18 @@ class Log:
         return use(self), use(getattr(_thread, "log", None))
 
     def add(self, outcome: Any) -> None:
-        self._room -= sum(tensor.nbytes for tensor in ops.tensors_in(outcome))
+        is_pending = isinstance(outcome, Pending)
+        self._room -= sum(
+            x.nbytes for x in ops.tensors_in(outcome.outcome if is_pending else outcome)
+        )
         if self.is_whole:
             self.outcomes.append(_copy(outcome))
+            if is_pending:
+                outcome.is_logged = True
+
+
+def log_in_use() -> Log:
+    return getattr(_thread, "log", None) or Log(-1)
 
 
 def _copy(value: Any) -> Any:
@@ -50,7 +77,7 @@ class Logged:
     function: Callable[..., Any]
 
     def __call__(self, *arguments: Any) -> Any:
-        log: Log = getattr(_thread, "log", None) or Log(-1)
+        log = log_in_use()
         try:
             outcome = self.function(*arguments)
         except Exception as error:
@@ -69,6 +96,8 @@ class Repeater(eager.Mode):
     def __torch_dispatch__(
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if eager.fake_mode() is not None:
+            return overload(*args, **kwargs or {})
         if any(map(eager.has_own_dispatch, types)):
             return NotImplemented  # The subclass may turn it into custom ops.
         op = ops.describe(overload) if isinstance(overload, core.OpOverload) else None
@@ -79,6 +108,9 @@ class Repeater(eager.Mode):
         if not self._outcomes:
             return op.run_as_in_eager(arguments, settings.callers_modes(overload.name()))
         outcome = self._outcomes.popleft()
+        if isinstance(outcome, Pending):
+            outcome.wait()
+            outcome = outcome.outcome
         if isinstance(outcome, Exception):
             written = vars(outcome).pop(ops.WRITTEN_SO_FAR, ())
             for target, value in zip(op.targets(arguments), written, strict=False):

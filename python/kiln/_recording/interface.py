@@ -9,6 +9,7 @@ import torch
 
 from kiln._guards.settings import Settings
 from kiln._recording.region import Topology
+from kiln._recording.result_paths import Path
 from kiln._recording.results import Results
 from kiln._recording.writes import Writes
 
@@ -40,6 +41,10 @@ class Interface:
     topology: Topology
     differentiable_outputs: list[int]
     differentiable_inputs: list[int]
+    # By differentiable output: how to find it in the call's result, if Kiln can.
+    result_paths: list[Path | None]
+    # The differentiable outputs that the call's own nodes use or have saved.
+    inner_results: frozenset[int]
     # Arguments that eager lets the caller change before a backward pass, though what it saved for
     # that pass comes from them.
     unsaved_arguments: list[int]

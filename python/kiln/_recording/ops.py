@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kiln import _native
-from kiln._private import core, eager, settings
+from kiln._private import core, distributed, eager, settings
 
 _LOWERED = frozenset(_native.lowered_ops())
 # These answer from sizes and types alone, which the guards hold fixed.
@@ -26,10 +26,6 @@ _BATCH_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "_native_batc
 _WRITE_UNDECLARED = frozenset(
     ("batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 )
-
-_COLLECTIVES = ("all_", "reduce_", "broadcast", "shard_dim_alltoall")
-# Each gives its operand, once that has arrived or when it is first used.
-_WAITS = frozenset(("wait_tensor", "wait_tensors", "_wrap_tensor_autograd"))
 
 # The attribute in which an error from `Op.on_copies` holds those copies.
 WRITTEN_SO_FAR = "kiln_written"
@@ -55,8 +51,11 @@ class Op:
         self.parameters = eager.parameters_of(overload)
         self.defaults = tuple(default for _, default in self.signature.parameters)
         self.is_custom = overload.namespace not in ("aten", "prims")
-        self.is_distributed = overload.namespace.startswith(("_c10d_functional", "_dtensor"))
-        self.is_collective = self.is_distributed and name.startswith(_COLLECTIVES)
+        self.is_distributed = overload.namespace in distributed.NAMESPACES
+        self.is_collective = self.is_distributed and distributed.is_collective(name)
+        # Such a one writes to its first operand without saying so, and returns its work.
+        self._gives_work = self.is_collective and overload.namespace == "c10d"
+        self._start = self.call
         if self.is_collective:
             self.call = functools.partial(_call_and_wait, self.call)
         self.is_lowered = self.signature.name in _LOWERED
@@ -77,7 +76,9 @@ class Op:
         self.written = [
             k
             for k, own in enumerate(self.parameters)
-            if own.is_written or (updates_statistics and own.name.startswith("running_"))
+            if own.is_written
+            or (updates_statistics and own.name.startswith("running_"))
+            or (self._gives_work and k == 0)
         ]
         self.decomposition = eager.decomposition(overload)
         self.kind = self._kind()
@@ -89,7 +90,7 @@ class Op:
             return Kind.IGNORED
         if self.decomposition:
             return Kind.COMPOSITE
-        if self.is_distributed and self.name in _WAITS:
+        if self.is_distributed and self.name in distributed.WAITS:
             return Kind.WAIT
         if self.name == "lift_fresh":
             return Kind.LITERAL
@@ -108,9 +109,16 @@ class Op:
         return args + tuple([kwargs.get(name, default) for name, default in rest])
 
     def run(self, arguments: tuple[Any, ...] | list[Any]) -> Any:
+        return self._apply(self.call, arguments)
+
+    def start(self, arguments: list[Any]) -> Any:
+        """Unlike `run`, it does not wait for a collective."""
+        return self._apply(self._start, arguments)
+
+    def _apply(self, function: Callable[..., Any], arguments: tuple[Any, ...] | list[Any]) -> Any:
         keywords = self.signature.keywords
         first = len(arguments) - len(keywords)
-        return self.call(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
+        return function(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
 
     def spread(self, *arguments: Any) -> Any:
         return self.run(arguments)
@@ -155,6 +163,8 @@ class Op:
 
     def own_results(self, results: Any) -> list[Any]:
         """Those that are not just operands which it wrote to."""
+        if self._gives_work:
+            return []
         aliasing = eager.aliasing_results(self.overload)
         every = (results,) if len(aliasing) == 1 else results or ()
         return [one for one, aliases in zip(every, aliasing, strict=True) if not aliases]
@@ -162,17 +172,22 @@ class Op:
     def targets(self, arguments: tuple[Any, ...] | list[Any]) -> list[torch.Tensor]:
         return tensors_in([arguments[k] for k in self.written])
 
-    @functools.cached_property
-    def on_copies(self) -> Callable[..., Any]:
-        """Writes to copies of its operands, and returns them after its own results."""
+    def with_copies(self, arguments: tuple[Any, ...]) -> list[Any]:
+        """Replaces the operands that it writes to."""
 
         def copy(value: Any) -> Any:
             if isinstance(value, list):
                 return [copy(item) for item in value]
             return value if value is None else copy_with_strides(value)
 
+        return [copy(one) if k in self.written else one for k, one in enumerate(arguments)]
+
+    @functools.cached_property
+    def on_copies(self) -> Callable[..., Any]:
+        """Writes to copies of its operands, and returns them after its own results."""
+
         def call(*given: Any) -> list[Any]:
-            arguments = [copy(one) if k in self.written else one for k, one in enumerate(given)]
+            arguments = self.with_copies(given)
             try:
                 return [*self.own_results(self.run(arguments)), *self.targets(arguments)]
             except Exception as error:
@@ -189,15 +204,17 @@ class Op:
             target.copy_(value)
         pending, written = iter(own), iter(targets)
         aliasing = eager.aliasing_results(self.overload)
+        if self._gives_work:
+            work = distributed.finished_work()
+            return work if len(aliasing) == 1 else (arguments[0], work)
         results = tuple(next(written if aliases else pending) for aliases in aliasing)
         return results[0] if len(results) == 1 else results or None
 
 
 def _call_and_wait(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A program may copy or read a result as soon as its step has ended."""
+    """A recording may copy or read a result at once."""
     results = collective(*args, **kwargs)
-    for tensor in tensors_in(results):
-        torch.ops._c10d_functional.wait_tensor(tensor)
+    distributed.wait_for(results)
     return results
 
 

@@ -210,7 +210,10 @@ class Recording:
         reason = ""
         if self.complaint:
             # A call that sets something up may well do more that it will not do again.
-            may_pass = bool(self.complaint.may_pass or changed or has_moved or has_cached)
+            variation = self.subject.variation
+            is_new = variation is None or variation.is_new_complaint(*self.complaint[:2])
+            sets_up = is_new and bool(changed or has_moved or has_cached)
+            may_pass = self.complaint.may_pass or sets_up
             self.tape.refusal = self.complaint._replace(may_pass=may_pass)
         elif has_cached_objects or (has_cached and has_effects):
             reason = "it keeps adding to an lru_cache"

@@ -37,7 +37,7 @@ class Topology:
     # Of the nodes that hold tensors, which a pass frees: the results above, and the targets below.
     holders: set[tuple[int, int]]
     has_python_nodes: bool
-    _is_last: dict[tuple[int, int], bool] = field(default_factory=dict)
+    _is_spent: dict[tuple[tuple[int, int], ...], bool] = field(default_factory=dict)
 
     @functools.cached_property
     def by_level(self) -> list[list[int]]:
@@ -59,14 +59,16 @@ class Topology:
             for above, below in self.holders
         )
 
-    def is_last(self, given: int, wanted: int) -> bool:
-        """Whether every further pass would need something that this one frees."""
-        if (given, wanted) not in self._is_last:
-            freed = [(a, b) for a, b in self.holders if a & given and (wanted < 0 or b & wanted)]
-            self._is_last[given, wanted] = all(
-                self._is_barred(result, freed) for result in range(len(self.levels))
-            )
-        return self._is_last[given, wanted]
+    def is_spent(self, passes: Sequence[tuple[int, int]]) -> bool:
+        """Says whether every further pass would need something that one of these has freed."""
+        if (key := tuple(passes)) not in self._is_spent:
+            freed = [
+                (above, below)
+                for above, below in self.holders
+                if any(above & given and (wanted < 0 or below & wanted) for given, wanted in passes)
+            ]
+            self._is_spent[key] = all(self._is_barred(k, freed) for k in range(len(self.levels)))
+        return self._is_spent[key]
 
     def _is_barred(self, result: int, freed: list[tuple[int, int]]) -> bool:
         barred = functools.reduce(operator.or_, (b for a, b in freed if a >> result & 1), 0)

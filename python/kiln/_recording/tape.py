@@ -11,7 +11,7 @@ from kiln._base import places
 from kiln._base.errors import Abandoned, Complaint, Refusal
 from kiln._private import core, settings, symbolic
 from kiln._programs import host
-from kiln._recording import effects, ops
+from kiln._recording import collectives, effects, ops
 from kiln._recording.blanks import Blanks
 from kiln._recording.carried import CarriedSettings, UnderSettings
 from kiln._recording.locator import Locator, running_modules
@@ -157,7 +157,7 @@ class Tape:
             for own, value in zip(op.parameters, arguments, strict=True)
         )
         carried = self.settings.of(op, arguments) + (self.callers_modes if op.is_opaque else ())
-        function: Any = op.spread if carried or op.is_collective else op.overload
+        function: Any = op.spread if carried else op.overload
         if op.written:
             function = op.on_copies
         if carried:
@@ -165,7 +165,16 @@ class Tape:
         if op.is_opaque:
             function = effects.Logged(function)
         traits = op.traits(is_draw, sized_by_data, pins or bool(carried))
-        checks = self.tell(self.recorder.add, traits, function, arguments, results, targets)
+        operands = arguments
+        if op.is_collective:
+            ticket = collectives.new_ticket()
+            self.tell(self.recorder.add, traits, collectives.Start(op), arguments, ticket, ())
+            traits, function, operands = (
+                collectives.FINISH,
+                collectives.finish,
+                (ticket, *arguments),
+            )
+        checks = self.tell(self.recorder.add, traits, function, operands, results, targets)
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
             self.reads_data |= type(results) is not bool

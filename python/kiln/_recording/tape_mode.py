@@ -7,7 +7,7 @@ import torch
 from kiln import _native
 from kiln._base import places
 from kiln._base.errors import Abandoned, Refusal
-from kiln._private import core, eager, settings, symbolic
+from kiln._private import core, distributed, eager, settings, symbolic
 from kiln._programs import host
 from kiln._recording import draws, ops
 from kiln._recording.mutations import record_mutation
@@ -33,6 +33,8 @@ class TapeMode(eager.Mode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         tape = self._tape
+        if eager.fake_mode() is not None:
+            return overload(*args, **kwargs or {})
         if types and any(map(eager.has_own_dispatch, types)):
             # The subclass turns it into ops on plain tensors, which come back here.
             tape.has_subclass_ops = True
@@ -210,6 +212,8 @@ class TapeMode(eager.Mode):
 
     def _draw(self, op: Op, arguments: tuple[Any, ...]) -> Any:
         tape = self._tape
+        if tape.has_subclass_ops and distributed.has_own_generator():
+            tape.refuse(Refusal("it draws random numbers while DTensor steers the generator"))
         generator = draws.generator_of(op, arguments)
         tape.generators.add(generator)
         before = generator.get_state()

@@ -30,6 +30,7 @@ _MAKES_TYPE_HINTS = "_tp_cache.<locals>.decorator.<locals>.inner"
 _PASSES_ON = tuple(
     places.KILN + file
     for file in (
+        "_autograd/derivative_function.py",
         "_dispatch/function.py",
         "_compile/methods.py",
         "_symbolic/logs.py",

@@ -154,6 +154,7 @@ class Writes:
         self, changed: Changed, known: Container[int], stand_ins: Mapping[tuple[int, Any], Any]
     ) -> None:
         self.operands: list[Any] = []
+        self.adds_to_logs = bool(changed.logs)
         # With a module's globals, which are the same in every call.
         self._writes: list[tuple[_Write, dict[str, Any] | None]] = []
         for change in changed.all:

@@ -3,18 +3,19 @@
 import functools
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kiln import _native
-from kiln._private import eager, settings
+from kiln._private import distributed, settings
 from kiln._programs.compiler import Program, ProgramCompiler
 from kiln._recording.backward import Pattern
 from kiln._recording.tape import Tape
 from kiln._recording.wrappers import Gradients
+from kiln._replay.runnables import Backward, Runnable, Stage
 
 
 class Transcript:
@@ -54,7 +55,8 @@ class Transcript:
 
 def _are_alike(a: Any, b: Any) -> bool:
     """Comparing two of TorchScript's objects raises."""
-    return a is b or (not isinstance(a, torch.ScriptObject) and bool(a == b))
+    is_scripted = isinstance(a, torch.ScriptObject)
+    return a is b or (distributed.are_alike(a, b) if is_scripted else bool(a == b))
 
 
 def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -65,39 +67,15 @@ def _have_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
 _FEW_BYTES = 1 << 14
 
 
-class Runnable:
-    """A program, and where its arguments are in a list that its caller makes."""
-
-    def __init__(self, program: Program, order: list[int], literals: list[torch.Tensor]) -> None:
-        self.program = program
-        self._order, self._literals = order, literals
-        self._calls_pytorch = not all(is_kernel for _, is_kernel in program.steps())
-
-    def arguments(self, given: list[Any]) -> list[Any]:
-        table = given + self._literals if self._literals else given
-        return [table[k] for k in self._order]
-
-    def run(self, arguments: list[Any]) -> Any:
-        if not self._calls_pytorch:
-            return self.program.run(arguments)
-        with eager.as_recorded():
-            return self.program.run(arguments)
-
-
-@dataclass(frozen=True)
-class Backward:
-    """It takes a gradient or None for each differentiable result, and then the saved values."""
-
-    pattern: Pattern
-    runnable: Runnable
-    gradients: Gradients
-
-
 class Plan:
     """The forward takes the objects that the guards pick."""
 
     def __init__(
-        self, compiler: ProgramCompiler, transcripts: Sequence[Transcript], tangent_count: int
+        self,
+        compiler: ProgramCompiler,
+        transcripts: Sequence[Transcript],
+        tangent_count: int,
+        bucket_bytes: int,
     ) -> None:
         start = time.perf_counter()
         constants: list[Any] = []
@@ -112,15 +90,26 @@ class Plan:
         seconds = time.perf_counter() - start
         self.site_table = importer.site_table
         self._feeds, self.transcripts, self._tangent_count = feeds, transcripts, tangent_count
-        programs, built = compiler.compile(importer, constants, seconds, not tangent_count)
-        self.saved_numbers = built.saved_sizes
-        self.forward, *backwards = (
-            self._runnable(program, part.sources)
-            for program, part in zip(programs, built.parts, strict=True)
+        programs, built = compiler.compile(
+            importer, constants, seconds, not tangent_count, bucket_bytes
         )
+        self.saved_numbers = built.saved_sizes
+        self.forward = self._runnable(programs[0], built.parts[0].sources)
+        stages: defaultdict[int, list[Stage]] = defaultdict(list)
+        for program, part in zip(programs[1:], built.parts[1:], strict=True):
+            stages[part.backward_pass].append(
+                Stage(self._runnable(program, part.sources), part.results)
+            )
+        first_saved = tangent_count + self.saved_numbers
         self.backwards = [
-            Backward(transcript.pattern, runnable, transcript.gradients)
-            for transcript, runnable in zip(transcripts, backwards, strict=False)
+            Backward(
+                transcript.pattern,
+                stages[k],
+                transcript.gradients,
+                first_saved,
+                built.saved_tensors,
+            )
+            for k, transcript in enumerate(transcripts)
             if transcript.pattern
         ]
         own = [feeds[source] for source in built.parts[0].sources]
@@ -134,6 +123,14 @@ class Plan:
         ]
         self.reaches_outside = any(feed.reaches_outside for feed in own)
         self._at_risk = self._find_writes_before_failures(built.parts[0].storing)
+
+    def inputs_by_stage(self, count: int) -> list[list[int]]:
+        """The first pass that has stages decides. Inputs that it gives nothing to come last."""
+        staged = next((own for own in self.backwards if len(own.targets) > 1), None)
+        stages = [own for own in staged.targets[:-1] if own] if staged else []
+        taken = {k for own in stages for k in own}
+        rest = [k for k in range(count) if k not in taken]
+        return [*stages, rest] if rest or not stages else stages
 
     def _find_writes_before_failures(
         self, storing: list[_native.Storing]
@@ -184,8 +181,11 @@ class Planner:
         # With the settings that each was compiled under.
         self._plans: weakref.WeakKeyDictionary[Plan, Any] = weakref.WeakKeyDictionary()
 
-    def plan(self, transcripts: Sequence[Transcript], tangent_count: int) -> Plan:
-        conditions = len(transcripts), tangent_count, torch.get_num_threads(), settings.read_all()
+    def plan(
+        self, transcripts: Sequence[Transcript], tangent_count: int, bucket_bytes: int
+    ) -> Plan:
+        sizes = len(transcripts), tangent_count, bucket_bytes
+        conditions = sizes, torch.get_num_threads(), settings.read_all()
         for plan, own in list(self._plans.items()):
             is_like = own == conditions and all(
                 map(Transcript.is_like, transcripts, plan.transcripts)
@@ -193,6 +193,6 @@ class Planner:
             # A program may hold for fewer sizes than its trace does.
             if is_like and plan.domain.admits_example_of(transcripts[0].domain):
                 return plan
-        plan = Plan(self.compiler, transcripts, tangent_count)
+        plan = Plan(self.compiler, transcripts, tangent_count, bucket_bytes)
         self._plans[plan] = conditions
         return plan

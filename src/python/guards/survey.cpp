@@ -23,7 +23,18 @@ PyObject* Survey::original_of(PyObject* object) {
   const nb::int_ id(reinterpret_cast<intptr_t>(object));
   if (replaced.contains(id)) replaced[id] = true;
   PyObject* original = PyDict_GetItem(originals.ptr(), id.ptr());
+  if (PyTuple_Check(object) && original != nullptr) rebuilt_tuples_[original] = object;
+  if (PyTuple_Check(object) && original == nullptr) {
+    // The walk may go on with a rebuilt tuple, so what this one leads to is noted now.
+    for (const nb::handle item : nb::borrow<nb::tuple>(object)) original_of(item.ptr());
+  }
   return original != nullptr ? original : object;
+}
+
+// The original's own items would all count as reached past their stand-ins.
+PyObject* Survey::items_for(PyObject* tuple) {
+  const auto found = rebuilt_tuples_.find(tuple);
+  return found != rebuilt_tuples_.end() ? found->second : tuple;
 }
 
 void Survey::on_reported(PyObject* object, PyObject* name) {

@@ -36,9 +36,12 @@ class Survey final : public Walk {
 
   void on_unread(PyObject* key, PyObject* holder, PyObject* owner) override;
   PyObject* original_of(PyObject* object) override;
+  PyObject* items_for(PyObject* tuple) override;
   void on_reported(PyObject* object, PyObject* name) override;
   void visit_late(PyObject* key, const Unread& unread);
 
+  // For each tuple that holds something with a stand-in, the tuple that has taken its place.
+  std::unordered_map<PyObject*, PyObject*> rebuilt_tuples_;
   nb::dict unread_keys_;  // to positions in `unread_`
   std::vector<std::vector<Unread>> unread_;
   std::unordered_map<PyObject*, int> holder_paths_;

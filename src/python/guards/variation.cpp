@@ -60,7 +60,8 @@ void History::note(const Walk& walk, nb::list* found, bool wants_all) {
   std::vector<uint64_t> paths(walk.key_count());
   for (int k = 0; k < std::ssize(paths); ++k) {
     const Walk::Key& key = walk.key(k);
-    paths[k] = mix(key.parent != Walk::kStart ? paths[key.parent] : key.root, hash_of(key));
+    // Zero would stay zero under the index 0, and then `x[0][k]` would pass for `x[k]`.
+    paths[k] = mix(key.parent != Walk::kStart ? paths[key.parent] : ~key.root, hash_of(key));
   }
   std::unordered_map<PyObject*, const Seen*> tensors;
   for (const auto& [path, value, begin, count] : walk.spots) {

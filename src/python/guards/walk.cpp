@@ -268,8 +268,9 @@ void Walk::visit_child(PyObject* child, Key key) {
 void Walk::visit_inside(PyObject* object, const Rule& rule) {
   switch (rule.form) {
     case Form::kTuple:
+      return visit_sequence(items_for(object), false);
     case Form::kList:
-      return visit_sequence(object, rule.form == Form::kList);
+      return visit_sequence(object, true);
     case Form::kDict:
       return visit_dict(object, nullptr);
     case Form::kTensor:

@@ -106,6 +106,8 @@ class Walk {
  protected:
   // What counts in place of an object that a holder has.
   virtual PyObject* original_of(PyObject* object) { return object; }
+  // Gives the tuple whose items are walked for this one.
+  virtual PyObject* items_for(PyObject* tuple) { return tuple; }
   // Told of each attribute of `holder`, a dict, and of the code of each function, that is not read.
   virtual void on_unread(PyObject* /*key*/, PyObject* /*holder*/, PyObject* /*owner*/) {}
   // Told of each arrival at an object whose rule says so. The name is null for an item.
