@@ -211,6 +211,26 @@ def test_copies_are_compiled_and_have_their_own_state(duplicate):
     assert Counts.since(before).compiled_runs == 1 and duplicate(decorated) is decorated
 
 
+@torch.no_grad()
+def test_a_class_is_not_told_of_the_compiled_subclass():
+    registered = []
+
+    class Registering(nn.Linear):
+        def __init_subclass__(cls):
+            registered.append(cls)
+            inherited = cls.forward
+            cls.forward = lambda self, x: inherited(self, x) + 1
+
+    class Model(Registering):
+        pass
+
+    model, x, before = Model(3, 3), randn(2, 3), kiln.stats()
+    compiled = kiln.compile(model, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), model(x))
+    assert registered == [Model] and Counts.since(before).compiled_runs == 1
+
+
 def test_decorators():
     class Model(nn.Linear):
         @kiln.compile

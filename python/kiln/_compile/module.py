@@ -12,6 +12,15 @@ from kiln._dispatch.parts import Parts
 from kiln._guards import rules
 
 
+class _Unannounced:
+    """Keeps an `__init_subclass__` from registering Kiln's subclass, or wrapping its forward."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 class _Link:
     """What a compiled module has of its own, which can go neither in its dict nor in its layout."""
 
@@ -61,7 +70,7 @@ class _Link:
         }
         if self.is_parallel:
             members["module"] = _Inner(self)
-            return type(base)(base.__name__, (base,), members)
+            return type(base)(base.__name__, (_Unannounced, base), members)
         members |= {name: _Inherited(self, base, name) for name in methods.names_of(base)}
         if base.__getattr__ is not torch.nn.Module.__getattr__:
             members["__getattr__"] = _Forwarded(self, base, "__getattr__")
@@ -69,7 +78,7 @@ class _Link:
             # On a GPU, transformers' `generate` would wrap the compiled call in Inductor.
             members["get_compiled_call"] = lambda module, *args, **kwargs: module.__call__
         members["forward"] = _Forward(self, inspect.getattr_static(base, "forward"))
-        return type(base)(base.__name__, (base,), members)
+        return type(base)(base.__name__, (_Unannounced, base), members)
 
 
 class _Inner(rules.Wrapper):
