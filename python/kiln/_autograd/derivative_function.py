@@ -18,7 +18,7 @@ from kiln._recording import result_paths
 class Derivative(rules.Wrapper):
     """It makes a call again, and gives the gradients of some inputs, and the call's own results.
 
-    `paths` lead to those results. `given` picks the ones that have tangents, and `wanted` the inputs.
+    `paths` lead to those results. `given` picks those with tangents, and `wanted` picks inputs.
     """
 
     __slots__ = ("__wrapped__", "_autocasts", "_given", "_paths", "_wanted")

@@ -1,8 +1,8 @@
 """Lets one backward program serve a call together with the derivatives that were taken of it.
 
 A derivative's call computes its origin's results again. So when a pass reaches both, the
-derivative's node leaves its tangents with its origin's, which adds its own and runs the derivative's
-program once. Otherwise each would go back through the whole forward by itself.
+derivative's node leaves its tangents with its origin's. That adds its own, and runs the
+derivative's program once. Otherwise each would go back through the whole forward by itself.
 """
 
 from collections.abc import Iterator

@@ -56,6 +56,7 @@ class Passes:
         self.note_buckets()
         self._known: list[tuple[Transcript, _native.Guards | None]] = []
         self._recorded_calls = self._calls_waiting = self._refused_passes = 0
+        self._has_seen_pass = False
         self._lock = locks.new_lock()
 
     def compile(self) -> Compiled:
@@ -87,7 +88,7 @@ class Passes:
 
     def is_waiting(self) -> bool:
         """For a backward, which is not worth waiting for once a result has been dropped unused."""
-        if self._known or not self._recorded_calls:
+        if self._has_seen_pass or not self._recorded_calls:
             return False
         self._calls_waiting += 1
         is_expected = len(self.awaited) == self._recorded_calls
@@ -126,6 +127,7 @@ class Passes:
         self, transcript: Transcript, guards: _native.Guards | None, complaint: Complaint | None
     ) -> None:
         pattern = transcript.pattern
+        self._has_seen_pass |= not complaint
         if complaint:
             # Unlike a forward call, a backward pass cannot be shielded from finalizers.
             self._refused_passes += 1
