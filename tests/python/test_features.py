@@ -41,7 +41,7 @@ def test_sizes_from_data(machine):
         return kept.softmax(1).sum(0), labels.unique() * 2, kept * kept.shape[0]
 
     calls = [(randn(9, 20, grad=True) + shift, torch.randint(5, (30,))) for shift in (0, -9, 9)]
-    fallbacks = ["aten.index.Tensor", "aten._unique2.default", "aten.index_put.default"]
+    fallbacks = ["aten.nonzero.default", "aten._unique2.default"]
     # An empty selection has programs of its own.
     assert machine.check_calls(select, calls, fallbacks=fallbacks, tolerance=1e-4).programs == 4
 

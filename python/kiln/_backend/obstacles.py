@@ -43,14 +43,6 @@ def _acts_unseen(node: Node) -> bool:
     return dynamo.is_dynamos_helper(target)
 
 
-def _can_be_recorded(tensor: torch.Tensor, node: Node) -> bool:
-    """A recording may conjugate or negate a tensor lazily, but cannot be given such a one."""
-    if not (tensor.is_conj() or tensor.is_neg()):
-        return core.is_plain_tensor(tensor)
-    given = core.flatten(list(map(dynamo.example_of, node.graph.find_nodes(op="placeholder"))))[0]
-    return all(core.is_plain_tensor(x) for x in given if isinstance(x, torch.Tensor))
-
-
 def obstacle_in(node: Node) -> str:
     """Why it must run outside the programs, if it must."""
     if meanings.is_in_line(node):
@@ -66,7 +58,7 @@ def obstacle_in(node: Node) -> str:
     for value in _examples(node):
         if isinstance(value, torch.Stream | torch.Event):
             return "it uses a stream or an event"
-        if isinstance(value, torch.Tensor) and not _can_be_recorded(value, node):
+        if isinstance(value, torch.Tensor) and not core.is_plain_tensor(value):
             return "it uses a tensor that is not plain memory"
     return "it has an effect that Kiln cannot repeat" if _acts_unseen(node) else ""
 

@@ -142,7 +142,10 @@ TRANSFORMS_MODULE = torch.vmap.__globals__["__name__"]
 _LOADS_RULES = vmap.lazy_load_decompositions.__code__  # type: ignore[attr-defined]
 _FINDS_RULE = simple_registry.find_torch_dispatch_rule.__code__
 _ALIASES_WRAPPERS = _python_dispatch.return_and_correct_aliasing.__code__
-_PROPAGATES_SHARDING = os.path.join(*torch.distributed.__path__, "tensor", "_sharding_prop.py")
+_FILES_OF_RULES = (
+    os.path.join(*torch.distributed.__path__, "tensor", "_sharding_prop.py"),
+    os.path.join(*torch.jit.__path__, "_builtins.py"),
+)
 CustomOp = CustomOpDef
 TensorBase = _C.TensorBase
 ScriptFunction = _C.ScriptFunction
@@ -156,11 +159,13 @@ def is_op_lookup(file: str) -> bool:
 
 
 def only_keeps_rules(code: CodeType) -> bool:
-    """The first vmap loads some, and each op that a mode sees is looked up in others. Yet others
-    say which of a subclass's results are views, which does not concern the tensors they hold.
-    DTensor's give the placements of an op's results, from those of its operands."""
+    """Says whether it only keeps or consults one of PyTorch's tables about ops.
+
+    Those hold vmap's rules, the ops that modes and TorchScript know, which of a subclass's results
+    are views, and the placements that DTensor gives to results.
+    """
     is_known = code is _LOADS_RULES or code is _FINDS_RULE or code is _ALIASES_WRAPPERS
-    return is_known or code.co_filename == _PROPAGATES_SHARDING
+    return is_known or code.co_filename in _FILES_OF_RULES
 
 
 def is_packed_weight(value: Any) -> bool:

@@ -19,6 +19,7 @@ def record_mutation(tape: Tape, op: Op, arguments: tuple[Any, ...], is_draw: boo
     if any(target.is_meta for target in targets):
         return op.run(arguments)
     tape.back_up(targets)
+    tape.masks.forget(targets)
     _note_tracked_write(tape, arguments, targets)
     sized = [(target, target.shape) for target in targets if target.numel()]
     results = _write(tape, op, arguments, targets, is_draw)

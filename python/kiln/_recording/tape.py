@@ -15,6 +15,7 @@ from kiln._recording import collectives, effects, ops
 from kiln._recording.blanks import Blanks
 from kiln._recording.carried import CarriedSettings, UnderSettings
 from kiln._recording.locator import Locator, running_modules
+from kiln._recording.masks import Masks
 from kiln._recording.ops import Op
 from kiln._recording.tensors import Tensors
 from kiln._recording.undo import Undo
@@ -30,7 +31,7 @@ class Tape:
         self.locator = locator
         self.recorder = _native.Recorder(host)
         self.tensors = Tensors(self.recorder)
-        self.blanks = Blanks()
+        self.blanks, self.masks = Blanks(), Masks()
         self.literals: list[torch.Tensor] = []
         self.refusal: Complaint | None = None
         # The ids of the modules that were running at that moment.

@@ -1,5 +1,6 @@
 """The dispatch mode that runs each op of a call, and puts it on a tape as its kind requires."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from kiln._base import places
 from kiln._base.errors import Abandoned, Refusal
 from kiln._private import core, distributed, eager, settings, symbolic
 from kiln._programs import host
-from kiln._recording import draws, ops
+from kiln._recording import complex_numbers, draws, masks, ops
 from kiln._recording.mutations import record_mutation
 from kiln._recording.ops import Kind, Op
 from kiln._recording.tape import Tape
@@ -101,9 +102,15 @@ class TapeMode(eager.Mode):
         if op.is_distributed and op.is_opaque and not op.is_collective:
             tape.refuse(Refusal(f"it calls {op.signature.name}"))
         if op.decomposition:
-            return _native.call_within([eager.entering(self)], op.decomposition, args, kwargs)
+            return self._within(op.decomposition, args, kwargs)
         tape.is_all_pointwise &= op.signature.is_pointwise
         arguments = op.arguments(args, kwargs)
+        if op.overload in masks.OVERLOADS and masks.are_worth_replacing(arguments):
+            return self._by_positions(op, arguments)
+        if op.overload in complex_numbers.OVERLOADS and (
+            formula := complex_numbers.formula_for(op.overload, arguments)
+        ):
+            return self._by_parts(op, arguments, formula)
         if op.returns_list:
             self._pin(arguments)
         tape.tell(tape.blanks.use, arguments)
@@ -119,6 +126,25 @@ class TapeMode(eager.Mode):
             return tape.add(op, arguments, tape.call(op.call, args, kwargs))
         with eager.with_conjugation():
             return self._compute(op, arguments)
+
+    def _within(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records the ops that the function calls, in place of the one that has come."""
+        return _native.call_within([eager.entering(self)], function, args, kwargs)
+
+    def _by_positions(self, op: Op, arguments: tuple[Any, ...]) -> Any:
+        source, indices, *rest = arguments
+        places = self._tape.call(masks.places_of, (indices,), {})
+        positions = self._within(self._tape.masks.replaced, (indices, places), {})
+        return self._within(op.spread, (source, positions, *rest), {})
+
+    def _by_parts(self, op: Op, arguments: tuple[Any, ...], formula: Callable[..., Any]) -> Any:
+        """The call still goes on with eager's own values and strides."""
+        with eager.with_conjugation():
+            pairs = torch.view_as_real(self._tape.run(op, arguments))
+        self._tape.add_as(_aten.clone.default, (self._within(formula, arguments, {}),), pairs)
+        if self._tape.shells:
+            self._tape.shells.show_symbols([pairs])
+        return self._within(torch.view_as_complex, (pairs,), {})
 
     def _wait(self, op: Op, operand: Any) -> Any:
         """The call's own collectives have been waited for already."""
