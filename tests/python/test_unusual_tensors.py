@@ -14,7 +14,10 @@ CASES = {
         lambda x: x.exp() + 1,
         lambda: [torch.randn(9, dtype=torch.cfloat).conj().imag],
     ),
-    "made_conjugate": (lambda z: z.conj().imag * 2 + 1, lambda: [torch.randn(9, dtype=torch.cfloat)]),
+    "made_conjugate": (
+        lambda z: z.conj().imag * 2 + 1,
+        lambda: [torch.randn(9, dtype=torch.cfloat)],
+    ),
     "float8": (lambda x: (x * 2).to(torch.float8_e4m3fn).float() + 1, lambda: [randn(20)]),
     "uint16": (lambda x: x.int() * 2, lambda: [torch.arange(9).to(torch.uint16)]),
     "bits": (

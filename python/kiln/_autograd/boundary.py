@@ -15,9 +15,9 @@ def _lies_behind(ends: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -
     """Says whether any of the inputs was computed from one of the ends."""
     leaves, nodes = set(map(id, ends)), {x.grad_fn for x in ends}
     pending = [node for x in inputs if x.grad_fn for node, _ in x.grad_fn.next_functions]
-    seen: set[Any] = {None}
+    seen: set[Any] = set()
     while pending:
-        if (node := pending.pop()) not in seen:
+        if (node := pending.pop()) is not None and node not in seen:
             if node in nodes or id(getattr(node, "variable", None)) in leaves:
                 return True
             seen.add(node)

@@ -105,7 +105,7 @@ def _taken_apart(
         return tangents, wrappings
     if not all(map(wrappers.can_take_apart, tangents.values())):
         return None, wrappings
-    plain = {}
+    plain: dict[int, torch.Tensor] = {}
     for k, tangent in tangents.items():
         # A recording takes a copy apart too, and that may be wrapped in another way.
         wrapping, parts = wrappers.take_apart(tangent.clone())

@@ -50,7 +50,7 @@ def _keep(chain: Chain, progress: Progress) -> None:
 
 def _input_nodes(node: Any) -> list[Any]:
     """Gives the node that each of the call's inputs has, from that of the first stage."""
-    found = {}
+    found: dict[int, Any] = {}
     while True:
         below = [other for other, _ in node.next_functions]
         found.update(zip(node.inputs, below, strict=False))

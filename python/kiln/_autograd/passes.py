@@ -117,7 +117,8 @@ class Passes:
                 self._recorded_calls -= 1
                 if alive := watcher.backward():
                     self.awaited.discard(alive)
-                    alive.on_finish = alive.on_begin = alive.on_node = lambda *_: None
+                    alive.on_finish = lambda *_: None
+                    alive.on_begin = alive.on_node = lambda: None
                 self._add(Transcript(tape, pattern, targets), guards, tape.refusal)
 
         backward.on_finish = finish

@@ -62,7 +62,9 @@ class GraphCompiler:
         compile_piece = functools.partial(self._compile_piece, cuts=cuts, is_guarded=False)
         return pieces.cut(module, left_out, compile_piece)
 
-    def _compile_piece(self, piece: pieces.Piece, cuts: int, is_guarded: bool) -> Any:
+    def _compile_piece(
+        self, piece: pieces.Piece, cuts: int, is_guarded: bool
+    ) -> Callable[..., Any]:
         symbols = piece.symbols if piece.has_symbols else None
         remedies = _CutAtRefusal(self, piece.module, cuts)
         graph = RecordedGraph(piece.module.forward, self.planner, remedies, symbols)

@@ -32,7 +32,7 @@ def foreign_device(node: Node) -> str:
 
 
 def _acts_unseen(node: Node) -> bool:
-    target = node.target
+    target: Any = node.target
     if node.op == "call_method":
         if str(target).endswith("_hook"):
             return True

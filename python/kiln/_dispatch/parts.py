@@ -131,7 +131,7 @@ def within_hooks(
         return _call_alone(forward, *args, **kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        lend = (functools.partial(own.setdefault, "forward", forward_once), take_away)
+        lend: Any = (functools.partial(own.setdefault, "forward", forward_once), take_away)
         changes = [*_in_charge(parts), *[lend] * has_forward_hooks(module)]
         return _native.call_within(changes, call, args, kwargs)
 

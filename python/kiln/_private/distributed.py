@@ -40,7 +40,8 @@ def has_own_generator() -> bool:
 
 
 def _unboxed(value: Any, cls_name: str) -> Any:
-    is_one = type(value) is torch.ScriptObject and value._type().name() == cls_name
+    own_type: Any = value._type() if type(value) is torch.ScriptObject else None
+    is_one = own_type is not None and own_type.name() == cls_name
     return getattr(_C10D, cls_name).unbox(value) if is_one else None
 
 
