@@ -76,6 +76,11 @@ void pin_all(Symbols& symbols, const Geometry& geometry) {
 }  // namespace
 
 bool shape_results(Symbols& symbols, const Shaping& op, Geometries& results, size_t own) {
+  // A view that reads its memory as another type is a step, and still has its operand's strides.
+  if (view_rules().find(rule_name(op.call.name)) != nullptr) {
+    shape_views(symbols, op, results);
+    return true;
+  }
   const std::optional<Shapes> ruled = by_rule(symbols, op, results);
   Shapes shapes = ruled ? *ruled : guesses(op, results);
   bool is_certain = ruled.has_value();

@@ -121,14 +121,6 @@ Rules<SizeRule> make_rules() {
       "randint_like zero bernoulli native_dropout _softmax _safe_softmax _log_softmax cumsum "
       "cumprod cummax cummin logcumsumexp sort flip hardswish",
       like_first);
-  // These views read their memory as another type, and so are steps too.
-  rules.add("_conj", like_first);
-  rules.add("view_as_complex", [](ShapeArgs& a) { return replaced(a.sizes(0), a.rank(0) - 1); });
-  rules.add("view_as_real", [](ShapeArgs& a) {
-    Shape sizes = a.sizes(0);
-    sizes.push_back(a.number(2));
-    return sizes;
-  });
   rules.add("channel_shuffle",
             [](ShapeArgs& a) { return replaced(a.sizes(0), 1, {a.pin(a.sizes(0)[1])}); });
   rules.add("full_like fill tril triu roll", [](ShapeArgs& a) {

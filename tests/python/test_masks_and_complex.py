@@ -66,3 +66,12 @@ def test_positions_are_found_again_after_a_write():
             yield compiled(randn(30, 4))
 
     assert check(program).compiled_runs >= 5
+
+
+def test_a_conjugate_of_a_slice_keeps_strides_that_vary():
+    def program(compile_):
+        compiled = compile_(lambda z: z[:, :3].conj() * torch.view_as_real(z[:, 1:4])[..., 1])
+        for size in SIZES:
+            yield compiled(torch.randn(2, size + 4, dtype=torch.complex64))
+
+    assert check(program).compiled_runs >= 5
