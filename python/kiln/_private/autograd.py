@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -118,9 +118,9 @@ def saves_through_hooks(node: Any) -> bool:
     return any(saved and saved.unpack_hook for saved in node._raw_saved_tensors)
 
 
-def unpack_some(node: Any, positions: Collection[int]) -> list[torch.Tensor | None]:
-    """Gives what a custom Function has saved at these positions, and None elsewhere."""
-    return [x.unpack() if k in positions else None for k, x in enumerate(node._raw_saved_tensors)]
+def saved_unchecked(node: Any) -> list[Any]:
+    """Gives what a custom Function has saved without hooks, even if that has changed since."""
+    return [saved.data for saved in node._raw_saved_tensors]
 
 
 def _sparing_none(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -35,10 +35,12 @@ def checkpoint_contexts(subgraph: GraphModule) -> Callable[..., Any] | None:
 
 
 def is_dynamos_helper(target: Any) -> bool:
-    """These call hooks or switch streams. The others only adapt NumPy's functions."""
+    """These call hooks or switch streams. The others only adapt NumPy's functions, or bind the
+    arguments of DTensor's."""
     home = getattr(target, "__module__", None) or ""
     homes = ("torch._ops.streams", "torch._ops.inductor", "torch._dynamo")
-    return home.startswith(homes) and home != "torch._dynamo.utils"
+    only_binds = getattr(target, "__qualname__", "").endswith("fn_with_prim_types")
+    return home.startswith(homes) and home != "torch._dynamo.utils" and not only_binds
 
 
 def graph_break(module: GraphModule) -> tuple[str, str] | None:
