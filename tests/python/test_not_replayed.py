@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import sys
 import time
 
 import kiln
@@ -237,3 +238,18 @@ def test_dynamo_leaves_the_recording_of_a_backward_alone():
         x = randn(5, grad=True)
         torch.testing.assert_close(compiled(x), x.cos() * 2)
     assert len(traced) == 2
+
+
+def test_a_call_that_starts_again_imports_a_module_once(tmp_path, monkeypatch, capsys):
+    (tmp_path / "imported_late.py").write_text("print('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def function(x):
+        if "imported_late" not in sys.modules:
+            import imported_late  # noqa: F401
+        return x * 2, random.random()
+
+    with pytest.warns(UserWarning, match="cannot replay"):
+        compiled = kiln.compile(function, dynamic=True)
+        assert all(compiled(x)[0].equal(x * 2) for x in map(randn, range(2, 8)))
+    assert capsys.readouterr().out == "imported\n" and sys.modules.pop("imported_late")

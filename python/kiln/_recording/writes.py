@@ -3,6 +3,7 @@
 import collections
 import operator
 import sys
+import types
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -110,7 +111,9 @@ class Changed:
     def undo(self) -> None:
         for change in self.all:
             if change.is_of_an_item:
-                if change.present() is not change.old:
+                # A module that lost its place would be imported, and so run, a second time.
+                is_import = change.old is ABSENT and isinstance(change.present(), types.ModuleType)
+                if change.present() is not change.old and not is_import:
                     change.setter(change.old)()
             elif _is_of_members(change):
                 _fill(change.container, None, change.old)
