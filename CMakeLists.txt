@@ -38,14 +38,14 @@ find_package(Threads REQUIRED)
 
 # The runtime needs nothing of the compiler.
 file(GLOB core_sources CONFIGURE_DEPENDS
-     src/base/*.cpp src/sym/*.cpp src/runtime/*.cpp src/package/*.cpp)
+     src/base/*.cpp src/sym/*.cpp src/runtime/*.cpp src/package/*.cpp src/standalone/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "c_api.cpp$")
 add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC src include)
 target_compile_options(kiln_core PUBLIC ${KILN_WARNINGS})
 target_link_libraries(kiln_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB standalone_sources CONFIGURE_DEPENDS src/standalone/*.cpp)
-add_library(kiln_runtime SHARED ${standalone_sources})
+add_library(kiln_runtime SHARED src/standalone/c_api.cpp)
 target_link_libraries(kiln_runtime PRIVATE kiln_core)
 target_link_options(kiln_runtime PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 

@@ -5,6 +5,9 @@ program and agrees with eager. Those that cannot be built or run small in eager 
 
 With --shapes, each is called at eight batch sizes and lengths, twice over. One counts if each call
 of the second round runs a program, and there are at most four, or eight in training.
+
+With --export, each is exported with a dynamic batch and length. One counts if its package needs no
+libtorch, and agrees with eager at three other shapes.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import functools
 import inspect
 import multiprocessing
 import signal
+import tempfile
 import warnings
 from typing import Any
 
@@ -122,18 +126,42 @@ def agree(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     return all(a.shape == b.shape and (a - b).norm() <= 1e-3 * b.norm() + 1e-6 for a, b in pairs)
 
 
-def try_one(name: str, trains: bool, varies: bool) -> tuple[str, str, str]:
+def try_export(model: Any, first: Inputs) -> tuple[str, str]:
+    dims = {
+        "input_ids": {1: (length := torch.export.Dim("length", min=1, max=64))},
+        "attention_mask": {1: length},
+        "decoder_input_ids": {1: torch.export.Dim("answer", min=1, max=64)},
+    }
+    batch = {0: torch.export.Dim("batch", min=1, max=64)}
+    with tempfile.TemporaryDirectory() as folder:
+        path, shapes = f"{folder}/model.kiln", {name: batch | dims.get(name, {}) for name in first}
+        try:
+            summary = kiln.export(model, first, path=path, dynamic_shapes=shapes, target="native")
+        except kiln.KilnError as error:
+            return "refused", repr(str(error))[:600]
+        loaded = kiln.load(path)
+    for inputs in (reshaped(first, *shape) for shape in ((1, 13), (3, 11), (5, 20))):
+        if not agree(observe(loaded, inputs, False), observe(model, inputs, False)):
+            return "wrong", ""
+    return "needs libtorch" if summary.needs_libtorch else "compiled", " ".join(
+        summary.libtorch_ops
+    )
+
+
+def try_one(name: str, trains: bool, varies: bool, exports: bool) -> tuple[str, str, str]:
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(MOST_SECONDS)
     library, _, own = name.partition(":")
     try:
         model, first = (from_timm if library == "timm" else from_transformers)(own)
         observe(model.train(trains), first, trains)  # Some rebuild their layers on a first call.
-        batches = [reshaped(first, *shape) for shape in SHAPES] if varies else [first]
+        batches = [reshaped(first, *shape) for shape in SHAPES] if varies or exports else [first]
         calls = [(inputs, observe(model, inputs, trains)) for inputs in batches]
     except (Exception, KeyboardInterrupt):
         return name, "left out", ""
     try:
+        if exports:
+            return name, *try_export(model, first)
         compiled = kiln.compile(model, fullgraph=True)
         for _ in range(2 if varies else 5):
             before = kiln.stats()["eager_runs"]
@@ -147,7 +175,7 @@ def try_one(name: str, trains: bool, varies: bool) -> tuple[str, str, str]:
         return name, "not replayed", repr(error)[:400]
     if (programs := kiln.stats()["programs"]) > MOST_PROGRAMS * (1 + trains):
         return name, "not replayed", f"it takes {programs} programs"
-    return name, "replayed", ""
+    return name, "compiled", ""
 
 
 def main() -> None:
@@ -155,11 +183,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="such as transformers:bert or timm:resnet18")
     parser.add_argument("--train", action="store_true")
     parser.add_argument("--shapes", action="store_true")
+    parser.add_argument("--export", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
     names = given.names or [
         *(f"transformers:{kind}" for kind in MODEL_MAPPING_NAMES),
-        *(f"timm:{name}" for name in smallest_of_each_timm_family() if not given.shapes),
+        *(
+            f"timm:{name}"
+            for name in smallest_of_each_timm_family()
+            if not (given.shapes or given.export)
+        ),
     ]
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
@@ -168,12 +201,15 @@ def main() -> None:
     counts: collections.Counter[str] = collections.Counter()
     with multiprocessing.get_context("fork").Pool(given.jobs, maxtasksperchild=1) as pool:
         for name, verdict, why in pool.imap(
-            functools.partial(try_one, trains=given.train, varies=given.shapes), names
+            functools.partial(
+                try_one, trains=given.train, varies=given.shapes, exports=given.export
+            ),
+            names,
         ):
             counts[verdict] += 1
             print(name, verdict, why, flush=True)
     tried = counts.total() - counts["left out"]
-    print(f"{counts['replayed']} of {tried} replay, and {counts['wrong']} are wrong")
+    print(f"{counts['compiled']} of {tried} count, and {counts['wrong']} are wrong")
 
 
 if __name__ == "__main__":

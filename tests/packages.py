@@ -1,8 +1,12 @@
 """Models that the tests of packages share."""
 
+from pathlib import Path
+
 import founding
 import kiln
 import torch
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 class Tally(torch.nn.Module):
@@ -16,6 +20,19 @@ class Tally(torch.nn.Module):
     def forward(self, x):
         self.total += x.detach().sum(0)
         return (x * self.weight).softmax(1) + self.total
+
+
+class Counter(torch.nn.Module):
+    """tests/fixtures/counter-v2.kiln holds it, with any number of rows. Its weight is folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(64, 4))
+        self.register_buffer("rows", torch.zeros(()))
+
+    def forward(self, x):
+        self.rows += len(x)
+        return x @ (2 * self.weight).T + self.rows
 
 
 def export_spectral(path, device):

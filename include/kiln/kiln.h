@@ -13,6 +13,9 @@
 
 #define KILN_API __attribute__((visibility("default")))
 
+/* It grows with each addition. Nothing is taken away, and no struct changes its layout. */
+#define KILN_API_VERSION 2
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -25,6 +28,9 @@ typedef struct KilnModel KilnModel;
 /* A model with mutable buffers of its own. Its calls take turns; those of others run at once. */
 typedef struct KilnInstance KilnInstance;
 
+/* Of the library that is loaded, which serves any program built with this version or an older. */
+KILN_API int kiln_api_version(void);
+
 KILN_API const char* kiln_error_message(const KilnError* error);
 KILN_API void kiln_error_free(KilnError* error);
 
@@ -34,7 +40,7 @@ typedef struct {
   const char* description; /* such as "float32[s0, 6] on cpu, with s0 from 1 to 1024" */
   DLDataType dtype;
   DLDevice device;
-  int32_t rank;
+  int32_t rank; /* an output has fewer dimensions in a call where the model squeezes some */
   const int64_t* least_sizes;
   const int64_t* most_sizes; /* INT64_MAX for no limit */
 } KilnPort;
@@ -88,6 +94,13 @@ typedef struct {
 KILN_API KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** model);
 /* Its instances and their results stay usable. */
 KILN_API void kiln_model_free(KilnModel* model);
+/* These two copy new weights, named as in the module's state_dict, for all of its instances. Calls
+ * that are under way finish with the old ones. A name that is unknown or missing, or another dtype
+ * or shape, is an error that changes nothing. A mutable buffer may be left out; otherwise it takes
+ * the new value at a reset. Tensors on a GPU must be complete. `path` is a safetensors file. */
+KILN_API KilnError* kiln_model_set_weights(KilnModel* model, const char* const* names,
+                                           const DLTensor* tensors, size_t count);
+KILN_API KilnError* kiln_model_load_weights(KilnModel* model, const char* path);
 KILN_API size_t kiln_model_input_count(const KilnModel* model);
 KILN_API size_t kiln_model_output_count(const KilnModel* model);
 /* Null for a position that is out of range. */
@@ -96,7 +109,7 @@ KILN_API const KilnPort* kiln_model_output(const KilnModel* model, size_t positi
 
 KILN_API KilnError* kiln_instance_create(const KilnModel* model, KilnInstance** instance);
 KILN_API void kiln_instance_free(KilnInstance* instance);
-/* Gives its mutable buffers the values that they were exported with. */
+/* Gives its mutable buffers their first values. */
 KILN_API KilnError* kiln_instance_reset(KilnInstance* instance, void* stream);
 /* Inputs may have any strides that are not negative. Each output is the caller's, to be freed by
  * its deleter; after an error all are null. GPU work is enqueued on `stream`, a CUstream or null,

@@ -1,6 +1,7 @@
 // The C API with destructors and exceptions. It needs C++17.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -41,6 +42,20 @@ class Model {
   const KilnPort& input(size_t position) const { return at(kiln_model_input(get(), position)); }
   const KilnPort& output(size_t position) const { return at(kiln_model_output(get(), position)); }
   const KilnModel* get() const { return model_.get(); }
+
+  void load_weights(const std::string& path) {
+    throw_if(kiln_model_load_weights(model_.get(), path.c_str()));
+  }
+
+  void set_weights(const std::map<std::string, DLTensor>& weights) {
+    std::vector<const char*> names;
+    std::vector<DLTensor> tensors;
+    for (const auto& [name, tensor] : weights) {
+      names.push_back(name.c_str());
+      tensors.push_back(tensor);
+    }
+    throw_if(kiln_model_set_weights(model_.get(), names.data(), tensors.data(), names.size()));
+  }
 
  private:
   static const KilnPort& at(const KilnPort* port) {

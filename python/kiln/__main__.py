@@ -4,37 +4,35 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import torch
+from typing import Any
 
 import kiln
 from kiln import _native
 from kiln._base import environment
-from kiln._export import tensor_files
-from kiln._export.load import LoadedModel
-from kiln._export.summary import summarize
-from kiln._inspection import doctor
+from kiln._loading import tensor_files
+from kiln._loading.load import LoadedModel
+from kiln._loading.summary import open_package, summarize
 
 
-def _inputs(model: LoadedModel, files: Sequence[str]) -> list[torch.Tensor]:
-    names, given = model.input_names, {}
+def _inputs(model: LoadedModel, files: Sequence[str]) -> list[Any]:
+    """A tensor without a name is the first input that has none yet."""
+    names, given = model.input_names, dict[str, Any]()
     for text in files:
         name, _, rest = text.partition("=")
-        content = tensor_files.read(Path(rest if name in names else text))
-        if isinstance(content, dict):
+        is_named = bool(rest) and name in names
+        content = tensor_files.read(Path(rest if is_named else text))
+        if isinstance(content, Mapping):
             given.update(content)
+        elif is_named:
+            given[name] = content
         else:
-            given[name if name in names else next((n for n in names if n not in given), text)] = (
-                content
-            )
+            for item in content if isinstance(content, list | tuple) else [content]:
+                given[next((own for own in names if own not in given), text)] = item
     if given.keys() != set(names):
         raise kiln.KilnError(f"the model takes {names}, but the files give {list(given)}")
-    return [
-        given[name].to(like.device)
-        for name, like in zip(names, model.example_inputs(), strict=True)
-    ]
+    return model.place([given[name] for name in names])
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -45,16 +43,19 @@ def _export(args: argparse.Namespace) -> None:
     )
 
 
+def _inspect(args: argparse.Namespace) -> None:
+    print(summarize(open_package(args.package), args.package))
+
+
 def _run(args: argparse.Namespace) -> None:
-    model, path = kiln.load(args.package), args.output
+    write = args.output and tensor_files.writer_for(args.output)
+    model = kiln.load(args.package)
     outputs = dict(zip(model.output_names, model.run(_inputs(model, args.inputs)), strict=True))
-    if path and path.suffix.lower() != ".npy":
-        tensor_files.write_safetensors(path, outputs)
+    if write:
+        write(args.output, outputs)
     for name, tensor in outputs.items():
-        if path and path.suffix.lower() == ".npy":
-            own = f"{path.stem}.{name.replace('/', '_')}.npy"
-            tensor_files.write_npy(path if len(outputs) == 1 else path.with_name(own), tensor)
-        print(f"{name}: {tensor.dtype} {list(tensor.shape)}" if path else f"{name}: {tensor}")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        print(f"{name}: {dtype} {list(tensor.shape)}" if write else f"{name}: {tensor}")
 
 
 def _bench(args: argparse.Namespace) -> None:
@@ -63,14 +64,20 @@ def _bench(args: argparse.Namespace) -> None:
 
     def milliseconds() -> float:
         start = time.perf_counter()
-        if any(output.is_cuda for output in model.run(inputs)):
-            torch.cuda.synchronize()
+        if any(getattr(output, "is_cuda", False) for output in model.run(inputs)):
+            sys.modules["torch"].cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 
     times = [milliseconds() for _ in range(4 + max(args.runs, 1))][4:]
     print(
         f"median {statistics.median(times):.3f} ms, best {min(times):.3f} ms, of {len(times)} runs"
     )
+
+
+def _doctor(_: argparse.Namespace) -> None:
+    from kiln._inspection import doctor
+
+    doctor.examine()
 
 
 def _cache(args: argparse.Namespace) -> None:
@@ -98,9 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--target", action="append", help="such as x86-64-v3, native or sm_90")
     export.set_defaults(action=_export)
     inspect = commands.add_parser("inspect", help="show a package's inputs, outputs and needs")
-    inspect.set_defaults(action=lambda args: print(summarize(args.package)))
+    inspect.set_defaults(action=_inspect)
     run = commands.add_parser("run", help="run a package on tensors from files")
-    run.add_argument("-o", "--output", type=Path, help="a .safetensors or .npy file")
+    run.add_argument(
+        "-o", "--output", type=Path, help=f"a file that ends in {tensor_files.ENDINGS}"
+    )
     run.set_defaults(action=_run)
     bench = commands.add_parser("bench", help="time a package, on zeros if no files are given")
     bench.add_argument("--runs", type=int, default=20)
@@ -108,11 +117,11 @@ def _parser() -> argparse.ArgumentParser:
     for command in (inspect, run, bench):
         command.add_argument("package", type=Path)
     for command in (run, bench):
-        command.add_argument("inputs", nargs="*", help=".safetensors files, or [NAME=]FILE.npy")
+        command.add_argument("inputs", nargs="*", help=f"[NAME=]FILE, in {tensor_files.ENDINGS}")
     check = commands.add_parser(
         "doctor", help="check PyTorch, the compilers, the GPU and the cache"
     )
-    check.set_defaults(action=lambda _: doctor.examine())
+    check.set_defaults(action=_doctor)
     cache = commands.add_parser("cache", help="show or clear the cache")
     cache.add_argument("task", nargs="?", choices=["show", "clear"], default="show")
     cache.set_defaults(action=_cache)

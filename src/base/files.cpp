@@ -5,7 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
+#include <sstream>
 
 #include "base/error.h"
 
@@ -26,7 +26,9 @@ bool try_to_write(const std::string& path, std::string_view content) {
 std::string read_file(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) fail(Fault::kEnvironment, "cannot read ", path, ": ", std::strerror(errno));
-  return {std::istreambuf_iterator<char>(file), {}};
+  std::ostringstream content;
+  content << file.rdbuf();
+  return std::move(content).str();
 }
 
 void write_file(const std::string& path, std::string_view content) {

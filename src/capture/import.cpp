@@ -13,21 +13,22 @@ using Kind = Argument::Kind;
 
 Argument tensor_argument(int handle) { return {.kind = Kind::kTensor, .number = handle}; }
 
-Solution solve(std::span<const Recorded> traces, aten::Importer& importer) {
+Solution solve(std::span<const Recorded> traces, aten::Importer& importer, bool may_limit) {
   std::vector<const Trace*> all;
   for (const Recorded& own : traces) all.push_back(own.trace.get());
   const bool limits_tensors = std::ranges::any_of(all[0]->storages, [&](const Storage& storage) {
     return importer.settings().rules_for(storage.device).prefers_32_bit_indices;
   });
-  return {all, importer.graph().shared_context(), limits_tensors};
+  return {all, importer.graph().shared_context(), may_limit && limits_tensors};
 }
 
 class TraceImporter {
  public:
-  TraceImporter(std::span<const Recorded> traces, aten::Importer& importer)
+  TraceImporter(std::span<const Recorded> traces, aten::Importer& importer, bool owns_results)
       : traces_(traces),
         importer_(importer),
-        solution_(solve(traces, importer)),
+        owns_results_(owns_results),
+        solution_(solve(traces, importer, !owns_results)),
         numbers_(solution_, importer) {}
 
   Imported run() {
@@ -246,12 +247,22 @@ class TraceImporter {
         type.layout, false);
   }
 
+  int own_copy(const Window& window) {
+    const int handle = handle_of(window);
+    const ir::Term value = importer_.value(handle);
+    const Geometry layout = translate(window.geometry, current_).packed();
+    if (value->dtype != DType::kOpaque) return importer_.add_owner(value, layout, false);
+    return importer_.add_call(
+        {.name = "aten.clone.default", .arguments = {tensor_argument(handle), {}}},
+        {type_of(window.version, layout)}, false, false)[0];
+  }
+
   void finish_forward(const Phase& phase) {
     importer_.set_place(kNone);
     std::vector<Argument> results;
     results.reserve(phase.results.size());
     for (const Window& result : phase.results)
-      results.push_back(tensor_argument(handle_of(result)));
+      results.push_back(tensor_argument(owns_results_ ? own_copy(result) : handle_of(result)));
     for (const Argument& number : phase.numbers)
       results.push_back({.kind = number.kind, .expr = solution_.translate(current_, number.expr)});
     for (const Window& write : phase.writes) {
@@ -277,22 +288,14 @@ class TraceImporter {
   void finish_backward(const Phase& phase) {
     importer_.set_place(kNone);
     std::vector<Argument> results;
-    for (const Window& result : phase.results) {
-      const int handle = handle_of(result);
-      const ir::Term value = importer_.value(handle);
-      const Geometry layout = translate(result.geometry, current_).packed();
-      results.push_back(tensor_argument(
-          value->dtype != DType::kOpaque
-              ? importer_.add_owner(value, layout, false)
-              : importer_.add_call(
-                    {.name = "aten.clone.default", .arguments = {tensor_argument(handle), {}}},
-                    {type_of(result.version, layout)}, false, false)[0]));
-    }
+    results.reserve(phase.results.size());
+    for (const Window& result : phase.results) results.push_back(tensor_argument(own_copy(result)));
     importer_.finish(std::move(results));
   }
 
   std::span<const Recorded> traces_;
   aten::Importer& importer_;
+  bool owns_results_;
   Solution solution_;
   LateNumbers numbers_;
   int current_ = 0;
@@ -306,8 +309,9 @@ class TraceImporter {
 
 }  // namespace
 
-Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer) {
-  return TraceImporter(traces, importer).run();
+Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer,
+                       bool is_for_package) {
+  return TraceImporter(traces, importer, is_for_package).run();
 }
 
 }  // namespace kiln::capture

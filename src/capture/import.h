@@ -2,7 +2,6 @@
 #pragma once
 
 #include "aten/importer.h"
-#include "capture/domain.h"
 #include "capture/trace.h"
 
 namespace kiln::capture {
@@ -29,11 +28,13 @@ struct Feed {
 
 struct Imported {
   std::vector<Feed> feeds;
-  std::optional<Domain> domain;
+  Domain domain;
 };
 
 // Imports the first trace's forward phase, and then the backward phase of each trace that has one,
 // each with a return of its own. All must have the same forward phase.
-Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer);
+// A package's program holds for tensors of any size, and each result has memory of its own.
+Imported import_traces(std::span<const Recorded> traces, aten::Importer& importer,
+                       bool is_for_package = false);
 
 }  // namespace kiln::capture

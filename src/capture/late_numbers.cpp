@@ -7,7 +7,7 @@ namespace kiln::capture {
 LateNumbers::LateNumbers(Solution& solution, aten::Importer& importer)
     : solution_(solution), importer_(importer) {
   for (const Expr size : solution.arguments()) note_bound(size);
-  for (const Solution::Computation& own : solution.computations) {
+  for (const Computation& own : solution.computations) {
     run_or_wait({{own.left, own.right}, [this, own] {
                    importer_.add_arithmetic(own.op, own.left, own.right, own.result);
                    note_bound(own.result);
@@ -38,8 +38,7 @@ void LateNumbers::note_bound(Expr e) {
 void LateNumbers::assume(const Condition& condition) {
   const auto& [relation, e] = condition;
   if (condition.is_certain() || !assumed_.emplace(relation, e->id).second) return;
-  if (solution_.is_given(e))
-    return solution_.domain().add_program_condition(condition, importer_.graph().shared_context());
+  if (solution_.is_given(e)) return solution_.require(condition);
   const Expr zero = e.context().constant(0);
   if (relation == Condition::Relation::kNonzero)
     return importer_.expect(sym::min(sym::max(e, -e), zero + 1), zero + 1);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "sym/rebuild.h"
 #include "sym/terms.h"
 
 namespace kiln::capture {
@@ -14,33 +15,6 @@ using Source = Symbol::Source;
 
 // Sizes are bounded for 32-bit indices only if that lets them grow by this much.
 constexpr int64_t kLeastRoom = 2;
-
-// The same operation in `context`, on the operands that `operand` gives.
-template <typename Operand>
-Expr rebuild(Expr e, sym::Context& context, const Operand& operand) {
-  switch (e->kind) {
-    case Kind::kFloorDiv:
-      return operand(e->operand(0)) / operand(e->operand(1));
-    case Kind::kMod:
-      return operand(e->operand(0)) % operand(e->operand(1));
-    case Kind::kMin:
-      return sym::min(operand(e->operand(0)), operand(e->operand(1)));
-    case Kind::kMax:
-      return sym::max(operand(e->operand(0)), operand(e->operand(1)));
-    default:
-      const bool is_product = e->kind == Kind::kProduct;
-      Expr total = context.constant(is_product ? 1 : e->value);
-      for (const auto& [factor, term] : e->terms)
-        total = is_product ? total * operand(term) : total + operand(term) * factor;
-      return total;
-  }
-}
-
-// With symbols[k] for symbol k.
-Expr transplant(Expr e, sym::Context& context, const Exprs& symbols) {
-  if (e->kind == Kind::kVar) return symbols[e->value];
-  return rebuild(e, context, [&](Expr part) { return transplant(part, context, symbols); });
-}
 
 // What is zero just when `zero` is, without the factors that cannot be.
 Expr without_common_factors(Expr zero) {
@@ -68,7 +42,7 @@ Solution::Solution(std::span<const Trace* const> traces, std::shared_ptr<sym::Co
   for (const Trace* trace : traces) merge(*trace);
   for (const Expr e : traces[0]->symbols.given())
     symbols_.add_given(transplant(e, symbols_.context(), merged_[0]));
-  domain_.emplace(symbols_);
+  domain_ = symbols_.domain();
   const Exprs all = symbols_.context().sizes();
   for (const Expr e : all) unknowns_.push_back({symbols_.all()[e->value], e->lo, e->hi, e});
 
@@ -137,7 +111,7 @@ void Solution::replace(Expr old, Expr value) {
   replacements_[old.operator->()] = value;
   if (!is_early(old - value)) return;
   const auto as_given = [&](Expr symbol) { return unknowns_[symbol->value].value; };
-  domain_->add_condition({Relation::kZero, substitute(old - value, as_given)});
+  domain_.conditions.push_back({Relation::kZero, substitute(old - value, as_given)});
 }
 
 bool Solution::solve_for_symbol(Expr zero) {
@@ -252,7 +226,6 @@ void Solution::limit_tensors(std::span<const Trace* const> traces) {
 void Solution::make_sizes() {
   const Exprs all = symbols_.context().sizes();
   sizes_.resize(all.size());
-  Exprs values;
   for (const bool wants_early : {true, false}) {
     for (const Expr e : all) {
       const auto& [symbol, lo, hi, value] = unknowns_[e->value];
@@ -262,13 +235,12 @@ void Solution::make_sizes() {
       const Expr size = sizes_[e->value] = context_->new_size(lo, hi, e->hint);
       if (!wants_early) continue;
       arguments_.push_back(size);
-      values.push_back(value);
+      domain_.numbers.push_back(value);
       if (hi == sym::kInfinity) continue;
-      domain_->add_program_condition(at_most(context_->constant(lo), size), context_);
-      domain_->add_program_condition(at_most(size, context_->constant(hi)), context_);
+      domain_.conditions.push_back(at_most(value.context().constant(lo), value));
+      domain_.conditions.push_back(at_most(value, value.context().constant(hi)));
     }
   }
-  domain_->set_arguments(std::move(values));
   for (const Expr e : all) {
     const Symbol& symbol = unknowns_[e->value].symbol;
     if (symbol.is_early || symbol.is_size) continue;
@@ -291,6 +263,11 @@ Expr Solution::translate(int trace, Expr e) {
   Expr& known = translated_[e.operator->()];
   if (!known) known = to_program(transplant(e, symbols_.context(), merged_[trace]));
   return known;
+}
+
+void Solution::require(const Condition& condition) {
+  domain_.conditions.push_back(
+      {condition.relation, transplant(condition.expr, *domain_.context, domain_.numbers)});
 }
 
 bool Solution::is_given(Expr e) const {

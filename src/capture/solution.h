@@ -6,7 +6,6 @@
 
 #include <unordered_map>
 
-#include "capture/domain.h"
 #include "capture/trace.h"
 
 namespace kiln::capture {
@@ -26,14 +25,10 @@ class Solution {
   // The sizes that the caller gives, which are the program's first arguments.
   const Exprs& arguments() const { return arguments_; }
   bool is_given(Expr e) const;
-  Domain& domain() { return *domain_; }
+  // Narrows the domain by a condition on those.
+  void require(const Condition& condition);
+  Domain& domain() { return domain_; }
 
-  struct Computation {
-    Arithmetic op;
-    Expr left;
-    Expr right;
-    Expr result;
-  };
   // What is left for the program to do, once steps have bound the sizes in it.
   std::vector<Computation> computations;
   std::vector<Condition> conditions;
@@ -66,7 +61,7 @@ class Solution {
   std::unordered_map<const sym::Node*, Expr> translated_;
   Exprs sizes_;  // by unknown
   Exprs arguments_;
-  std::optional<Domain> domain_;
+  Domain domain_;
 };
 
 }  // namespace kiln::capture

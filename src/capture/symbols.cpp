@@ -1,33 +1,10 @@
 #include "capture/symbols.h"
 
-#include <array>
-
-#include "base/text.h"
+#include <algorithm>
 
 namespace kiln::capture {
 
 using Relation = Condition::Relation;
-
-bool Condition::holds_for(int64_t value) const {
-  return relation == Relation::kNonnegative ? value >= 0
-                                            : (value == 0) == (relation == Relation::kZero);
-}
-
-bool Condition::is_certain() const {
-  if (expr.constant()) return holds();
-  if (relation == Relation::kNonnegative) return sym::is_nonnegative(expr);
-  return relation == Relation::kNonzero && sym::is_nonnegative((expr->hint > 0 ? expr : -expr) - 1);
-}
-
-Condition Condition::negated() const {
-  if (relation == Relation::kNonnegative) return {relation, -expr - 1};
-  return {relation == Relation::kZero ? Relation::kNonzero : Relation::kZero, expr};
-}
-
-void append(std::string& out, const Condition& condition) {
-  constexpr std::array<std::string_view, 3> kRelations{" == 0", " != 0", " >= 0"};
-  out += cat(condition.expr, kRelations[static_cast<int>(condition.relation)]);
-}
 
 Expr Symbols::add(const Symbol& symbol, int64_t lo, int64_t hi, int64_t value) {
   if ((value < lo && lo > -sym::kInfinity) || value > hi) return context_->constant(value);
@@ -111,6 +88,18 @@ bool Symbols::is_early(Expr e) const {
   bool is_early = true;
   for_each_symbol(e, [&](Expr symbol) { is_early &= all_[symbol->value].is_early; });
   return is_early;
+}
+
+Domain Symbols::domain() const {
+  Domain own{context_, given_};
+  for (size_t k = 0; k < all_.size(); ++k) {
+    const Symbol& symbol = all_[k];
+    if (symbol.is_early && symbol.source == Symbol::Source::kArithmetic)
+      own.computations.push_back({symbol.op, symbol.left, symbol.right, context_->sizes()[k]});
+  }
+  std::ranges::copy_if(conditions_, std::back_inserter(own.conditions),
+                       [&](const Condition& condition) { return is_early(condition.expr); });
+  return own;
 }
 
 }  // namespace kiln::capture

@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-#include "runtime/arithmetic.h"
+#include "runtime/domain.h"
 #include "sym/layout.h"
 
 namespace kiln::capture {
@@ -14,24 +14,9 @@ namespace kiln::capture {
 // Integers stay below this, so that the product of two cannot overflow.
 inline constexpr int64_t kLargestInteger = (int64_t{1} << 31) - 1;
 
-struct Condition {
-  enum class Relation : uint8_t { kZero, kNonzero, kNonnegative };
-
-  Relation relation;
-  Expr expr;
-
-  bool holds_for(int64_t value) const;
-  bool holds() const { return holds_for(expr->hint); }
-  // Whether it holds whatever the symbols stand for.
-  bool is_certain() const;
-  Condition negated() const;
-};
-
 inline Condition equal(Expr a, Expr b) { return {Condition::Relation::kZero, a - b}; }
 inline Condition at_most(Expr a, Expr b) { return {Condition::Relation::kNonnegative, b - a}; }
 inline Condition less(Expr a, Expr b) { return at_most(a + 1, b); }
-
-void append(std::string& out, const Condition& condition);
 
 struct Symbol {
   enum class Source : uint8_t {
@@ -80,6 +65,8 @@ class Symbols {
   // Pins a size below two, and keeps any other from becoming one.
   Expr settle_size(Expr size);
   bool is_early(Expr e) const;
+  // By the conditions so far that need no step to have run. It gives no numbers.
+  Domain domain() const;
 
  private:
   void note_pin(Expr zero);

@@ -9,7 +9,6 @@
 #include "compile/build_id.h"
 #include "compile/program_kernels.h"
 #include "compile/reproducer.h"
-#include "passes/split.h"
 
 namespace kiln {
 namespace {
@@ -57,12 +56,12 @@ class Compiler::Job {
                         .pass = pass,
                         .results = std::move(results),
                         .storing = passes::how_inputs_are_stored(*graph)};
-      if (auto frozen = options_.freezes ? passes::freeze(*graph, traits) : std::nullopt) {
-        part.folding = Folding{to_program(*frozen->folding.graph, {options_.machine.cpu_threads}),
-                               frozen->folding.sources, frozen->rest.sources};
+      if (auto frozen = options_.freezes ? freeze(*graph, part.sources, traits) : std::nullopt) {
+        part.folding = Folding{to_program(*frozen->folding.graph), frozen->folding.sources,
+                               frozen->rest.sources};
         graph = std::move(frozen->rest.graph);
       }
-      part.compiled = to_program(*graph, options_.machine);
+      part.compiled = to_program(*graph);
       result.parts.push_back(std::move(part));
     }
     return result;
@@ -83,10 +82,18 @@ class Compiler::Job {
     }
   }
 
+  std::optional<passes::Frozen> freeze(const ir::Graph& part, std::vector<int> sources,
+                                       const TraitsByDevice& traits) const {
+    passes::FoldedValues none;
+    if (options_.folded == nullptr) return passes::freeze(part, sources, none, traits);
+    for (int& source : sources) source = options_.weights.at(source);
+    return passes::freeze(part, sources, *options_.folded, traits);
+  }
+
   // These are the stages that follow the split, which the cache can stand in for.
-  CompiledProgram to_program(ir::Graph& graph, const MachineOptions& machine) {
+  CompiledProgram to_program(ir::Graph& graph) {
     finished("split", graph, ir::verify);
-    const TraitsByDevice traits = targets_.traits_for(graph, machine);
+    const TraitsByDevice traits = targets_.traits_for(graph, options_.machine);
     ProgramKernels kernels(graph, targets_, traits);
     finished("toolchain");
 

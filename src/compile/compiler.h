@@ -3,6 +3,7 @@
 
 #include "compile/kernel_store.h"
 #include "passes/passes.h"
+#include "passes/split.h"
 #include "plan/notes.h"
 #include "runtime/program.h"
 #include "select/select.h"
@@ -22,6 +23,9 @@ struct CompileOptions {
   // Without a folder, nothing is kept on disk.
   std::string cache_folder;
   int64_t cache_bytes = 0;
+  // For graphs that share their folded values: those so far, and which weight each input is.
+  passes::FoldedValues* folded = nullptr;
+  std::vector<int> weights;
 };
 
 struct CompiledProgram {
@@ -34,12 +38,12 @@ struct CompiledProgram {
   std::string cache_warning;
 };
 
-// The program that folds a part's weights. It is always for this machine.
+// The program that folds a part's weights.
 struct Folding {
   CompiledProgram compiled;
   std::vector<int> weights;  // its arguments, as positions among the part's
-  // For each argument of the part's own program: its position among the part's, or ~k for result k
-  // of this one.
+  // For each argument of the part's own program: its position among the part's, or ~k for folded
+  // value k. Those that this program gives follow those that were folded before it.
   std::vector<int> sources;
 };
 

@@ -9,8 +9,10 @@ namespace {
 
 constexpr int64_t kMostThreads = 1 << 12;
 constexpr int64_t kNewestArchitecture = 999;
-constexpr std::array<Flag<select::Purpose>, 2> kPurposes{
-    {{"inference", &select::Purpose::is_inference}, {"package", &select::Purpose::is_for_package}}};
+constexpr std::array<Flag<select::Purpose>, 3> kPurposes{
+    {{"inference", &select::Purpose::is_inference},
+     {"package", &select::Purpose::is_for_package},
+     {"shares", &select::Purpose::shares_folded_weights}}};
 
 }  // namespace
 

@@ -114,8 +114,9 @@ Term scatter(Term base, Term updates, Exprs map, const std::vector<Indirect>& in
 Term reduce(Reducer reducer, Term x, std::vector<int> dims);
 inline Term sum(Term x, std::vector<int> dims) { return reduce(Reducer::kSum, x, std::move(dims)); }
 // The same as sum(left * right, dims), for operands of one rank. Where each has rows of its own,
-// they are read a block at a time.
-Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32 = false);
+// they are read a block at a time. With `allows_one_row`, only the right one needs rows for that.
+Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32 = false,
+             bool allows_one_row = false);
 Term scan(Reducer reducer, Term x, int dim);
 // Without strides, the layout pass chooses them.
 Term copy(Term x, std::optional<Exprs> strides, bool fresh);

@@ -179,7 +179,7 @@ Term reduce(Reducer reducer, Term x, std::vector<int> dims) {
   return x->graph->add(std::move(node));
 }
 
-Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32) {
+Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32, bool allows_one_row) {
   Node node = derived(Prim::kProduct, left, {left, right});
   node.allows_tf32 = allows_tf32;
   const Shape whole = node.shape = broadcast_shape(left->shape, right->shape);
@@ -191,7 +191,7 @@ Term product(Term left, Term right, std::vector<int> dims, bool allows_tf32) {
     }
     return false;
   };
-  if (dims.empty() || !has_rows(left) || !has_rows(right) ||
+  if (dims.empty() || !has_rows(left) || !(has_rows(right) || allows_one_row) ||
       kiln::element_count(context_of(left), whole).is(0))
     return sum(left * right, std::move(dims));
   node.dims = std::move(dims);

@@ -192,6 +192,7 @@ inline Exprs dim_variables(sym::Context& context, const Shape& shape) {
   return context.indices(sym::Role::kDim, shape);
 }
 
+std::string print(const Node& node);
 std::string print(const Graph& graph);
 std::unique_ptr<Graph> parse(std::string_view text);
 // Throws if the graph is malformed, naming the node and the stage that produced it.

@@ -31,35 +31,6 @@ bool has_reducer(const Node& node) {
   return node.prim == Prim::kReduce || node.prim == Prim::kScan;
 }
 
-std::string print(const Node& node) {
-  std::string line = cat('%', node.id, " = ", kPrims[static_cast<int>(node.prim)].name);
-  if (node.prim == Prim::kPointwise) line += cat('.', traits(node.op).name);
-  if (has_reducer(node)) line += cat('.', traits(node.reducer).name);
-  if (node.heavy != Heavy::kNone) line += cat('.', traits(node.heavy).name);
-  line += cat(' ', node.dtype, '[', join(node.shape), "] ", node.device, " (",
-              join(node.operands, ", ", [](Value operand) { return cat('%', operand->id); }), ')');
-  if (node.is_external()) line += cat(" number ", node.number);
-  if (node.prim == Prim::kConstant || !node.conditions.empty()) {
-    line += cat(" scalar ", scalar_text(node.scalar, node.dtype));
-  }
-  if (node.expr) line += cat(" expr ", node.expr);
-  if (!node.dims.empty()) line += cat(" dims [", join(node.dims), ']');
-  for (const auto& [name, member] : kLists) {
-    if (!(node.*member).empty()) line += cat(' ', name, " [", join(node.*member), ']');
-  }
-  const auto role_text = [](OperandRole own) {
-    return cat(kRoles[static_cast<int>(own.role)].name, ' ', own.position);
-  };
-  if (!node.roles.empty()) line += cat(" roles [", join(node.roles, ", ", role_text), ']');
-  line += print_flags(node, kFlags);
-  if (node.accumulates) line += cat(' ', traits(node.reducer).name);
-  if (node.strides) line += cat(" strides [", join(*node.strides), ']');
-  if (node.call) line += cat(" call ", *node.call);
-  if (!node.origin.op.empty()) line += cat(" from ", quoted(node.origin.op));
-  if (node.origin.site != kNoSite) line += cat(" at ", node.origin.site);
-  return line + '\n';
-}
-
 class Parser {
  public:
   Parser(std::string_view text, Graph& graph) : in_(text), graph_(graph) {}
@@ -133,6 +104,35 @@ class Parser {
 };
 
 }  // namespace
+
+std::string print(const Node& node) {
+  std::string line = cat('%', node.id, " = ", kPrims[static_cast<int>(node.prim)].name);
+  if (node.prim == Prim::kPointwise) line += cat('.', traits(node.op).name);
+  if (has_reducer(node)) line += cat('.', traits(node.reducer).name);
+  if (node.heavy != Heavy::kNone) line += cat('.', traits(node.heavy).name);
+  line += cat(' ', node.dtype, '[', join(node.shape), "] ", node.device, " (",
+              join(node.operands, ", ", [](Value operand) { return cat('%', operand->id); }), ')');
+  if (node.is_external()) line += cat(" number ", node.number);
+  if (node.prim == Prim::kConstant || !node.conditions.empty()) {
+    line += cat(" scalar ", scalar_text(node.scalar, node.dtype));
+  }
+  if (node.expr) line += cat(" expr ", node.expr);
+  if (!node.dims.empty()) line += cat(" dims [", join(node.dims), ']');
+  for (const auto& [name, member] : kLists) {
+    if (!(node.*member).empty()) line += cat(' ', name, " [", join(node.*member), ']');
+  }
+  const auto role_text = [](OperandRole own) {
+    return cat(kRoles[static_cast<int>(own.role)].name, ' ', own.position);
+  };
+  if (!node.roles.empty()) line += cat(" roles [", join(node.roles, ", ", role_text), ']');
+  line += print_flags(node, kFlags);
+  if (node.accumulates) line += cat(' ', traits(node.reducer).name);
+  if (node.strides) line += cat(" strides [", join(*node.strides), ']');
+  if (node.call) line += cat(" call ", *node.call);
+  if (!node.origin.op.empty()) line += cat(" from ", quoted(node.origin.op));
+  if (node.origin.site != kNoSite) line += cat(" at ", node.origin.site);
+  return line + '\n';
+}
 
 std::string print(const Graph& graph) {
   std::string text = sym::print_sizes(graph.context());

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <map>
 
 #include "base/error.h"
 #include "package/header.h"
@@ -14,6 +15,18 @@
 #include "runtime/scratch_pool.h"
 
 namespace kiln::package {
+namespace {
+
+// Only the pages that hold nothing else.
+void free_pages(std::string_view data) {
+  const size_t page = getpagesize();
+  const size_t before = -reinterpret_cast<uintptr_t>(data.data()) % page;
+  if (data.size() < before + page) return;
+  madvise(const_cast<char*>(data.data()) + before, (data.size() - before) / page * page,
+          MADV_DONTNEED);
+}
+
+}  // namespace
 
 Package open(const std::string& path) {
   std::error_code error;
@@ -33,29 +46,21 @@ Package open(const std::string& path) {
   if (file.bad()) fail(Fault::kEnvironment, "cannot read it: ", std::strerror(errno));
   Package package = read({memory.get(), bytes});
   package.file = memory;
-  package.file_bytes = bytes;
   return package;
 }
 
-void forget_gpu_weights(const Package& package) {
-  std::vector<std::string_view> copied;
-  std::vector<const char*> needed;
-  for (size_t k = 0; k < package.sources.size(); ++k) {
-    const Source& source = package.sources[k];
-    const Device device = package.program.buffers[package.program.arguments[k]].device;
-    if (source.kind == Source::Kind::kWeight && device.is_cuda()) {
-      copied.push_back(source.data);
-    } else {
-      needed.push_back(source.data.data());
+std::vector<std::shared_ptr<const void>> own_weights(const Package& package) {
+  std::map<const char*, std::shared_ptr<const void>> by_address;
+  std::vector<std::shared_ptr<const void>> owners;
+  for (const Weight& weight : package.weights) {
+    std::shared_ptr<const void>& owner = by_address[weight.data.data()];
+    if (!owner) {
+      owner.reset(weight.data.data(),
+                  [file = package.file, data = weight.data](const void*) { free_pages(data); });
     }
+    owners.push_back(owner);
   }
-  const size_t page = getpagesize();
-  for (const std::string_view data : copied) {
-    const size_t before = -reinterpret_cast<uintptr_t>(data.data()) % page;
-    if (data.size() < before + page || std::ranges::count(needed, data.data()) != 0) continue;
-    madvise(const_cast<char*>(data.data()) + before, (data.size() - before) / page * page,
-            MADV_DONTNEED);
-  }
+  return owners;
 }
 
 }  // namespace kiln::package

@@ -1,12 +1,13 @@
-// One file with a program, its kernels and its weights. docs/package-format.md describes it.
+// One file with programs, their kernels and their weights. docs/package-format.md describes it.
 #pragma once
 
+#include "runtime/domain.h"
 #include "runtime/host.h"
 #include "runtime/program.h"
 
 namespace kiln::package {
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 // As DLPack has it, so that it covers the types that only libtorch computes on.
 struct ElementType {
@@ -26,19 +27,32 @@ struct Port {
   Shape sizes;
 };
 
-// What is passed as one of the program's arguments.
+struct Weight {
+  std::vector<std::string> names;  // several if it is tied, and none for a constant
+  bool is_state = false;           // each instance writes to a copy
+  bool is_optional = false;        // among new weights
+  ElementType type;
+  Device device;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+  std::string_view data;
+};
+
+// What is passed as one of a program's arguments.
 struct Source {
   enum class Kind : uint8_t {
-    kInput,   // `number`
-    kWeight,  // `data`, laid out as the argument is
-    kState,   // the same, but each instance writes to a copy
-    kSize,    // that the argument binds, which follows from the inputs' sizes
+    kInput,
+    kWeight,
+    kFolded,  // counted through the results of all the build's foldings
+    kNumber,  // that the variant's domain gives
   };
   Kind kind = Kind::kInput;
   int number = 0;
-  std::string name;
-  ElementType type;
-  std::string_view data;
+};
+
+struct Routine {
+  Program program;
+  std::vector<Source> sources;
 };
 
 // What a call names by number: a dtype, a device, a layout or a memory_format, by PyTorch's name.
@@ -47,23 +61,35 @@ struct Constant {
   std::string value;
 };
 
-struct Package {
-  std::shared_ptr<char> file;  // its bytes, if it was opened from one
-  size_t file_bytes = 0;
-  std::string cpu_level;
-  int gpu_architecture = 0;  // 0 without GPU kernels
-  std::vector<Port> inputs;
-  std::vector<Port> outputs;
-  std::vector<Source> sources;
+// It serves a part of the inputs' ranges.
+struct Variant {
+  Domain domain;  // which is given the sizes of all inputs, one after another
+  Routine routine;
   std::vector<Constant> constants;
-  std::string structure;  // of arguments and results, for Python
-  Program program;
-
-  // The ops that only PyTorch can run, each once.
-  std::vector<std::string> pytorch_ops() const;
 };
 
-// Replaces the file in one step, or not at all, even across a power cut. Sources with the same
+// All that depends on the level of the CPU.
+struct Build {
+  std::string cpu_level;
+  // They work on weights alone, and run when those are loaded.
+  std::vector<Routine> foldings;
+  std::vector<Variant> variants;
+};
+
+struct Package {
+  std::shared_ptr<char> file;  // its bytes, if it was opened from one
+  uint64_t version = kFormatVersion;
+  int gpu_architecture = 0;  // 0 without GPU kernels
+  std::shared_ptr<sym::Context> context = std::make_shared<sym::Context>();  // of the ports' sizes
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  std::vector<Weight> weights;
+  std::vector<std::string> unused_names;  // which new weights may have, to no effect
+  std::vector<Build> builds;              // the most demanding last
+  std::string structure;                  // of arguments and results, for Python
+};
+
+// Replaces the file in one step, or not at all, even across a power cut. Weights with the same
 // `data` are stored once.
 void write(const Package& package, const std::string& path);
 
@@ -71,20 +97,7 @@ void write(const Package& package, const std::string& path);
 Package read(std::string_view bytes);
 // The result has a copy of the file, so that nothing that happens to the file can reach it.
 Package open(const std::string& path);
-// Of an opened package, frees the `data` of the weights that have now been copied to a GPU.
-void forget_gpu_weights(const Package& package);
-// Throws unless this machine can run its kernels.
-void check_machine(const Package& package);
-
-struct Given {
-  ElementType type;
-  Device device;
-  Extents sizes;
-};
-
-// The value of each of the program's sizes that the inputs decide. Throws if they do not fit.
-std::vector<int64_t> check_inputs(const Package& package, std::span<const Given> inputs);
-// Such as "float32[s0, 6] on cpu, with s0 from 1 to 1024".
-std::string describe(const Port& port);
+// Gives an owner for the `data` of each weight of an opened package. Dropping it frees that data.
+std::vector<std::shared_ptr<const void>> own_weights(const Package& package);
 
 }  // namespace kiln::package

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "package/header.h"
-#include "package/package.h"
+#include "package/manifest.h"
 
 namespace kiln::package {
 namespace {
@@ -111,56 +111,81 @@ std::string print(const Port& port) {
              join(port.sizes), "]\n");
 }
 
-std::string list_binaries(const Program& program, Blobs& blobs) {
-  std::map<std::string, const Binary*> binaries;
-  for (const Step& step : program.steps) {
-    if (const auto* launch = std::get_if<Launch>(&step.action))
-      binaries[launch->binary->id()] = launch->binary.get();
-  }
-  for (const Segment& segment : program.segments) {
-    if (segment.copier) binaries[segment.copier->binary->id()] = segment.copier->binary.get();
-  }
-  std::string text;
-  for (const auto& [id, binary] : binaries)
-    text += cat("binary ", quoted(id), ' ', blobs.place(binary->bytes()), '\n');
-  return text;
+std::string print(const std::vector<std::string>& names) {
+  return cat('[', join(names, ", ", [](const std::string& name) { return quoted(name); }), ']');
 }
 
-std::string manifest(const Package& package, Blobs& blobs) {
-  std::string text =
-      cat("target ", quoted(package.cpu_level), " gpu ", package.gpu_architecture, '\n');
-  text += list_binaries(package.program, blobs);
-  for (const Port& port : package.inputs) text += "input " + print(port);
-  for (const Port& port : package.outputs) text += "output " + print(port);
-  for (const Source& source : package.sources) {
-    text += "argument ";
-    if (source.kind == Source::Kind::kInput) {
-      text += cat("input ", source.number, '\n');
-    } else if (source.kind == Source::Kind::kSize) {
-      text += "size\n";
-    } else {
-      text += cat(source.kind == Source::Kind::kState ? "state " : "weight ", quoted(source.name),
-                  ' ', type_text(source.type), ' ', blobs.place(source.data), '\n');
-    }
+class Writer {
+ public:
+  explicit Writer(const Package& package) {
+    manifest = cat("gpu ", package.gpu_architecture, '\n', sym::print_sizes(*package.context));
+    for (const Port& port : package.inputs) manifest += "input " + print(port);
+    for (const Port& port : package.outputs) manifest += "output " + print(port);
+    for (const Weight& weight : package.weights) add(weight);
+    manifest += cat("unused ", print(package.unused_names), '\n');
+    std::string builds;
+    for (const Build& build : package.builds) builds += text_of(build);
+    for (const auto& [id, binary] : binaries_)
+      manifest += cat("binary ", quoted(id), ' ', blobs.place(binary->bytes()), '\n');
+    manifest += cat(builds, "structure ", quoted(package.structure), '\n');
   }
-  for (const auto& [kind, value] : package.constants)
-    text += cat("constant ", quoted(kind), ' ', quoted(value), '\n');
-  return text + cat("structure ", quoted(package.structure), '\n');
-}
+
+  std::string programs;
+  std::string manifest;
+  Blobs blobs;
+
+ private:
+  void add(const Weight& weight) {
+    manifest += cat("weight ", print(weight.names), weight.is_state ? " state" : "",
+                    weight.is_optional ? " optional " : " ", type_text(weight.type), " device ",
+                    weight.device.cuda_index, " [", join(weight.sizes), "] [", join(weight.strides),
+                    "] ", blobs.place(weight.data), '\n');
+  }
+
+  std::string text_of(const Build& build) {
+    std::string text = cat("target ", quoted(build.cpu_level), '\n');
+    for (const Routine& folding : build.foldings) text += "folding " + text_of(folding);
+    for (const auto& [domain, routine, constants] : build.variants) {
+      text += cat("variant\n", kiln::print(domain), text_of(routine));
+      for (const auto& [kind, value] : constants)
+        text += cat("constant ", quoted(kind), ' ', quoted(value), '\n');
+    }
+    return text;
+  }
+
+  std::string text_of(const Routine& routine) {
+    const auto note = [&](const Launch& launch) {
+      binaries_[launch.binary->id()] = launch.binary.get();
+    };
+    for (const Step& step : routine.program.steps) {
+      if (const auto* launch = std::get_if<Launch>(&step.action)) note(*launch);
+    }
+    for (const Segment& segment : routine.program.segments) {
+      if (segment.copier) note(*segment.copier);
+    }
+    const std::string program = kiln::print(routine.program);
+    programs += program;
+    const auto source_text = [](const Source& source) {
+      return cat(kSourceKinds[static_cast<int>(source.kind)].name, " #", source.number);
+    };
+    return cat("program ", program.size(), " (", join(routine.sources, ", ", source_text), ")\n");
+  }
+
+  std::map<std::string, const Binary*> binaries_;
+};
 
 }  // namespace
 
 void write(const Package& package, const std::string& path) {
-  Blobs blobs;
-  const std::string program = print(package.program);
-  const std::string contents = manifest(package, blobs);
+  verify(package);
+  const Writer parts(package);
   Draft draft(path);
-  draft.add(program);
-  draft.add(contents);
-  for (const std::string_view blob : blobs.all) draft.add(blob);
+  draft.add(parts.programs);
+  draft.add(parts.manifest);
+  for (const std::string_view blob : parts.blobs.all) draft.add(blob);
   draft.finish({.version = kFormatVersion,
-                .program_bytes = program.size(),
-                .manifest_bytes = contents.size()});
+                .program_bytes = parts.programs.size(),
+                .manifest_bytes = parts.manifest.size()});
 }
 
 }  // namespace kiln::package

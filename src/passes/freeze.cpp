@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/digest.h"
 #include "ir/build.h"
 #include "passes/passes.h"
 #include "passes/split.h"
@@ -119,9 +120,27 @@ std::unique_ptr<ir::Graph> duplicate(const ir::Graph& graph) {
       .graph;
 }
 
+// By id: a digest that is equal for constants that are made in the same way from the same weights.
+std::vector<std::string> identify_constants(const ir::Graph& graph, std::span<const int> weights) {
+  const std::vector<bool> is_constant = find_constants(graph);
+  std::vector<std::string> digests(graph.size());
+  for (const auto& node : graph.nodes()) {
+    if (!is_constant[node->id]) continue;
+    Node alone = node->duplicate();
+    alone.id = 0;
+    alone.origin = {};
+    if (alone.prim == Prim::kInput) alone.number = weights[alone.number];
+    std::string operands;
+    for (const Node* operand : std::exchange(alone.operands, {})) operands += digests[operand->id];
+    digests[node->id] = digest(print(alone) + operands);
+  }
+  return digests;
+}
+
 }  // namespace
 
-std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& targets) {
+std::optional<Frozen> freeze(const ir::Graph& part, std::span<const int> weights,
+                             FoldedValues& folded, const TraitsByDevice& targets) {
   // Packing pays only if it is folded, so the part itself stays as it is.
   const std::unique_ptr<ir::Graph> packed = duplicate(part);
   ir::Graph& graph = *packed;
@@ -129,11 +148,20 @@ std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& target
   const std::vector<bool> is_folded = choose_folded(graph);
   if (std::ranges::count(is_folded, true) == 0) return std::nullopt;
   assign_layouts(graph, is_folded);
+  const std::vector<std::string> digests = identify_constants(graph, weights);
+  std::vector<int> numbers;
+  std::vector<bool> is_new(graph.size());
+  for (size_t id = 0; id < graph.size(); ++id) {
+    if (!is_folded[id]) continue;
+    const auto [entry, is_added] = folded.numbers.try_emplace(digests[id], folded.numbers.size());
+    numbers.push_back(entry->second);
+    is_new[id] = is_added;
+  }
   std::vector<Value> copies(graph.size());
-  Part folding = extract(graph, is_folded, std::vector<bool>(graph.size()), copies);
+  Part folding = extract(graph, is_new, std::vector<bool>(graph.size()), copies);
   Node end{.prim = Prim::kReturn, .call = std::make_shared<Call>()};
   for (const auto& node : graph.nodes()) {
-    if (!is_folded[node->id]) continue;
+    if (!is_new[node->id]) continue;
     end.call->arguments.push_back(
         {.kind = Argument::Kind::kTensor, .number = static_cast<int>(end.operands.size())});
     end.operands.push_back(copies[node->id]);
@@ -142,7 +170,9 @@ std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& target
 
   std::vector<bool> is_left = find_constants(graph);
   is_left.flip();
-  return Frozen{std::move(folding), extract(graph, std::move(is_left), is_folded, copies)};
+  Part rest = extract(graph, std::move(is_left), is_folded, copies);
+  for (int& source : rest.sources) source = source < 0 ? ~numbers[~source] : source;
+  return Frozen{std::move(folding), std::move(rest)};
 }
 
 }  // namespace kiln::passes

@@ -2,6 +2,8 @@
 // the forward's, and then one for each backward pass.
 #pragma once
 
+#include <map>
+
 #include "ir/graph.h"
 #include "ir/target_traits.h"
 
@@ -42,11 +44,17 @@ std::vector<Part> cut_into_stages(Part whole, int saved_count, int64_t bucket_by
 
 // A part, split again so that work on its weights alone is done once.
 struct Frozen {
-  Part folding;
-  Part rest;  // whose saved values are the results of `folding`
+  Part folding;  // which gives the values that were not folded yet
+  Part rest;     // whose saved values are folded ones, by their numbers
 };
 
-// Gives nothing if there is nothing to fold.
-std::optional<Frozen> freeze(const ir::Graph& part, const TraitsByDevice& targets);
+// Numbers the values that programs on the same weights have folded, by how each is made.
+struct FoldedValues {
+  std::map<std::string, int> numbers;
+};
+
+// `weights` says which weight each input is. Gives nothing if there is nothing to fold.
+std::optional<Frozen> freeze(const ir::Graph& part, std::span<const int> weights,
+                             FoldedValues& folded, const TraitsByDevice& targets);
 
 }  // namespace kiln::passes

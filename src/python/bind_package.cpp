@@ -1,20 +1,20 @@
 #include "python/bind_package.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/cpu_levels.h"
-#include "package/package.h"
+#include "package/requirements.h"
+#include "python/bind_domain.h"
 #include "python/compiled.h"
 
 namespace kiln::python {
 namespace {
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 using package::Package;
 using package::Port;
@@ -22,53 +22,65 @@ using package::Source;
 
 // DLPack's code and bits.
 using Type = std::pair<int, int>;
-// A name, a type, a CUDA index, and sizes as text.
-using PortFacts = std::tuple<std::string, Type, int, std::vector<std::string>>;
-// A kind, a number, a name, a type, and the address and length of the data.
-using SourceFacts = std::tuple<Source::Kind, int, std::string, Type, uintptr_t, size_t>;
+using Integers = std::vector<int64_t>;
+using Texts = std::vector<std::string>;
+using Sources = std::vector<std::pair<Source::Kind, int>>;
 
-// Python keeps the memory alive.
-std::string_view memory_at(uintptr_t address, size_t bytes) {
-  return {std::bit_cast<const char*>(address), bytes};
+package::Routine routine_of(const Compiled& compiled, const Sources& sources) {
+  package::Routine routine{compiled.program()};
+  for (const auto& [kind, number] : sources) routine.sources.push_back({kind, number});
+  return routine;
 }
 
-std::vector<Port> to_ports(const std::vector<PortFacts>& all, sym::Context& context) {
-  std::vector<Port> ports;
-  for (const auto& [name, type, cuda_index, sizes] : all) {
-    ports.push_back({name, {type.first, type.second}, {cuda_index}});
-    for (const std::string& size : sizes) {
-      Scanner in(size);
-      ports.back().sizes.push_back(sym::parse(in, context));
-    }
-  }
-  return ports;
-}
-
-void write_package(const std::string& path, const Compiled& compiled, int cpu_level,
-                   int gpu_architecture, const std::vector<PortFacts>& inputs,
-                   const std::vector<PortFacts>& outputs, const std::vector<SourceFacts>& sources,
-                   const std::vector<std::pair<std::string, std::string>>& constants,
-                   std::string structure) {
-  const Program& program = compiled.program();
-  Package package{.cpu_level = std::string(kCpuLevels.at(cpu_level - 1).name),
-                  .gpu_architecture = gpu_architecture,
-                  .inputs = to_ports(inputs, *program.context),
-                  .outputs = to_ports(outputs, *program.context),
-                  .structure = std::move(structure),
-                  .program = program};
-  for (const auto& [kind, number, name, type, address, bytes] : sources)
-    package.sources.push_back(
-        {kind, number, name, {type.first, type.second}, memory_at(address, bytes)});
-  for (const auto& [kind, value] : constants) package.constants.push_back({kind, value});
-  const nb::gil_scoped_release unlocked;
-  package::write(package, path);
+// Python keeps the weights' memory alive until the package has been written.
+void bind_building(nb::class_<Package>& cls) {
+  cls.def(nb::init<>())
+      .def("add_size", [](Package& self, int64_t least, int64_t most,
+                          int64_t example) { self.context->new_size(least, most, example); })
+      .def("add_port",
+           [](Package& self, bool is_output, std::string name, Type type, int cuda_index,
+              const Texts& sizes) {
+             (is_output ? self.outputs : self.inputs)
+                 .push_back({std::move(name),
+                             {type.first, type.second},
+                             {cuda_index},
+                             parse_sizes(sizes, *self.context)});
+           })
+      .def("add_weight",
+           [](Package& self, Texts names, bool is_state, bool is_optional, Type type,
+              int cuda_index, Integers sizes, Integers strides, uintptr_t address, size_t bytes) {
+             self.weights.push_back({std::move(names),
+                                     is_state,
+                                     is_optional,
+                                     {type.first, type.second},
+                                     {cuda_index},
+                                     std::move(sizes),
+                                     std::move(strides),
+                                     {std::bit_cast<const char*>(address), bytes}});
+           })
+      .def("add_build",
+           [](Package& self, int cpu_level) {
+             self.builds.push_back({std::string(kCpuLevels.at(cpu_level - 1).name)});
+           })
+      .def("add_folding",
+           [](Package& self, const Compiled& compiled, const Sources& sources) {
+             self.builds.back().foldings.push_back(routine_of(compiled, sources));
+           })
+      .def("add_variant",
+           [](Package& self, Domain domain, const Compiled& compiled, const Sources& sources,
+              const std::vector<std::pair<std::string, std::string>>& constants) {
+             package::Variant variant{std::move(domain), routine_of(compiled, sources)};
+             for (const auto& [kind, value] : constants) variant.constants.push_back({kind, value});
+             self.builds.back().variants.push_back(std::move(variant));
+           })
+      .def("write", package::write, nb::call_guard<nb::gil_scoped_release>());
 }
 
 // A name, a description, a type, a CUDA index, and the example's sizes.
 nb::list list_ports(const std::vector<Port>& ports) {
   nb::list all;
   for (const Port& port : ports) {
-    std::vector<int64_t> sizes;
+    Integers sizes;
     sizes.reserve(port.sizes.size());
     for (const Expr size : port.sizes) sizes.push_back(size->hint);
     all.append(nb::make_tuple(port.name, describe(port), Type(port.type.code, port.type.bits),
@@ -77,34 +89,24 @@ nb::list list_ports(const std::vector<Port>& ports) {
   return all;
 }
 
-// As they are written, and then the CUDA index, the sizes and the strides of a weight. The number
-// of a size is its position among those that check_inputs gives.
-nb::list list_sources(const Package& package) {
+// The number, the first name and the CUDA index of each.
+nb::list list_mutable_buffers(const Package& package) {
   nb::list all;
-  for (const Source& source : package.sources) {
-    const Buffer& buffer = package.program.buffers[package.program.arguments[all.size()]];
-    std::vector<int64_t> sizes;
-    std::vector<int64_t> strides;
-    for (size_t dim = 0; dim < buffer.sizes.size(); ++dim) {
-      sizes.push_back(buffer.sizes[dim]->hint);
-      strides.push_back(buffer.strides[dim]->hint);
-    }
-    all.append(nb::make_tuple(source.kind, buffer.number ? buffer.number->value : source.number,
-                              source.name, Type(source.type.code, source.type.bits),
-                              reinterpret_cast<uintptr_t>(source.data.data()), source.data.size(),
-                              buffer.device.cuda_index, sizes, strides));
+  for (size_t k = 0; k < package.weights.size(); ++k) {
+    const package::Weight& weight = package.weights[k];
+    if (!weight.is_state) continue;
+    all.append(nb::make_tuple(k, weight.names.empty() ? "unnamed" : weight.names[0],
+                              weight.device.cuda_index));
   }
   return all;
 }
 
-std::vector<int64_t> check_given(
-    const Package& package,
-    const std::vector<std::tuple<Type, int, std::vector<int64_t>>>& inputs) {
-  std::vector<package::Given> given;
-  given.reserve(inputs.size());
-  for (const auto& [type, cuda_index, sizes] : inputs)
-    given.push_back({{type.first, type.second}, {cuda_index}, sizes});
-  return check_inputs(package, given);
+// The CPU level of each, its number of variants, and its ops that need PyTorch.
+nb::list list_builds(const Package& package) {
+  nb::list all;
+  for (const package::Build& build : package.builds)
+    all.append(nb::make_tuple(build.cpu_level, build.variants.size(), pytorch_ops(build)));
+  return all;
 }
 
 }  // namespace
@@ -113,40 +115,30 @@ void bind_package(nb::module_& module) {
   nb::enum_<Source::Kind>(module, "SourceKind")
       .value("INPUT", Source::Kind::kInput)
       .value("WEIGHT", Source::Kind::kWeight)
-      .value("STATE", Source::Kind::kState)
-      .value("SIZE", Source::Kind::kSize);
-  nb::class_<Package>(module, "Package")
-      .def(
-          "__init__",
-          [](Package* self, const std::string& path) { new (self) Package(package::open(path)); },
-          nb::call_guard<nb::gil_scoped_release>())
-      .def_prop_ro("file",
-                   [](const Package& self) {
-                     return nb::ndarray<nb::pytorch, uint8_t>(self.file.get(), {self.file_bytes});
-                   })
-      .def_ro("file_bytes", &Package::file_bytes)
-      .def_ro("cpu_level", &Package::cpu_level)
-      .def_ro("gpu_architecture", &Package::gpu_architecture)
-      .def_ro("structure", &Package::structure)
+      .value("FOLDED", Source::Kind::kFolded)
+      .value("NUMBER", Source::Kind::kNumber);
+  nb::class_<Package> cls(module, "Package");
+  bind_building(cls);
+  cls.def_static("open", package::open, nb::call_guard<nb::gil_scoped_release>())
+      .def_rw("gpu_architecture", &Package::gpu_architecture)
+      .def_rw("structure", &Package::structure)
+      .def_rw("unused_names", &Package::unused_names)
       .def_prop_ro("inputs", [](const Package& self) { return list_ports(self.inputs); })
       .def_prop_ro("outputs", [](const Package& self) { return list_ports(self.outputs); })
-      .def_prop_ro("sources", list_sources)
-      .def_prop_ro("constants",
-                   [](const Package& self) {
-                     nb::list all;
-                     for (const auto& [kind, value] : self.constants)
-                       all.append(nb::make_tuple(kind, value));
-                     return all;
-                   })
-      .def_prop_ro("pytorch_ops", &Package::pytorch_ops)
-      .def("check_machine", package::check_machine)
-      .def("forget_gpu_weights", package::forget_gpu_weights)
-      .def("check_inputs", check_given)
-      .def("program",
-           [](const Package& self) { return Compiled{.facts = {.program = self.program}}; });
-  module.def("write_package", write_package);
+      .def_prop_ro("mutable_buffers", list_mutable_buffers)
+      .def_prop_ro("builds", list_builds)
+      .def_prop_ro("first_program", [](const Package& self) {
+        return Compiled{.facts = {.program = self.builds.back().variants[0].routine.program}};
+      });
+  module.def("pytorch_ops",
+             [](const Compiled& compiled) { return package::pytorch_ops(compiled.program()); });
+  module.def("constants_needed", [](const Compiled& compiled) {
+    return package::constants_needed(compiled.program());
+  });
+  module.def("has_cpu_kernels",
+             [](const Compiled& compiled) { return package::has_cpu_kernels(compiled.program()); });
   module.def("cpu_levels", [] {
-    std::vector<std::string> names;
+    Texts names;
     names.reserve(kCpuLevels.size());
     for (const CpuLevel& level : kCpuLevels) names.emplace_back(level.name);
     return std::pair(names, detect_cpu_level());

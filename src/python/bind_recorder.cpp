@@ -5,9 +5,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "base/digest.h"
@@ -261,13 +263,21 @@ class PythonRecorder {
 // Gives the feeds and the domain.
 nb::tuple import_traces(
     aten::Importer& importer,
-    const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int, bool>>& traces) {
+    const std::vector<std::tuple<std::shared_ptr<capture::Trace>, int, int, bool>>& traces,
+    bool is_for_package) {
   std::vector<capture::Recorded> recorded;
   recorded.reserve(traces.size());
   for (const auto& [trace, first_constant, first_place, skips_backward] : traces)
     recorded.push_back({trace, first_constant, first_place, skips_backward});
-  capture::Imported imported = capture::import_traces(recorded, importer);
+  capture::Imported imported = capture::import_traces(recorded, importer, is_for_package);
   return nb::make_tuple(std::move(imported.feeds), std::move(imported.domain));
+}
+
+// Where sizes vary: the first op whose results have sizes that only running it can tell, if any.
+std::string first_unruled_op(const capture::Trace& trace) {
+  const auto found = std::ranges::find_if(
+      trace.steps, [](const capture::Step& step) { return step.is_live && step.call.checks; });
+  return found == trace.steps.end() || trace.symbols.all().empty() ? "" : found->call.name;
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
@@ -291,12 +301,6 @@ void bind_recorder(nb::module_& module) {
       .value("TANGENT", Provenance::kTangent)
       .value("NUMBER", Provenance::kNumber);
   bind_symbolic_numbers(module);
-  nb::class_<capture::Domain>(module, "Domain")
-      .def("admits_example_of", &capture::Domain::admits_example_of)
-      .def("admit", [](const capture::Domain& self, const nb::bytes& given) {
-        return self.admit(
-            {static_cast<const int64_t*>(given.data()), given.size() / sizeof(int64_t)});
-      });
   nb::class_<Feed>(module, "Feed")
       .def_ro("provenance", &Feed::provenance)
       .def_ro("trace", &Feed::trace)
@@ -310,7 +314,8 @@ void bind_recorder(nb::module_& module) {
            "checks_sizes"_a = false, "is_optional"_a = false, "has_sizes_from_data"_a = false,
            "is_pointwise"_a = false, "waits"_a = false);
   nb::class_<capture::Trace>(module, "Trace")
-      .def("domain", [](const capture::Trace& self) { return capture::Domain(self.symbols); })
+      .def("domain", [](const capture::Trace& self) { return self.symbols.domain(); })
+      .def_prop_ro("first_unruled_op", first_unruled_op)
       .def("digest", [](const capture::Trace& self, size_t phases) {
         return digest(print(self, std::min(phases, self.phases.size())));
       });
@@ -346,7 +351,7 @@ void bind_recorder(nb::module_& module) {
              return self.core.inputs_behind(self.see_all(tensors));
            })
       .def("finish_forward", &PythonRecorder::finish_forward);
-  module.def("import_traces", import_traces);
+  module.def("import_traces", import_traces, "importer"_a, "traces"_a, "is_for_package"_a = false);
 }
 
 }  // namespace kiln::python

@@ -7,8 +7,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "python/bind_domain.h"
 #include "python/bind_importer.h"
 #include "python/bind_machine.h"
+#include "python/bind_model.h"
 #include "python/bind_package.h"
 #include "python/bind_program.h"
 #include "python/bind_recorder.h"
@@ -46,18 +48,22 @@ nb::tuple to_python(Compilation compilation) {
 nb::tuple compile(Session& session, aten::Importer& importer, bool is_inference,
                   bool is_for_package, bool freezes, int cpu_threads, int cpu_level,
                   int gpu_architecture, int64_t bucket_bytes, std::string dump_prefix,
-                  std::string cache_folder, int64_t cache_bytes) {
+                  std::string cache_folder, int64_t cache_bytes, passes::FoldedValues* folded,
+                  std::vector<int> weights) {
   Compilation compilation;
   {
     const nb::gil_scoped_release unlocked;
-    compilation =
-        session.compiler.compile(importer.graph(), {{is_inference, is_for_package},
-                                                    freezes,
-                                                    {cpu_threads, cpu_level, gpu_architecture},
-                                                    bucket_bytes,
-                                                    std::move(dump_prefix),
-                                                    std::move(cache_folder),
-                                                    cache_bytes});
+    compilation = session.compiler.compile(
+        importer.graph(),
+        {{is_inference, is_for_package, folded != nullptr && !folded->numbers.empty()},
+         freezes,
+         {cpu_threads, cpu_level, gpu_architecture},
+         bucket_bytes,
+         std::move(dump_prefix),
+         std::move(cache_folder),
+         cache_bytes,
+         folded,
+         std::move(weights)});
   }
   for (auto& [site, why] : compilation.refusals)
     importer.sites()->at(site).refusal = std::move(why);
@@ -126,12 +132,17 @@ NB_MODULE(_native, module) {
   bind_bytecode(module);
   bind_observer(module);
   bind_scopes(module);
+  bind_domain(module);
   bind_package(module);
+  bind_model(module);
   bind_program(module);
   nb::enum_<passes::Storing>(module, "Storing")
       .value("WHOLE", passes::Storing::kWhole)
       .value("REPLACES_ELEMENTS", passes::Storing::kReplacesElements)
       .value("ADDS_TO_ELEMENTS", passes::Storing::kAddsToElements);
+  nb::class_<passes::FoldedValues>(module, "FoldedValues")
+      .def(nb::init<>())
+      .def_prop_ro("count", [](const passes::FoldedValues& self) { return self.numbers.size(); });
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a, "multiprocessors"_a = 4)
@@ -143,7 +154,7 @@ NB_MODULE(_native, module) {
                    })
       .def("compile", compile, "importer"_a, "is_inference"_a, "is_for_package"_a, "freezes"_a,
            "cpu_threads"_a, "cpu_level"_a, "gpu_architecture"_a, "bucket_bytes"_a, "dump_prefix"_a,
-           "cache_folder"_a, "cache_bytes"_a)
+           "cache_folder"_a, "cache_bytes"_a, "folded"_a.none(), "weights"_a)
       .def("replay",
            [](Session& self, const nb::bytes& text) {
              return to_python(self.compiler.replay({text.c_str(), text.size()}));

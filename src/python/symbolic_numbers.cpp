@@ -27,14 +27,13 @@ Expr Number::expr() const {
 
 int64_t Number::pin() const {
   if ((whole.constant() && reasons.empty()) || !following->is_on()) return whole->hint;
-  for (const capture::Condition& reason : reasons) following->symbols().decide(reason);
+  for (const Condition& reason : reasons) following->symbols().decide(reason);
   return following->symbols().pin(whole);
 }
 
 namespace {
 
 namespace nb = nanobind;
-using capture::Condition;
 using Kind = Argument::Kind;
 using Maybe = std::optional<Number>;
 

@@ -24,7 +24,7 @@ struct Number {
   Argument::Kind kind;
   Expr whole;
   // A bool's value is a constant, which holds wherever these do.
-  std::vector<capture::Condition> reasons;
+  std::vector<Condition> reasons;
 
   // Without the symbols that are pinned, or not followed.
   Expr expr() const;

@@ -17,6 +17,7 @@ using ir::Unsupported;
 struct Purpose {
   bool is_inference = false;    // no backward program follows, though this one may hold a backward
   bool is_for_package = false;  // which may have to run without PyTorch
+  bool shares_folded_weights = false;  // with a program that was compiled before it
 };
 
 // Its operands are values of the new graph, in which all earlier ops have been selected.

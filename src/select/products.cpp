@@ -27,7 +27,10 @@ bool has_vector(const HeavyOp& op) {
 
 Term as_product(const HeavyOp& op) {
   const auto [rows, columns] = factors(op);
-  return with_addend(op, reshape(ir::product(rows, columns, {rows->rank() - 1}), op.shape()));
+  // A plain reduction would need the weight a second time, beside its packed form.
+  const bool reads_panels = op.purpose().shares_folded_weights && op.shape().size() == 2;
+  const Term product = ir::product(rows, columns, {rows->rank() - 1}, false, reads_panels);
+  return with_addend(op, reshape(product, op.shape()));
 }
 
 Term as_reduction(const HeavyOp& op) {

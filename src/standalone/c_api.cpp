@@ -2,11 +2,15 @@
 #include <deque>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "kiln/kiln.h"
-#include "standalone/model.h"
+#include "package/requirements.h"
+#include "standalone/instance.h"
+#include "standalone/safetensors.h"
 
 using kiln::standalone::Instance;
 using kiln::standalone::Model;
+using kiln::standalone::Tensor;
 
 struct KilnError {
   std::string message;
@@ -72,6 +76,8 @@ KilnPort publish(const kiln::package::Port& port, KilnModel& owner) {
 
 }  // namespace
 
+int kiln_api_version(void) { return KILN_API_VERSION; }
+
 const char* kiln_error_message(const KilnError* error) {
   return error != nullptr ? error->message.c_str() : "";
 }
@@ -86,7 +92,9 @@ KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** m
     *model = nullptr;
     require(path, "path");
     auto made = std::make_unique<KilnModel>();
-    made->model = std::make_shared<Model>(path, host);
+    made->model = std::make_shared<Model>(kiln::package::open(path));
+    made->model->use_host(host);
+    made->model->load_weights();
     for (const auto& port : made->model->package.inputs)
       made->inputs.push_back(publish(port, *made));
     for (const auto& port : made->model->package.outputs)
@@ -97,6 +105,37 @@ KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** m
 }
 
 void kiln_model_free(KilnModel* model) { delete model; }
+
+KilnError* kiln_model_set_weights(KilnModel* model, const char* const* names,
+                                  const DLTensor* tensors, size_t count) {
+  return guarded([&] {
+    require(model, "model");
+    if (count != 0) require(static_cast<const void*>(names), "names");
+    if (count != 0) require(tensors, "tensors");
+    kiln::standalone::NamedTensors given;
+    for (size_t k = 0; k < count; ++k) {
+      require(names[k], "a name");
+      given.names.emplace_back(names[k]);
+      try {
+        given.tensors.push_back(Tensor::over(tensors[k]));
+      } catch (const kiln::Error& error) {
+        kiln::fail(error.fault(), "the weight ", kiln::quoted(names[k]), ' ', error.what());
+      }
+    }
+    model->model->replace_weights(given.names, given.tensors);
+  });
+}
+
+KilnError* kiln_model_load_weights(KilnModel* model, const char* path) {
+  const auto load = [&] {
+    require(model, "model");
+    require(path, "path");
+    const std::string bytes = kiln::read_file(path);
+    const auto [names, tensors] = kiln::standalone::parse_safetensors(bytes);
+    model->model->replace_weights(names, tensors);
+  };
+  return guarded(load, path);
+}
 
 size_t kiln_model_input_count(const KilnModel* model) {
   return model != nullptr ? model->inputs.size() : 0;
@@ -143,13 +182,12 @@ KilnError* kiln_instance_run(KilnInstance* instance, const DLTensor* inputs, siz
       kiln::fail(kiln::Fault::kInput, "the model has ", wanted, " outputs, but there is room for ",
                  output_count);
     const auto results = instance->run({inputs, input_count}, stream);
-    std::ranges::transform(results, outputs, &kiln::standalone::Tensor::lend);
+    std::ranges::transform(results, outputs, &Tensor::lend);
   });
 }
 
 KilnError* kiln_tensor_copy(const DLTensor* tensor, DLDevice device, void* stream,
                             DLManagedTensor** copy) {
-  using kiln::standalone::Tensor;
   const auto make = [&] {
     require(static_cast<const void*>(copy), "the place for its copy");
     *copy = nullptr;

@@ -1,139 +1,163 @@
 #include "standalone/model.h"
 
 #include "base/error.h"
+#include "package/requirements.h"
 #include "runtime/cuda_driver.h"
+#include "runtime/executor.h"
 #include "standalone/native_host.h"
 
 namespace kiln::standalone {
 namespace {
 
-using Kind = package::Source::Kind;
+using package::Source;
 
-void find_ops(Model& model) {
-  const std::vector<std::string> needed = model.package.pytorch_ops();
-  if (!needed.empty() && model.host == nullptr) {
-    fail(Fault::kEnvironment, "it needs the libtorch host for ", join(needed),
-         ". Link kiln::torch, and load it with kiln::torch_host().");
-  }
-  for (const Step& step : model.package.program.steps) {
-    const auto* call = std::get_if<Call>(&step.action);
-    if (call == nullptr || call->name.empty() || builtin::serves(*call)) continue;
-    const void* op = model.ops[{call->name, call->writes_out}] =
-        model.host->find(call->name.c_str(), call->writes_out ? 1 : 0);
-    if (op == nullptr)
-      fail(Fault::kEnvironment, "the host has no op ", call->name,
-           ". Load the library that defines it first.");
-  }
+Tensor on_host(const package::Weight& weight) {
+  return {nullptr, nullptr, weight.type, Device(), weight.sizes, weight.strides};
 }
 
-// Tied weights share their bytes in the file, and so their memory here.
-class Placer {
- public:
-  void place(Tensor& tensor, std::string_view bytes) {
-    const auto [entry, is_new] = placed_.try_emplace({bytes.data(), tensor.bytes(), tensor.device});
-    if (is_new) {
-      tensor.allocate();
-      upload(tensor, bytes, nullptr);
-      entry->second = tensor;
-    }
-    tensor.owner = entry->second.owner;
-    tensor.data = entry->second.data;
-  }
+// With the same strides.
+Tensor copy_on(Device device, const Tensor& tensor) {
+  Tensor made = tensor;
+  made.device = device;
+  made.allocate();
+  transfer(made, tensor, nullptr);
+  return made;
+}
 
- private:
-  std::map<std::tuple<const char*, int64_t, Device>, Tensor> placed_;
-};
+bool is_kept_on_gpu(const package::Weight& weight) {
+  return weight.device.is_cuda() && !weight.is_state;
+}
+
+// For each weight, the last folding that reads it, or their number if it is needed after them.
+std::vector<size_t> find_last_uses(const package::Package& package, const package::Build& build) {
+  const size_t end = build.foldings.size();
+  std::vector<size_t> last(package.weights.size());
+  const auto note = [&](const package::Routine& routine, size_t when) {
+    for (const Source& source : routine.sources) {
+      if (source.kind == Source::Kind::kWeight) last[source.number] = when;
+    }
+  };
+  for (size_t k = 0; k < end; ++k) note(build.foldings[k], k);
+  for (const package::Variant& variant : build.variants) note(variant.routine, end);
+  for (size_t k = 0; k < last.size(); ++k) {
+    if (package.weights[k].is_optional || package.weights[k].is_state) last[k] = end;
+  }
+  return last;
+}
 
 }  // namespace
 
-Model::Model(const std::string& path, const KilnHost* given_host) : host(given_host) {
-  if (host != nullptr && (host->bytes < sizeof *host || host->find == nullptr ||
-                          host->call == nullptr || host->thread_count == nullptr))
-    fail(Fault::kInput, "the host is incomplete");
-  package = package::open(path);
-  check_machine(package);
-  find_ops(*this);
-  for (const Buffer& buffer : package.program.buffers) gpu = std::max(gpu, buffer.device);
-  Placer placer;
-  weights.resize(package.sources.size());
-  for (size_t k = 0; k < weights.size(); ++k) {
-    const package::Source& source = package.sources[k];
-    if (source.kind != Kind::kWeight && source.kind != Kind::kState) continue;
-    const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
-    Tensor& weight = weights[k] = {package.file, const_cast<char*>(source.data.data()), source.type,
-                                   buffer.device};
-    for (const Expr size : buffer.sizes) weight.sizes.push_back(size->value);
-    for (const Expr stride : buffer.strides) weight.strides.push_back(stride->value);
-    if (source.kind == Kind::kWeight && buffer.device.is_cuda()) placer.place(weight, source.data);
+Model::Model(package::Package opened)
+    : package(std::move(opened)), build(package.builds[choose_build(package)]) {
+  for (const package::Variant& variant : build.variants) {
+    for (const Buffer& buffer : variant.routine.program.buffers) gpu = std::max(gpu, buffer.device);
   }
-  forget_gpu_weights(package);
 }
 
 Model::~Model() {
   if (!gpu.is_cuda()) return;
-  weights.clear();
+  weights_.reset();
   try {
     CudaDevice::get(gpu).release_idle_memory();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): without a driver there is no memory
   }
 }
 
-Instance::Instance(std::shared_ptr<Model> model)
-    : model_(std::move(model)),
-      tensors_(model_->weights),
-      executor_(LoadedProgram(model_->package.program, std::make_unique<NativeHost>(*model_),
-                              model_->scratch),
-                std::make_shared<GraphCounts>()),
-      host_(static_cast<NativeHost&>(executor_.host())) {
-  for (size_t k = 0; k < tensors_.size(); ++k) {
-    if (model_->package.sources[k].kind == Kind::kState) tensors_[k].allocate();
+void Model::use_host(const KilnHost* given) {
+  if (given != nullptr && (given->bytes < sizeof *given || given->find == nullptr ||
+                           given->call == nullptr || given->thread_count == nullptr))
+    fail(Fault::kInput, "the host is incomplete");
+  host = given;
+  if (const auto needed = pytorch_ops(build); !needed.empty() && host == nullptr) {
+    fail(Fault::kEnvironment, "it needs the libtorch host for ", join(needed),
+         ". Link kiln::torch, and load it with kiln::torch_host().");
   }
-  reset(nullptr);
+  for (const package::Variant& variant : build.variants) {
+    for (const Step& step : variant.routine.program.steps) {
+      const auto* call = std::get_if<Call>(&step.action);
+      if (call == nullptr || call->name.empty() || builtin::serves(*call)) continue;
+      const void* op = ops[{call->name, call->writes_out}] =
+          host != nullptr ? host->find(call->name.c_str(), call->writes_out ? 1 : 0) : nullptr;
+      if (op == nullptr)
+        fail(Fault::kEnvironment, "the host has no op ", call->name,
+             ". Load the library that defines it first.");
+    }
+  }
 }
 
-void Instance::reset(void* stream) {
-  const std::scoped_lock lock(turn_.get());
-  for (size_t k = 0; k < tensors_.size(); ++k) {
-    const package::Source& source = model_->package.sources[k];
-    if (source.kind == Kind::kState) upload(tensors_[k], source.data, stream);
+void Model::load_weights() {
+  std::vector<std::shared_ptr<const void>> owners = own_weights(package);
+  // Weights that share their bytes in the file share their memory on a GPU.
+  std::map<std::tuple<const void*, int64_t, Device>, Tensor> placed;
+  std::vector<Tensor> stored;
+  for (const package::Weight& weight : package.weights) {
+    Tensor& tensor = stored.emplace_back(on_host(weight));
+    tensor.owner = std::move(owners[stored.size() - 1]);
+    tensor.data = const_cast<char*>(weight.data.data());
+    if (!is_kept_on_gpu(weight)) continue;
+    Tensor& on_gpu = placed[{tensor.data, tensor.bytes(), weight.device}];
+    if (!on_gpu.owner) on_gpu = copy_on(weight.device, tensor);
+    tensor = {on_gpu.owner, on_gpu.data, weight.type, weight.device, weight.sizes, weight.strides};
   }
+  placed.clear();
+  fold_and_adopt(std::move(stored));
 }
 
-std::vector<Tensor> Instance::run(std::span<const DLTensor> inputs, void* stream) {
-  const package::Package& package = model_->package;
-  std::vector<Tensor> given;
+void Model::replace_weights(std::span<const std::string> names, std::span<const Tensor> tensors) {
   std::vector<package::Given> described;
-  given.reserve(inputs.size());
-  for (const DLTensor& input : inputs) {
-    try {
-      const Tensor& own = given.emplace_back(Tensor::over(input));
-      described.push_back({own.type, own.device, own.sizes});
-    } catch (const Error& error) {
-      const size_t k = given.size();
-      fail(Fault::kInput, "input ",
-           k < package.inputs.size() ? quoted(package.inputs[k].name) : cat(k), ' ', error.what());
-    }
+  described.reserve(tensors.size());
+  for (const Tensor& own : tensors) described.push_back({own.type, own.device, own.sizes});
+  const std::vector<int> positions = match_weights(package, names, described);
+  std::vector<Tensor> stored = weights()->stored;
+  for (size_t k = 0; k < stored.size(); ++k) {
+    if (positions[k] < 0) continue;
+    const package::Weight& weight = package.weights[k];
+    const Tensor& given = tensors[positions[k]];
+    stored[k] = on_host(weight);
+    stored[k].allocate();
+    copy(stored[k], given.device.is_cuda() ? copy_on(Device(), given) : given, nullptr);
+    if (is_kept_on_gpu(weight)) stored[k] = copy_on(weight.device, stored[k]);
   }
-  const std::vector<int64_t> sizes = check_inputs(package, described);
+  fold_and_adopt(std::move(stored));
+}
 
-  const std::scoped_lock lock(turn_.get());
-  host_.stream = stream;
-  std::vector<HostValue> arguments;
-  arguments.reserve(tensors_.size());
-  for (size_t k = 0; k < tensors_.size(); ++k) {
-    const package::Source& source = package.sources[k];
-    const Buffer& buffer = package.program.buffers[package.program.arguments[k]];
-    if (source.kind == Kind::kSize) {
-      arguments.push_back(host_.own(sizes[buffer.number->value]));
-    } else {
-      arguments.push_back(
-          host_.own(source.kind == Kind::kInput ? given[source.number] : tensors_[k]));
+std::shared_ptr<const Weights> Model::weights() {
+  const std::scoped_lock lock(swapping_);
+  return weights_;
+}
+
+// A run lets go of each argument after its last use, so few weights are ever held in both forms.
+void Model::fold_and_adopt(std::vector<Tensor> stored) {
+  const std::vector<size_t> last_uses = find_last_uses(package, build);
+  std::vector<Tensor> folded;
+  for (size_t k = 0; k < build.foldings.size(); ++k) {
+    const auto& [program, sources] = build.foldings[k];
+    Executor executor(LoadedProgram(program, std::make_unique<NativeHost>(*this),
+                                    std::make_shared<ScratchPool>()),
+                      nullptr);
+    auto& own_host = static_cast<NativeHost&>(executor.host());
+    std::vector<HostValue> arguments;
+    arguments.reserve(sources.size());
+    for (const Source& source : sources) arguments.push_back(own_host.own(stored[source.number]));
+    for (size_t number = 0; number < stored.size(); ++number) {
+      if (last_uses[number] == k) stored[number] = {};
     }
+    Executor::Progress progress;
+    const HostValue results = executor.run(std::move(arguments), progress).results;
+    if (!results) fail(Fault::kInput, "the weights cannot be folded");
+    std::ranges::move(NativeHost::unpack(results), std::back_inserter(folded));
   }
-  Executor::Progress progress;
-  const HostValue results = executor_.run(std::move(arguments), progress).results;
-  if (!results) fail(Fault::kInput, "an op returned other sizes than it was exported with");
-  return NativeHost::unpack(results);
+  // Calls may come on any stream.
+  if (const auto last = std::ranges::find_if(
+          folded, [](const Tensor& own) { return own.device.is_cuda() && own.bytes() != 0; });
+      last != folded.end()) {
+    char first = 0;
+    CudaDevice::get(last->device).read(&first, last->data, 1, nullptr);
+  }
+  std::shared_ptr<const Weights> other =
+      std::make_shared<Weights>(Weights{std::move(stored), std::move(folded)});
+  const std::scoped_lock lock(swapping_);
+  weights_.swap(other);
 }
 
 }  // namespace kiln::standalone

@@ -36,8 +36,8 @@ KilnValueKind kind_of(const package::Constant& constant) {
 
 class Converter {
  public:
-  Converter(const package::Package& package, std::span<void* const> tensors, Extents sizes)
-      : package_(package), tensors_(tensors), sizes_(sizes) {}
+  Converter(const package::Variant& variant, std::span<void* const> tensors, Extents sizes)
+      : variant_(variant), tensors_(tensors), sizes_(sizes) {}
 
   std::vector<KilnValue>& convert(const std::vector<Argument>& arguments) {
     std::vector<KilnValue>& values = lists_.emplace_back();
@@ -63,7 +63,7 @@ class Converter {
       case Argument::Kind::kTensor:
         return lend(tensors_[next_tensor_++]);
       case Argument::Kind::kObject: {
-        const package::Constant& constant = package_.constants[argument.number];
+        const package::Constant& constant = variant_.constants[argument.number];
         return {.kind = kind_of(constant), .text = constant.value.c_str()};
       }
       default:
@@ -71,7 +71,7 @@ class Converter {
     }
   }
 
-  const package::Package& package_;
+  const package::Variant& variant_;
   std::span<void* const> tensors_;
   Extents sizes_;
   size_t next_tensor_ = 0;
@@ -103,6 +103,7 @@ int64_t NativeHost::number_bits(void* number) { return std::get<int64_t>(content
 HostValue NativeHost::allocate(const TensorInfo& type) {
   Tensor tensor = borrowed(type);
   tensor.allocate([&](int64_t bytes) {
+    if (variant_ == nullptr) return CudaDevice::get(type.device).allocate_lasting(bytes);
     return capture_ != nullptr ? capture_->take(bytes)
                                : CudaDevice::get(type.device).allocate(bytes, stream);
   });
@@ -151,7 +152,7 @@ std::vector<HostValue> NativeHost::invoke(const void* op, std::string_view name,
 
 std::vector<HostValue> NativeHost::call(const Call& call, std::span<void* const> tensors,
                                         Extents sizes) {
-  Converter converter(model_.package, tensors, sizes);
+  Converter converter(*variant_, tensors, sizes);
   std::vector<KilnValue>& arguments = converter.convert(call.arguments);
   if (call.writes_out) arguments.push_back(lend(tensors.back()));
   return invoke(model_.ops.at({call.name, call.writes_out}), call.name, arguments);

@@ -1,4 +1,4 @@
-// The host of one instance. It has tensors of its own, and passes ops to the model's KilnHost.
+// The host of one program. It has tensors of its own, and passes ops to the model's KilnHost.
 #pragma once
 
 #include <variant>
@@ -13,7 +13,9 @@ class NativeHost final : public Host {
   // Nothing, the bits of a number, a tensor, or a program's results.
   using Content = std::variant<std::monostate, int64_t, Tensor, std::vector<Tensor>>;
 
-  explicit NativeHost(Model& model) : model_(model), openmp_(RTLD_DEFAULT) {}
+  // Without a variant it serves a folding, whose results outlast any stream.
+  explicit NativeHost(Model& model, const package::Variant* variant = nullptr)
+      : model_(model), variant_(variant), openmp_(RTLD_DEFAULT) {}
 
   HostValue own(Content content);
   static std::vector<Tensor> unpack(const HostValue& results);
@@ -45,6 +47,7 @@ class NativeHost final : public Host {
                                 std::span<const KilnValue> arguments);
 
   Model& model_;
+  const package::Variant* variant_;
   OpenMp openmp_;
   GraphMemory* capture_ = nullptr;  // that is under way
 };

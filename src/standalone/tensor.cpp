@@ -20,6 +20,10 @@ void copy_elements(char* to, const char* from, const Tensor& target, const Tenso
     std::memcpy(to, from, bytes);
     return;
   }
+  if (dim + 1 == target.sizes.size() && target.strides[dim] == 1 && source.strides[dim] == 1) {
+    std::memcpy(to, from, target.sizes[dim] * bytes);
+    return;
+  }
   for (int64_t k = 0; k < target.sizes[dim]; ++k) {
     copy_elements(to + k * target.strides[dim] * bytes, from + k * source.strides[dim] * bytes,
                   target, source, dim + 1);

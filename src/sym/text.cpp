@@ -11,6 +11,7 @@ namespace {
 // Building a sum takes time by the square of its length.
 constexpr int kMostFactors = 2048;
 constexpr std::string_view kRoleLetters = "sixale";
+constexpr std::array<std::string_view, 3> kRelations{"== 0", "!= 0", ">= 0"};
 
 struct Function {
   std::string_view name;
@@ -42,6 +43,11 @@ Expr parse_variable(Scanner& in, Context& context, const VariableLookup& variabl
 Expr parse_factor(Scanner& in, Context& context, const VariableLookup& variable) {
   const Scanner::Nested nested(in);
   if (std::isdigit(in.peek()) != 0 || in.peek() == '-') return context.constant(in.integer());
+  if (in.accept("(")) {
+    const Expr inner = parse(in, context, variable);
+    in.expect(")");
+    return inner;
+  }
   for (const Function& function : kFunctions) {
     if (!in.accept(function.name)) continue;
     Exprs operands;
@@ -86,6 +92,18 @@ Expr parse(Scanner& in, Context& context, const VariableLookup& variable) {
   Expr total = product();
   while (in.accept("+")) total = total + product();
   return total;
+}
+
+void append(std::string& out, const Condition& condition) {
+  out += cat(condition.expr, ' ', kRelations[static_cast<int>(condition.relation)]);
+}
+
+Condition parse_condition(Scanner& in, Context& context) {
+  const Expr e = parse(in, context);
+  for (size_t k = 0; k < kRelations.size(); ++k) {
+    if (in.accept(kRelations[k])) return {static_cast<Condition::Relation>(k), e};
+  }
+  in.reject("expected a comparison with 0");
 }
 
 std::string print_sizes(const Context& context) {

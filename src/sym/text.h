@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/scanner.h"
-#include "sym/expr.h"
+#include "sym/condition.h"
 
 namespace kiln::sym {
 
@@ -14,6 +14,10 @@ std::string print(Expr e, const std::function<std::string(Expr)>& special);
 // `variable` gives the index variable of a role and number, or null if there is none.
 using VariableLookup = std::function<Expr(Role, int64_t)>;
 Expr parse(Scanner& in, Context& context, const VariableLookup& variable = {});
+
+// Such as `s0 + -2 >= 0`.
+void append(std::string& out, const Condition& condition);
+Condition parse_condition(Scanner& in, Context& context);
 
 // A line for each of the context's sizes: `size s0 from 2 to 1024 hint 8`.
 std::string print_sizes(const Context& context);

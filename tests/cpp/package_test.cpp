@@ -13,11 +13,14 @@
 #include "ir/graph.h"
 #include "kiln/kiln.hpp"
 #include "package/header.h"
+#include "package/requirements.h"
+#include "standalone/safetensors.h"
 
 namespace kiln {
 namespace {
 
 constexpr const char* kFixture = KILN_FIXTURES "/tally-v1.kiln";
+constexpr const char* kCounter = KILN_FIXTURES "/counter-v2.kiln";
 
 std::string error_of(const std::function<void()>& body) {
   try {
@@ -47,7 +50,60 @@ float total_after(Instance& instance, int64_t rows) {
   return std::floor(static_cast<const float*>(outputs.at(0)->dl_tensor.data)[rows * 4 - 1]);
 }
 
+// A file with the counter's one weight, all of whose elements have this value.
+std::string safetensors_of(float value) {
+  const std::string header =
+      R"({"__metadata__":{"a":"\"}"},"weight":{"dtype":"F32","shape":[64,4],"data_offsets":[0,1024]}})";
+  const uint64_t length = header.size();
+  const std::vector<float> values(256, value);
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header +
+         std::string(reinterpret_cast<const char*>(values.data()), 1024);
+}
+
 #ifdef __x86_64__
+
+// On ones, the counter gives eight times its weight, plus the number of rows that it has seen.
+TEST(CApi, EachSizeFindsItsVariantAndTheyShareTheState) {
+  EXPECT_EQ(kiln_api_version(), KILN_API_VERSION);
+  Instance instance{Model(kCounter)};
+  EXPECT_EQ(total_after(instance, 3), 11);
+  EXPECT_EQ(total_after(instance, 1), 12);
+  Rows none(1);
+  none.sizes[0] = 0;
+  EXPECT_EQ(instance.run({none.tensor()}).at(0)->dl_tensor.shape[0], 0);
+  EXPECT_EQ(total_after(instance, 100), 112);
+}
+
+TEST(CApi, NewWeightsReachEveryInstanceOrChangeNothing) {
+  Model model(kCounter);
+  Instance instance(model);
+  model.set_weights({{"weight", Rows(64).tensor()}});
+  EXPECT_EQ(total_after(instance, 2), 10);
+  const TemporaryFolder folder;
+  folder.write("new.safetensors", safetensors_of(3));
+  model.load_weights(folder.file("new.safetensors"));
+  EXPECT_EQ(total_after(instance, 2), 28);
+  EXPECT_EQ(error_of([&] { model.set_weights({{"weight", Rows(63).tensor()}}); }),
+            R"(the weight "weight" must be float32[64, 4], but is float32[63, 4])");
+  EXPECT_EQ(error_of([&] { model.set_weights({}); }), R"(the weight "weight" is missing)");
+  EXPECT_EQ(total_after(instance, 1), 29);
+}
+
+TEST(CApi, ACallSeesTheOldWeightsOrTheNew) {
+  Model model(kCounter);
+  const TemporaryFolder folder;
+  for (const int value : {1, 3})
+    folder.write(cat(value), safetensors_of(static_cast<float>(value)));
+  const std::jthread replacer([&] {
+    for (int turn = 0; turn < 200; ++turn)
+      model.load_weights(folder.file(turn % 2 != 0 ? "1" : "3"));
+  });
+  Instance instance(model);
+  for (int call = 1; call <= 2000; ++call) {
+    const float scaled = total_after(instance, 1) - static_cast<float>(call);
+    ASSERT_TRUE(scaled == 8 || scaled == 24) << scaled;
+  }
+}
 
 TEST(CApi, InstancesHaveTheirOwnStateAndRunAtOnce) {
   const Model model(kFixture);
@@ -133,15 +189,17 @@ void spoil(std::span<char> text, std::mt19937& random) {
   }
 }
 
-TEST(Fuzz, ThePackageReaderRefusesOrAccepts) {
-  const std::string whole = read_file(kFixture);
+void fuzz_the_reader(const char* path, bool spoils_programs) {
+  const std::string whole = read_file(path);
   std::mt19937 random(0);
   int accepted = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string bytes = whole;
     package::Header header;
     std::memcpy(&header, bytes.data(), sizeof header);
-    spoil(std::span(bytes).subspan(sizeof header, header.program_bytes + header.manifest_bytes),
+    const size_t skipped = spoils_programs ? 0 : header.program_bytes;
+    spoil(std::span(bytes).subspan(sizeof header + skipped,
+                                   header.program_bytes + header.manifest_bytes - skipped),
           random);
     if (trial % 20 == 0) header.manifest_bytes = random() % (2 * bytes.size());
     package::Checksum checksum;
@@ -156,6 +214,37 @@ TEST(Fuzz, ThePackageReaderRefusesOrAccepts) {
     accepted += error.empty() ? 1 : 0;
   }
   EXPECT_GT(accepted, 10);
+}
+
+TEST(Fuzz, ThePackageReaderRefusesOrAccepts) {
+  fuzz_the_reader(kFixture, true);
+  fuzz_the_reader(kCounter, true);
+  fuzz_the_reader(kCounter, false);
+}
+
+TEST(Fuzz, APackageThatIsCutAnywhereIsRefused) {
+  const std::string whole = read_file(kCounter);
+  for (size_t bytes = 1; bytes < whole.size(); bytes += 1 + bytes / 16) {
+    const std::string error = error_of([&] { package::read(whole.substr(0, bytes)); });
+    ASSERT_TRUE(error.starts_with("the package is truncated")) << bytes << error;
+  }
+}
+
+TEST(Fuzz, NoTensorOfASafetensorsFileLiesOutsideIt) {
+  const std::string whole = safetensors_of(1);
+  std::mt19937 random(0);
+  int refused = 0;
+  for (int trial = 0; trial < 20000; ++trial) {
+    std::string bytes =
+        whole.substr(0, trial % 8 != 0 ? whole.size() : 1 + random() % whole.size());
+    spoil(std::span(bytes).first(std::min<size_t>(bytes.size(), 104)), random);
+    standalone::NamedTensors found;
+    refused += error_of([&] { found = standalone::parse_safetensors(bytes); }).empty() ? 0 : 1;
+    for (const standalone::Tensor& tensor : found.tensors)
+      ASSERT_LE(static_cast<char*>(tensor.data) - bytes.data() + tensor.bytes(), std::ssize(bytes));
+  }
+  EXPECT_GT(refused, 10000);
+  EXPECT_LT(refused, 20000);
 }
 
 TEST(Fuzz, TheIrParserRefusesOrAccepts) {

@@ -8,3 +8,6 @@ target_link_libraries(odd_inputs PRIVATE kiln::torch)
 
 add_executable(list_inputs list_inputs.c)
 target_link_libraries(list_inputs PRIVATE kiln::runtime)
+
+add_executable(own_host own_host.c)
+target_link_libraries(own_host PRIVATE kiln::runtime)

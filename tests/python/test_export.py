@@ -1,28 +1,22 @@
-"""kiln.export, kiln.load and the commands."""
+"""kiln.export and kiln.load."""
 
-import mmap
 import os
 import struct
 import subprocess
-from pathlib import Path
 
 import founding
 import kiln
-import numpy as np
 import pytest
-import safetensors.torch
 import torch
 import transformers as hf
 from architectures import TEXT
 from harness import Counts, randn, run_python
-from kiln.__main__ import main
-from kiln._export import tensor_files
-from packages import Tally, export_spectral
+from packages import FIXTURES, Counter, Tally, export_spectral
 from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "tally-v1.kiln"
+FIXTURE = FIXTURES / "counter-v2.kiln"
 
 
 @pytest.fixture
@@ -125,28 +119,11 @@ def test_a_saved_program_whose_library_is_not_imported(path):
     torch.testing.assert_close(dict(ours), dict(eagers))
 
 
-def test_commands(path, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    kiln.export(Tally(), randn(2, 4), path=path)
-    x = randn(2, 4)
-    np.save("x.npy", np.asfortranarray(x.numpy()))
-    safetensors.torch.save_file({"x": x}, "x.safetensors")
-    assert main(["run", str(path), "x=x.npy", "-o", "y.safetensors"]) == 0
-    assert main(["run", str(path), "x.safetensors", "-o", "y.npy"]) == 0
-    results = safetensors.torch.load_file("y.safetensors")["output"], torch.tensor(np.load("y.npy"))
-    torch.testing.assert_close(results, (Tally()(x),) * 2)
-    assert main(["inspect", str(path)]) == main(["bench", str(path)]) == 0
-    said = capsys.readouterr().out
-    assert "runs on libkiln_runtime alone" in said and "median" in said
-    Path("x.npy").write_bytes(Path("x.npy").read_bytes()[:-3])
-    for inputs, message in [(["x.npy"], "cannot read x.npy"), ([], "the model takes ['x']")]:
-        assert main(["run", str(path), *inputs]) == 1 and message in capsys.readouterr().err
-
-
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="its kernels are for x86-64")
-def test_a_version_1_package_still_loads():
-    loaded, model, x = kiln.load(FIXTURE), Tally(), randn(5, 4)
-    for _ in range(2):
+@pytest.mark.parametrize(("name", "cls"), [("tally-v1", Tally), ("counter-v2", Counter)])
+def test_a_package_of_each_version_still_loads(name, cls):
+    loaded, model = kiln.load(FIXTURES / f"{name}.kiln"), cls()
+    for x in (randn(5, 4), randn(1, 4), randn(5, 4)):
         torch.testing.assert_close(loaded(x), model(x))
 
 
@@ -159,7 +136,7 @@ def test_a_version_1_package_still_loads():
         (lambda data: data[:-64], "truncated"),
         (lambda data: data + b"\0", "damaged"),
         (lambda data: data[:-70] + bytes([data[-70] ^ 1]) + data[-69:], "damaged"),
-        (lambda data: data[:8] + struct.pack("<Q", 2) + data[16:], "format version 2"),
+        (lambda data: data[:8] + struct.pack("<Q", 3) + data[16:], "format version 3"),
         (lambda data: data[:24] + struct.pack("<Q", 2**60) + data[32:], "declares a text of more"),
     ],
 )
@@ -219,16 +196,6 @@ def test_a_write_that_fails_late_leaves_the_file_alone(path, call):
     export = f"import kiln, torch; kiln.export(torch.nn.ReLU(), torch.ones(3), path='{path}')"
     assert "Disk quota exceeded" in run_python(export, LD_PRELOAD=str(library)).stderr
     assert path.read_text() == "old" and not list(path.parent.glob("*.partial"))
-
-
-@pytest.mark.parametrize("form", ["npy", "safetensors"])
-def test_an_output_of_more_than_2_gib_is_written_whole(path, form):
-    # Its pages are never written, and so take no memory.
-    tensor = torch.frombuffer(mmap.mmap(-1, 2**31 + 64, mmap.MAP_PRIVATE), dtype=torch.int64)
-    os.mkfifo(path)
-    with subprocess.Popen(["wc", "-c", path], stdout=subprocess.PIPE) as counter:
-        getattr(tensor_files, f"write_{form}")(path, tensor if form == "npy" else {"x": tensor})
-        assert 0 < int(counter.communicate()[0].split()[0]) - tensor.nbytes <= 128
 
 
 def test_a_failed_export_leaves_the_file_alone(path):

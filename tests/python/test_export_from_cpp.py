@@ -121,6 +121,9 @@ def test_examples(real_machine, tmp_path, tmp_path_factory):
     summary = kiln.export(Shifted(), randn(8, 4).to(device), path=path)
     check_odd_inputs()
     assert "the host has no op from_cpp.shift.default" in run("run_with_torch", randn(8, 4))
+    kiln.export(Shifted(), randn(4), path=path)
+    said = subprocess.check_output([programs / "own_host", path])
+    assert abs(float(said) - Shifted()(torch.ones(1)).item()) < 1e-5
 
     model, summary = export_spectral(path, device)
     check_odd_inputs()

@@ -58,7 +58,7 @@ def test_a_child_runs_a_package_that_another_thread_was_running(tmp_path):
     source = f"""
         import kiln
         loaded = kiln.load("{tmp_path}/model.kiln")
-        holder = threading.Thread(target=loaded._turn.acquire)
+        holder = threading.Thread(target=loaded._runner._turn.acquire)
         holder.start(), holder.join()
         in_a_child(lambda: (loaded(torch.ones(2, 4)), print(kiln.stats()["compiled_runs"])))
     """

@@ -34,6 +34,7 @@ PACKAGES = [
     "_dispatch",
     "_backend",
     "_compile",
+    "_loading",
     "_export",
     "_inspection",
 ]

@@ -44,7 +44,7 @@ def stats() -> dict[str, Any]:
     with _lock:
         counts = {name: _counts[name] for name in _COUNTS}
         native = ("compiled_runs", "graph_segments", "graph_captures", "graph_replays")
-        counts.update(zip(native, compiler.counts, strict=True))
+        counts |= {name: _counts[name] + n for name, n in zip(native, compiler.counts, strict=True)}
         return counts | {
             "fallbacks": dict(_fallbacks),
             "hand_overs": {},

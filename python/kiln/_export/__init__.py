@@ -1,1 +1,1 @@
-"""Writes and loads .kiln packages."""
+"""Makes a package of a module or of an exported program."""

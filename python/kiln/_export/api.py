@@ -1,4 +1,4 @@
-"""The public calls. Exporting imports much of PyTorch's compiler, so it is imported late."""
+"""The public calls. Only exporting needs PyTorch, so that is imported late."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kiln import _native
-from kiln._export.load import LoadedModel
-from kiln._export.summary import Summary
+from kiln._loading.load import LoadedModel
+from kiln._loading.summary import Summary
 
 
 def export(
@@ -23,7 +23,7 @@ def export(
 
     source: a module, an ExportedProgram, or the path of a saved .pt2 file.
     args, kwargs, dynamic_shapes: for a module, as torch.export takes them.
-    target: a CPU level such as "x86-64-v3", a GPU architecture such as "sm_90", or one of each.
+    target: CPU levels such as "x86-64-v3", a GPU architecture such as "sm_90", or both.
     """
     from kiln._export.export import export
 

@@ -54,7 +54,7 @@ class GraphImporter:
         self.constants: list[Any] = []
         self.attributes: list[torch.Tensor] = []
         self._module = module
-        self._symbols = Symbols(self.native, self._evaluate)
+        self.symbols = Symbols(self.native, self._evaluate)
         self._values: dict[Node, Any] = {}
         self._functions: dict[Any, int] = {}
         for node in module.graph.find_nodes(op="placeholder"):
@@ -72,21 +72,18 @@ class GraphImporter:
             elif node.op != "placeholder":
                 raise ValueError(f"Kiln takes graphs of functions, but {node.name} is a {node.op}")
 
-    def size_text(self, size: int | torch.SymInt) -> str:
-        return str(self._symbols.size(size))
-
     def _type(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return self._symbols.bound_by(value) or _OBJECT
+            return self.symbols.bound_by(value) or _OBJECT
         device = value.device
         if not (_has_kernels(device) and core.is_plain_tensor(value)):
             return _OBJECT
-        size = self._symbols.size
+        size = self.symbols.size
         return (
             DTYPES.get(value.dtype, _OPAQUE),
             (device.index or 0) if device.type == "cuda" else -1,
             [size(extent) for extent in value.shape],
-            [self._symbols.stride(stride) for stride in value.stride()],
+            [self.symbols.stride(stride) for stride in value.stride()],
             size(value.storage_offset()),
         )
 
@@ -100,7 +97,7 @@ class GraphImporter:
         if isinstance(value, list | tuple):
             return [self._argument(item) for item in value]
         if isinstance(value, SYMBOLIC):
-            return self._symbols.argument(value)
+            return self.symbols.argument(value)
         if value is None or isinstance(value, _native.Argument | str | float):
             return value
         if isinstance(value, int) and -(2**63) <= value < 2**63:
@@ -137,7 +134,7 @@ class GraphImporter:
         # A number is worked out from its expression when something needs it.
         is_number = isinstance(example, SYMBOLIC if is_op else _NUMBERS)
         matters = is_op and core.signature(target).may_have_effect
-        if is_number and not matters and self._symbols.are_known(example):
+        if is_number and not matters and self.symbols.are_known(example):
             self._values[node] = example
             return
         if (
@@ -153,7 +150,7 @@ class GraphImporter:
         # A number that binds nothing new is known already.
         types = [
             None
-            if item is None or (isinstance(item, _NUMBERS) and self._symbols.are_known(item))
+            if item is None or (isinstance(item, _NUMBERS) and self.symbols.are_known(item))
             else self._type(item)
             for item in examples
         ]
@@ -173,7 +170,7 @@ class GraphImporter:
         if isinstance(offset, torch.SymInt) and any(
             "storage_offset" in str(path) for path in bound.values()
         ):
-            return self._symbols.bound_by(offset)
+            return self.symbols.bound_by(offset)
         return None
 
     def _op(self, node: Node) -> tuple[str, int, list[Any], dict[str, bool]]:

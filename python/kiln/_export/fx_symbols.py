@@ -54,6 +54,21 @@ class Symbols:
             expression = sympy.Mul(1.0, expression)
         return self._computed(expression, environment).as_float()
 
+    def text_of(self, value: int | torch.SymInt) -> str | None:
+        """Gives None where only Python could work it out."""
+        return str(value) if isinstance(value, int) else self._text(*expressions.symbolic(value))
+
+    def condition_text(self, guard: tuple[Any, str, Any]) -> str | None:
+        expression, relation, environment = guard
+        text = self._text(expression, environment)
+        return text and f"{text} {relation} 0"
+
+    def _text(self, expression: Any, environment: Any) -> str | None:
+        if expression is None or not expressions.is_arithmetic(expression):
+            return None
+        is_known = expression.free_symbols <= self._known.keys()
+        return str(self._translate(expression, environment)) if is_known else None
+
     def bound_by(self, value: Any) -> _native.Size | None:
         """The size that this number gives its value to, if it is the first to mention one."""
         if not isinstance(value, SYMBOLIC):

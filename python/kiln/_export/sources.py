@@ -1,67 +1,222 @@
-"""Makes an ExportedProgram of whatever kiln.export is given."""
+"""What kiln.export is given: a module with its example, or an exported program."""
 
+import abc
+import inspect
 import os
 import re
 import zipfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
 
 from kiln._base.errors import KilnError
-from kiln._export.structure import Record
-from kiln._private import exporting
+from kiln._compile import late_binding
+from kiln._compile.module import link_of
+from kiln._export import declarations, nesting
+from kiln._export.sizes import UNBOUNDED, Point, Size, Sizes
+from kiln._export.weights import Weights
+from kiln._loading import structure
+from kiln._private import core, exporting
 
 # In the JSON of a TreeSpec, which is itself a string within JSON.
 _TYPE_NAME = re.compile(r'\\"type\\": \\"([\w.]+)\\"')
 
 
-def _widened(tensor: torch.Tensor, shape: Any) -> torch.Tensor:
-    """torch.export would fix a dynamic size at 1 if the example had that."""
-    for dim, size in shape.items() if isinstance(shape, dict) else enumerate(shape or ()):
-        is_fixed = size is None or isinstance(size, int) or size == torch.export.Dim.STATIC
-        if not is_fixed and dim < tensor.dim() and tensor.shape[dim] == 1:
-            tensor = torch.cat([tensor] * max(2, getattr(size, "min", None) or 0), dim)
-    return tensor.contiguous()
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-def _from_module(
-    module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any
-) -> ExportedProgram:
-    if args is None and kwargs is None:
-        raise TypeError("kiln.export needs example arguments for a module")
-    if isinstance(args, Mapping):
-        args, kwargs = (), {**args, **(kwargs or {})}
-    given = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
-    link = getattr(type(module), "_kiln_link", None)
-    module = link.original if link else module
-    given, named = exporting.map_with_shapes(_widened, module, given, dict(kwargs or {}), shapes)
-    with torch.no_grad():
-        return torch.export.export(module, given, named, dynamic_shapes=shapes)
+class Source(abc.ABC):
+    # One mapping from the arguments' names, in order.
+    arguments: structure.Node
+    examples: list[torch.Tensor]
+    sizes: Sizes
+    weights: Weights
+
+    def inputs_at(self, point: Point, sizes: Sizes) -> list[torch.Tensor]:
+        """The examples, cut or repeated, so that they still hold values that the model takes."""
+        inputs = []
+        for example, shape in zip(self.examples, sizes.shapes_at(point), strict=True):
+            tensor = example if example.numel() else example.new_zeros(shape)
+            for dim, size in enumerate(shape):
+                if size != tensor.size(dim):
+                    positions = torch.arange(size, device=tensor.device) % tensor.size(dim)
+                    tensor = tensor.index_select(dim, positions)
+            inputs.append(tensor.new_empty(shape).copy_(tensor))
+        return inputs
+
+    @abc.abstractmethod
+    def call_on(self, inputs: Sequence[torch.Tensor]) -> Call: ...
+
+    @abc.abstractmethod
+    def encode(self, result: Any, encoder: nesting.Encoder) -> structure.Node: ...
 
 
-def _from_file(path: str) -> ExportedProgram:
+def _positional_names(module: torch.nn.Module, args: Sequence[Any]) -> list[str]:
+    signature, names = inspect.signature(module.forward), []
+    for name, value in signature.bind_partial(*args).arguments.items():
+        is_many = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}_{k}" for k in range(len(value))] if is_many else [name]
+    return names
+
+
+class ModuleSource(Source):
+    def __init__(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
+    ) -> None:
+        self.module, given = module, nesting.tensors_in((args, kwargs))
+        if isinstance(shapes, torch.export.AdditionalInputs):
+            shapes = shapes.dynamic_shapes(module, args, kwargs)
+        # A tensor that is given twice is two inputs.
+        self._given = args, kwargs = nesting.with_tensors((args, kwargs), torch.Tensor.detach)
+        encoder = nesting.Encoder()
+        self.arguments = {
+            "kind": "dict",
+            "keys": [*_positional_names(module, args), *kwargs],
+            "items": [encoder.encode(value) for value in (*args, *kwargs.values())],
+        }
+        self.examples = encoder.tensors
+        if isinstance(shapes, torch.export.ShapesCollection):
+            declared = [shapes[x] for x in given]
+        else:
+            by_id = declarations.shapes_by_tensor(module, args, kwargs, shapes or {})
+            declared = [by_id.get(id(x)) for x in self.examples]
+        self.sizes = declarations.read([*structure.names(self.arguments)], self.examples, declared)
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        named = dict(module.named_parameters(remove_duplicate=False)) | buffers
+        self.weights = Weights(named, buffers.keys() - module.state_dict().keys())
+
+    def call_on(self, inputs: Sequence[torch.Tensor]) -> Call:
+        by_id = dict(zip(map(id, self.examples), inputs, strict=True))
+        args, kwargs = nesting.with_tensors(self._given, lambda example: by_id[id(example)])
+        return Call(late_binding.call_of(self.module), args, kwargs)
+
+    def encode(self, result: Any, encoder: nesting.Encoder) -> structure.Node:
+        return encoder.encode(result)
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, torch.fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def inputs_of(program: ExportedProgram) -> list[tuple[Any, torch.fx.Node]]:
+    nodes = program.graph.find_nodes(op="placeholder")
+    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
+
+
+def stored_tensor(program: ExportedProgram, spec: Any, node: torch.fx.Node) -> torch.Tensor:
+    if not (spec.target and is_tensor(node)):
+        raise KilnError(f"a package cannot hold {node.name}, which is no tensor")
+    tensor: Any = program.state_dict.get(spec.target, program.constants.get(spec.target))
+    return tensor.detach()  # type: ignore[no-any-return]
+
+
+class ProgramSource(Source):
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, inputs = program, inputs_of(program)
+        given = [(spec, node) for spec, node in inputs if spec.kind == InputKind.USER_INPUT]
+        self._read_arguments(given)
+        self._read_sizes([node.meta["val"] for _, node in given if is_tensor(node)])
+        # A parameter keeps its address from call to call, as all that a package stores does.
+        self._stored = {
+            node: torch.nn.Parameter(stored_tensor(program, spec, node), requires_grad=False)
+            for spec, node in inputs
+            if spec.kind != InputKind.USER_INPUT
+        }
+        named = {spec.target: self._stored[node] for spec, node in inputs if node in self._stored}
+        self.weights = Weights({**program.state_dict, **named}, named.keys() - program.state_dict)
+
+    def _read_arguments(self, given: list[tuple[Any, torch.fx.Node]]) -> None:
+        encoder, leaves = nesting.Encoder(), []
+        for spec, node in given:
+            value = node.meta["val"] if is_tensor(node) else getattr(spec.arg, "value", node)
+            if value is node:
+                raise KilnError(
+                    f"the input {node} is a number that varies. A package takes it as a tensor."
+                )
+            leaves.append(encoder.encode(value))
+        by_place, named = nesting.from_spec(self.program.call_spec.in_spec, iter(leaves))["items"]
+        count, known = len(by_place["items"]), exporting.argument_names(self.program)
+        names = known[:count] if len(known) >= count else [f"input{k}" for k in range(count)]
+        items = by_place["items"] + named["items"]
+        self.arguments = {"kind": "dict", "keys": names + named["keys"], "items": items}
+
+    def _read_sizes(self, fakes: list[torch.Tensor]) -> None:
+        real = core.flatten(self.program.example_inputs)[0]
+        real = [x.detach() for x in real if isinstance(x, torch.Tensor)]
+        shapes = [x.shape for x in real] if len(real) == len(fakes) else None
+        symbols, dims = exporting.linear_sizes(self.program, fakes, shapes)
+        self.sizes = Sizes(dims=dims)
+        for name, least, most, example in symbols:
+            self.sizes.add(Size(name, least, most or UNBOUNDED, example, is_promised=True))
+        self.examples = (
+            real if shapes else [torch.zeros(0, dtype=x.dtype, device=x.device) for x in fakes]
+        )
+
+    def call_on(self, inputs: Sequence[torch.Tensor]) -> Call:
+        program = self.program
+
+        def run(*tensors: torch.Tensor) -> list[Any]:
+            rest = iter(tensors[len(self._stored) :])
+            values: dict[torch.fx.Node, Any] = dict(zip(self._stored, tensors, strict=False))
+            by_name = {}
+            for spec, node in inputs_of(program):
+                if node not in values:
+                    values[node] = next(rest) if is_tensor(node) else spec.arg.value
+                by_name[spec.target or node.name] = values[node]
+            results = program.graph_module(*by_name.values())
+            pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
+            outputs = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]
+            if len(outputs) < len(pairs):
+                # These stand for the old values, whatever is written now.
+                pairs = [(spec, x.clone() if torch.is_tensor(x) else x) for spec, x in pairs]
+                outputs = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]
+            for spec, value in pairs:
+                if spec.kind != OutputKind.USER_OUTPUT:
+                    by_name[spec.target].copy_(value)
+            return outputs
+
+        return Call(run, (*self._stored.values(), *inputs), {})
+
+    def encode(self, result: Any, encoder: nesting.Encoder) -> structure.Node:
+        return nesting.from_spec(self.program.call_spec.out_spec, map(encoder.encode, result))
+
+
+def _read_program(path: str) -> ExportedProgram:
     try:
         with zipfile.ZipFile(path) as archive:
             texts = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
     except zipfile.BadZipFile:
         raise KilnError(f"{path} is not a .pt2 file that torch.export.save wrote") from None
     names = [name for text in texts for name in _TYPE_NAME.findall(text.decode(errors="replace"))]
-    with exporting.stand_ins_for([n for n in names if n != "collections.namedtuple"], Record):
+    unknown = [name for name in names if name != "collections.namedtuple"]
+    with exporting.stand_ins_for(unknown, structure.Record):
         return torch.export.load(path)
 
 
-def exported_program(
-    source: Any, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any
-) -> ExportedProgram:
-    if isinstance(source, torch.nn.Module):
-        return _from_module(source, args, kwargs, shapes)
-    if not isinstance(source, ExportedProgram | str | os.PathLike):
-        kind = type(source).__name__
+def source_of(given: Any, args: Any, kwargs: Mapping[str, Any] | None, shapes: Any) -> Source:
+    if isinstance(given, torch.nn.Module):
+        if args is None and kwargs is None:
+            raise TypeError("kiln.export needs example arguments for a module")
+        if isinstance(args, Mapping):
+            args, kwargs = (), {**args, **(kwargs or {})}
+        positional = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+        link = link_of(given)
+        return ModuleSource(
+            link.original if link else given, positional, {**(kwargs or {})}, shapes
+        )
+    if not isinstance(given, ExportedProgram | str | os.PathLike):
+        kind = type(given).__name__
         raise TypeError(
             f"kiln.export takes a module, an ExportedProgram or a .pt2 file, not {kind}"
         )
     if args is not None or kwargs is not None or shapes is not None:
         raise TypeError("an exported program has its own example arguments and dynamic shapes")
-    return source if isinstance(source, ExportedProgram) else _from_file(os.fspath(source))
+    if isinstance(given, ExportedProgram):
+        return ProgramSource(given)
+    return ProgramSource(_read_program(os.fspath(given)))

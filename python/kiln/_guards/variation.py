@@ -194,11 +194,13 @@ class KnownVariation(Variation):
         super().__init__(types, None)
         self._symbols, self._reads_data = symbols, True
 
+    def symbols_of(self, found: Found, args: list[Any]) -> Sequence[str]:
+        is_argument = len(found.chain) == 1 and found.chain[0][0] is args
+        return self._symbols[found.chain[0][1]] if is_argument and found.first else ()
+
     def _with_hints(self, found: Found, args: list[Any]) -> Found:
-        if not found.first or len(found.chain) != 1 or found.chain[0][0] is not args:
-            return found
         varying, first = found.varying, list(found.first)
-        for dim, name in enumerate(self._symbols[found.chain[0][1]]):
+        for dim, name in enumerate(self.symbols_of(found, args)):
             if name and 2 * dim < len(first):
                 # Sizes share a stand-in only if they are alike in this too.
                 varying, first[2 * dim] = varying | 1 << 2 * dim, hash(name)

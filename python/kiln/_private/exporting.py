@@ -1,8 +1,9 @@
 """torch.export, as Kiln's export needs it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -12,28 +13,75 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from kiln._private import eager
 
+_SCATTERS = [
+    getattr(torch.ops.aten, f"{x}_scatter").default for x in ("select", "slice", "diagonal")
+]
 
-def map_with_shapes(
-    function: Callable[[torch.Tensor, Any], torch.Tensor],
-    module: torch.nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    shapes: Any,
-) -> Any:
-    """Replaces each tensor, given its entry in `dynamic_shapes`."""
-    replaced: dict[int, torch.Tensor] = {}
 
-    def visit(_path: Any, value: Any, shape: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            replaced[id(value)] = function(value, shape)
+class Declared(NamedTuple):
+    """A dimension that is `factor` times a size, plus `constant`. Only a Dim's size has a name."""
 
-    combined = _shapes._combine_args(module, args, kwargs)
-    # A malformed one is left to torch.export, which explains it.
-    with contextlib.suppress(torch._dynamo.exc.UserError):
-        if isinstance(shapes, dict | tuple | list):
-            tree = combined if isinstance(shapes, dict) else type(shapes)(combined.values())
-            _shapes._tree_map_with_path(visit, tree, shapes, tree_name="inputs")
-    return _pytree.tree_map(lambda value: replaced.get(id(value), value), (args, kwargs))
+    name: str
+    least: int
+    most: int | None
+    factor: int = 1
+    constant: int = 0
+
+
+def _finite(bound: Any) -> int | None:
+    return int(bound) if bound is not None and bound < 2**62 else None
+
+
+def describe_dim(dim: Any, extent: int) -> Declared | None:
+    """For an entry of `dynamic_shapes`. Gives None if it is no such."""
+    if dim is None or (isinstance(dim, _shapes._DimHint) and dim.type.name == "STATIC"):
+        return Declared("", extent, extent)
+    if isinstance(dim, int):
+        return Declared("", dim, dim)
+    if isinstance(dim, _shapes._DimHint):
+        return Declared("", 1 if dim.min is None else dim.min, _finite(dim.max))
+    if isinstance(dim, _shapes._DerivedDim):
+        root = describe_dim(dim.root, extent)
+        return root and root._replace(factor=dim.fn(1) - dim.fn(0), constant=dim.fn(0))
+    is_dim = isinstance(dim, torch.export.Dim)
+    return Declared(dim.__name__, int(dim.min), _finite(dim.max)) if is_dim else None
+
+
+def linear_sizes(
+    program: ExportedProgram, fakes: Sequence[torch.Tensor], shapes: Sequence[torch.Size] | None
+) -> tuple[list[tuple[str, int, int | None, int]], list[list[str]]]:
+    """Gives the name, the range and the example of each symbol in the inputs' sizes, and the text
+    of each size, with s0 for the first symbol. `shapes` are those of real examples."""
+    found: dict[Any, tuple[str, int, int | None, int]] = {}
+
+    def text_of(size: Any, example: int | None) -> str:
+        if isinstance(size, int):
+            return str(size)
+        terms = dict(size.node.expr.as_coefficients_dict())
+        constant = int(terms.pop(1, 0))
+        for term, factor in terms.items():
+            bounds = program.range_constraints.get(term) or size.node.shape_env.bound_sympy(term)
+            # Tracing takes a size for at least 2, and torch.export then allows 1 all the same.
+            least = 1 if bounds.lower == 2 else max(int(bounds.lower), 0)
+            is_told = example is not None and len(terms) == 1
+            value = int((example - constant) // factor) if is_told else max(least, 2)  # type: ignore[operator]
+            if is_told or term not in found:
+                found[term] = str(term), least, _finite(bounds.upper), value
+        parts = [f"{k}*s{list(found).index(term)}".removeprefix("1*") for term, k in terms.items()]
+        return " + ".join(parts + [str(constant)] * bool(constant or not parts))
+
+    dims = [
+        [text_of(size, shapes[k][dim] if shapes else None) for dim, size in enumerate(fake.shape)]
+        for k, fake in enumerate(fakes)
+    ]
+    return list(found.values()), dims
+
+
+def as_exporting() -> contextlib.AbstractContextManager[None]:
+    """Libraries then leave out the shortcuts that they choose by looking at data."""
+    from torch._export.utils import _compiling_state_context
+
+    return _compiling_state_context()
 
 
 @contextlib.contextmanager
@@ -56,21 +104,30 @@ def stand_ins_for(type_names: Sequence[str], base: type) -> Iterator[None]:
             _pytree._deregister_pytree_node(cls)
 
 
+def _scatter_into_copy(op: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch 2.11 traces the result as expanded if the target is, and eager's is not."""
+    if not any(isinstance(step, int) and step == 0 for step in target.stride()):
+        return NotImplemented
+    return op(target.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+
+
 def functional_and_basic(program: ExportedProgram) -> ExportedProgram:
     """Without mutation, and with composite ops broken up as autograd would."""
     table: Any = torch.export.default_decompositions().materialize()
     wanted = {op: f for op, f in table.items() if eager.decomposition(op)}
+    wanted |= {op: functools.partial(_scatter_into_copy, op) for op in _SCATTERS}
     basic: ExportedProgram = program.run_decompositions(wanted)
     return basic
 
 
-def admit_size_one(size: torch.SymInt) -> None:
-    """Tracing takes a dynamic size for at least 2, and torch.export then allows 1 all the same."""
-    environment: Any = size.node.shape_env
-    ranges = environment.var_to_range
-    for symbol in size.node.expr.free_symbols:
-        if ranges[symbol].lower <= 2:
-            ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
+def admit_size_one(sizes: Sequence[Any]) -> None:
+    """As `linear_sizes` does."""
+    for size in (size for size in sizes if isinstance(size, torch.SymInt)):
+        environment: Any = size.node.shape_env
+        ranges = environment.var_to_range
+        for symbol in size.node.expr.free_symbols:
+            if ranges[symbol].lower <= 2:
+                ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
 
 
 def symbols_of(size: torch.SymInt) -> list[torch.SymInt]:

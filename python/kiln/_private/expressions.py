@@ -82,6 +82,39 @@ def as_arithmetic(condition: Any) -> Any:
     return sympy.Mul(*parts) if isinstance(condition, sympy.And) else clamped(sympy.Add(*parts))
 
 
+def is_arithmetic(expression: Any) -> bool:
+    """Says whether it has only what Kiln's integer expressions do."""
+    if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+        return is_arithmetic(expression.base)
+    if type(expression) in INTEGER_FUNCTIONS:
+        return all(map(is_arithmetic, expression.args))
+    return bool(expression.is_Atom and expression.is_integer)
+
+
+def guards_on(sizes: Sequence[Any]) -> list[tuple[Any, str, Any]]:
+    """What tracing has assumed of them: each is an expression, how it compares with 0, and its
+    environment. The expression is None for a guard that is not on integers."""
+    environments: list[Any] = [
+        size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)
+    ]
+    found = []
+    for environment in environments[:1]:
+        for guard in environment.guards:
+            for part in sympy.And.make_args(environment.replace(guard.expr)):
+                if part.free_symbols:
+                    found.append((*_against_zero(part), environment))
+    return found
+
+
+def _against_zero(condition: Any) -> tuple[Any, str]:
+    if not isinstance(condition, sympy.Rel):
+        return as_arithmetic(condition), "!="
+    operator, difference = condition.rel_op, condition.lhs - condition.rhs
+    if operator in ("==", "!="):
+        return difference, operator
+    return (difference if ">" in operator else -difference) - int("=" not in operator), ">="
+
+
 def as_function(expression: Any, symbols: Sequence[Any]) -> Callable[..., Any]:
     source = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
     function: Callable[..., Any] = eval(source, {"math": math, "torch": torch})

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,8 @@ from kiln._programs.freezing import FrozenProgram
 
 Program = _native.Program | FrozenProgram
 _numbers = itertools.count()
+# A package's work is cut for this many threads, whichever machine exports it.
+_PACKAGE_THREADS = 16
 
 
 class Importer(_native.Importer):
@@ -138,8 +140,13 @@ class ProgramCompiler:
         bucket_bytes: int = 0,
         cpu_level: int = 0,
         gpu_architecture: int = 0,
+        folded: _native.FoldedValues | None = None,
+        weights: Sequence[int] = (),
     ) -> Built:
-        """Compiles for this machine unless another is named. A program must be loaded to run."""
+        """Compiles for this machine unless another is named. A program must be loaded to run.
+
+        The last two are described in src/compile/compiler.h.
+        """
         number = next(_numbers)
         with progress.shown(f"Kiln is compiling program {number}"):
             parts, is_read, saved_sizes, saved_count = self.native.compile(
@@ -147,13 +154,15 @@ class ProgramCompiler:
                 is_inference=is_inference or self.is_for_package,
                 is_for_package=self.is_for_package,
                 freezes=freezes,
-                cpu_threads=torch.get_num_threads(),
+                cpu_threads=_PACKAGE_THREADS if self.is_for_package else torch.get_num_threads(),
                 cpu_level=cpu_level,
                 gpu_architecture=gpu_architecture,
                 bucket_bytes=bucket_bytes,
                 dump_prefix=environment.dump_prefix(number),
                 cache_folder=environment.cache_folder() if self.options.cache else "",
                 cache_bytes=environment.cache_bytes(),
+                folded=folded,
+                weights=list(weights),
             )
         named = [Part(*part[:-1], Folding(*part[-1]) if part[-1] else None) for part in parts]
         built = Built(named, is_read, saved_sizes, saved_count - saved_sizes)

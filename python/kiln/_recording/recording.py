@@ -82,7 +82,7 @@ class Recording:
         self.opened: Opened | None = None
         # Set if it has shown that the next one needs more stand-ins.
         self.is_superseded = False
-        self._settings, self._changed = Settings(), Changed([], [])
+        self._settings, self.changed = Settings(), Changed([], [])
         self._tensors = self.tape.tensors
         self.tape.settings.may_change_unseen = subject.is_guarded_by_caller
         for value in arguments.objects:
@@ -130,10 +130,10 @@ class Recording:
                 _undisturbed(), self._run_and_analyse, ([*modes, *watching], first_node), {}
             )
         finally:
-            self._changed.undo() if is_trial else self._changed.commit_logs()
+            self.changed.undo() if is_trial else self.changed.commit_logs()
             self._tensors.forget()
 
-    def _call(self, changes: list[settings.Change]) -> Any:
+    def call_watched(self, changes: list[settings.Change]) -> Any:
         function = self.subject.function
         watched: tuple[Any, ...] = changes, self.watcher.call, (function, *self.given_now), {}
         if self.subject.is_guarded_by_caller:
@@ -147,7 +147,7 @@ class Recording:
         self.tape.locator.start(sys._getframe())
         others, failure, symbolic = OtherThreads(), "", self.symbolic
         try:
-            result = self._call(changes)
+            result = self.call_watched(changes)
         except (Exception, Abandoned) as error:
             if symbolic is None:
                 raise
@@ -157,7 +157,7 @@ class Recording:
             self.watcher.finish()
             if symbolic:
                 symbolic.end()
-                self._changed = Changed([], symbolic.stand_ins.logs)
+                self.changed = Changed([], symbolic.stand_ins.logs)
         self._judge_changes(others)
         if symbolic:
             failure = failure or self.watcher.suspect_error
@@ -171,15 +171,15 @@ class Recording:
         try:
             if not self.complaint:
                 with without_overrides():
-                    return self._analyse(result, first_node)
+                    return self.analyse(result, first_node)
         except Refusal as refusal:
-            self.tape.refuse(refusal, may_pass=bool(self._changed))
+            self.tape.refuse(refusal, may_pass=bool(self.changed))
             needs_rewrite = isinstance(refusal, NeedsRewrite)
         self._ask_for_rewrites(needs_rewrite)
         if symbolic is None:
             return result
         known = set(map(id, (*self.arguments.objects, *self.state.survey.objects)))
-        return symbolic.without_stand_ins(result, self._changed, known, first_node)
+        return symbolic.without_stand_ins(result, self.changed, known, first_node)
 
     def _ask_for_rewrites(self, is_needed: bool) -> None:
         """After a refusal. TorchScript may have run kernels that it fused earlier, out of sight."""
@@ -189,8 +189,8 @@ class Recording:
             self.tape.refusal = self.complaint._replace(may_pass=True)
 
     def _take_back(self, symbolic: SymbolicRun) -> None:
-        self._changed.undo()
-        self._changed = Changed([], [])
+        self.changed.undo()
+        self.changed = Changed([], [])
         symbolic.undo.run()
         self._tensors.restore_grads()
         for change, _ in self._settings.changes_back():
@@ -206,7 +206,7 @@ class Recording:
         # The ops that filled a cache must not be replayed, unless they have no effect.
         has_effects = self.tape.generators or self.tape.effect or self._tensors.are_written()
         changed = symbolic.changes(self.state) if symbolic else Changed(self.state.changes(), [])
-        self._changed, obstacle, has_moved = changed, changed.obstacle(), self._tensors.have_moved()
+        self.changed, obstacle, has_moved = changed, changed.obstacle(), self._tensors.have_moved()
         reason = ""
         if self.complaint:
             # A call that sets something up may well do more that it will not do again.
@@ -248,12 +248,13 @@ class Recording:
             return places.line_that_reads(path, self.state.reads.users_code)
         return places.line_of(self.subject.function)
 
-    def _analyse(self, result: Any, first_node: int) -> Any:
+    def analyse(self, result: Any, first_node: int) -> Any:
+        """Gives what the caller is to get."""
         stand_ins, runs_backward = self.stand_ins, self.watcher.runs_backward
         self.analysis = Analysis(self.tape, self.state, self._settings, stand_ins, runs_backward)
         following = [(stand_ins.following.start, stand_ins.following.stop)] if stand_ins else []
         given = _native.call_within(
-            following, self.analysis.run, (result, self._changed, first_node), {}
+            following, self.analysis.run, (result, self.changed, first_node), {}
         )
         self.backward = self.analysis.backward
         return given
@@ -265,7 +266,7 @@ class Recording:
             tape.is_all_pointwise, can_be_captured, tape.settings.is_touched
         )
         if self.opened:
-            self._changed.describe_old(self.opened)
+            self.changed.describe_old(self.opened)
         # All that the walk makes stays alive, so a collection would only visit it in vain.
         guards: _native.Guards = _native.call_within(
             [_pausing_collector()], self.state.guards, (needed, self.opened), {}
@@ -281,7 +282,7 @@ class Recording:
             reader = self.watcher.reader
             variation.caches_in_vain |= reader.outsiders.caches_in_vain() if reader else set()
             self.is_superseded = variation.learn(
-                self._changed.grown(),
+                self.changed.grown(),
                 tape.reads_data,
                 tape.reads_changing_data and not self.symbolic,
             )

@@ -34,6 +34,8 @@ class Tape:
         self.blanks, self.masks = Blanks(), Masks()
         self.literals: list[torch.Tensor] = []
         self.refusal: Complaint | None = None
+        # Set if that is because an op has raised this.
+        self.error_of_op = ""
         # The ids of the modules that were running at that moment.
         self.refusing_modules: set[int] = set()
         # If the function is a graph: the node that was refused, or else the first that may be.
@@ -44,6 +46,7 @@ class Tape:
         self.has_subclass_ops = False
         # Whether a replay must check values or sizes that come from data.
         self.has_checks = self.checks_after_effect = False
+        self.line_of_check = ""
         # The first custom op, whose effects cannot be taken back.
         self.effect = ""
         self.settings = CarriedSettings()
@@ -178,6 +181,7 @@ class Tape:
         checks = self.tell(self.recorder.add, traits, function, operands, results, targets)
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
+            self.line_of_check = self.line_of_check or places.current_line()
             self.reads_data |= type(results) is not bool
             self.reads_changing_data |= sized_by_data or type(results) is float
             self.checks_after_effect |= bool(self.effect)

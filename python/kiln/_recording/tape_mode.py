@@ -82,6 +82,8 @@ class TapeMode(eager.Mode):
             with eager.with_conjugation():
                 return tape.call(overload, args, kwargs)
         except BaseException as error:
+            if isinstance(error, Exception) and not tape.refusal:
+                tape.error_of_op = f"{type(error).__name__}: {error}"
             reason = f"it catches an error from {overload}"
             tape.refuse(Refusal(reason), may_pass=not isinstance(error, Exception))
             raise

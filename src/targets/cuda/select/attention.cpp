@@ -219,7 +219,8 @@ Results backward_in_one_kernel(const HeavyOp& op, const Attention& own) {
 }  // namespace
 
 Results choose_attention(const HeavyOp& op) {
-  const auto [is_inference, is_for_package] = op.purpose();
+  const bool is_inference = op.purpose().is_inference;
+  const bool is_for_package = op.purpose().is_for_package;
   if (math_type(op.dtype()) != DType::kF32) throw Unsupported{"PyTorch's library serves this type"};
   Attention own(op);
   own.undo_repeats();

@@ -36,7 +36,8 @@ bool beats_cudnn(const HeavyOp& op) {
 bool prefers_own_kernel(const HeavyOp& op) {
   constexpr int64_t kMostColours = 4;
   if (math_type(op.dtype()) != DType::kF32) return false;
-  const auto [is_inference, is_for_package] = op.purpose();
+  const bool is_inference = op.purpose().is_inference;
+  const bool is_for_package = op.purpose().is_for_package;
   const Shape& weight = op.tensor(Role::kWeight)->shape;
   const int64_t groups = op.integer(0);
   const bool is_plain = weight.size() == 4 && op.integer(1) == 0;

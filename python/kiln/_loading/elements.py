@@ -14,6 +14,7 @@ TYPES = {dtype: own.dlpack for dtype, own in host.DTYPES.items()} | {
     torch.complex128: (5, 128),
 }
 DTYPES = {code: dtype for dtype, code in TYPES.items()}
+INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
 

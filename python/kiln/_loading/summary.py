@@ -12,14 +12,17 @@ def open_package(path: str | os.PathLike[str]) -> _native.Package:
     name = os.fspath(path)
     os.stat(name)  # A missing file raises what it does everywhere in Python.
     try:
-        return _native.Package(name)
+        return _native.Package.open(name)
     except KilnError as error:
         raise KilnError(f"{name}: {error}") from None
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Inputs and outputs are described by name. `libtorch_ops` need the libtorch host."""
+    """Inputs and outputs are described by name. `libtorch_ops` need the libtorch host.
+
+    Each of the `variants` serves a part of the inputs' ranges. `kernel_steps` are the first one's.
+    """
 
     path: str
     file_bytes: int
@@ -27,6 +30,7 @@ class Summary:
     inputs: dict[str, str]
     outputs: dict[str, str]
     mutable_buffers: tuple[str, ...]
+    variants: int
     kernel_steps: int
     libtorch_ops: tuple[str, ...]
 
@@ -43,22 +47,23 @@ class Summary:
                 *(f"input {name}: {text}" for name, text in self.inputs.items()),
                 *(f"output {name}: {text}" for name, text in self.outputs.items()),
                 *textwrap.wrap(f"mutable buffers: {buffers}" if buffers else "", 100),
-                f"kernel steps: {self.kernel_steps}",
+                f"variants: {self.variants}, kernel steps: {self.kernel_steps}",
                 host if self.needs_libtorch else "runs on libkiln_runtime alone",
             )
         )
 
 
-def summarize(path: str | os.PathLike[str]) -> Summary:
-    package = open_package(path)
+def summarize(package: _native.Package, path: str | os.PathLike[str]) -> Summary:
+    levels, variant_counts, ops = zip(*package.builds, strict=True)
     gpus = [f"sm_{package.gpu_architecture}"] if package.gpu_architecture else []
     return Summary(
         os.fspath(path),
-        package.file_bytes,
-        (package.cpu_level, *gpus),
+        os.path.getsize(path),
+        (*levels, *gpus),
         {port[0]: port[1] for port in package.inputs},
         {port[0]: port[1] for port in package.outputs},
-        tuple(row[2] for row in package.sources if row[0] == _native.SourceKind.STATE),
-        sum(is_kernel for _, is_kernel in package.program().steps()),
-        tuple(package.pytorch_ops),
+        tuple(name for _, name, _ in package.mutable_buffers),
+        variant_counts[-1],
+        sum(is_kernel for _, is_kernel in package.first_program.steps()),
+        tuple(sorted(set().union(*ops))),
     )

@@ -1,0 +1,124 @@
+"""Compiles variants for each CPU level of a package, and puts them into it."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import torch
+
+from kiln import _native
+from kiln._base.options import Options
+from kiln._export.variant import Argument, CannotServe, Routine, Variant
+from kiln._export.weights import Weights
+from kiln._loading import elements
+from kiln._native import SourceKind
+from kiln._programs.compiler import ProgramCompiler
+
+# x86-64-v3 has AVX2, like nearly every such processor since 2015.
+_SAFE_CPU_LEVEL = 3
+
+
+def choose_targets(target: str | Sequence[str] | None, gpus: set[int]) -> tuple[list[int], int]:
+    """Gives the CPU levels in rising order, and the GPU architecture or 0."""
+    levels, own = _native.cpu_levels()
+    chosen = set()
+    major, minor = torch.cuda.get_device_capability(max(gpus)) if gpus else (0, 0)
+    architecture = 10 * major + minor
+    for name in [target] if isinstance(target, str) else target or ():
+        if name in levels or name == "native":
+            chosen.add(levels.index(name) + 1 if name in levels else own)
+        elif not re.fullmatch(r"sm_\d{2,3}", name):
+            known = ", ".join(levels)
+            raise ValueError(
+                f"Kiln has no target {name!r}. It knows {known}, native, and such as sm_90."
+            )
+        elif not gpus:
+            raise ValueError(f"the target {name} is a GPU, and the model has no tensor on one")
+        else:
+            architecture = int(name.removeprefix("sm_"))
+    return sorted(chosen or {min(own, _SAFE_CPU_LEVEL), len(levels)}), architecture
+
+
+@dataclasses.dataclass
+class _Build:
+    cpu_level: int
+    folded: _native.FoldedValues = dataclasses.field(default_factory=_native.FoldedValues)
+    foldings: list[Routine] = dataclasses.field(default_factory=list)
+
+
+class Builds:
+    def __init__(self, cpu_levels: Sequence[int], gpu_architecture: int) -> None:
+        self.compiler = ProgramCompiler(Options(), is_for_package=True)
+        self._all, self._gpu_architecture = list(map(_Build, cpu_levels)), gpu_architecture
+        self._is_first = True
+
+    def compile(self, variant: Variant) -> None:
+        while len(variant.routines) < len(self._all):
+            routine = self._compile_for(self._all[len(variant.routines)], variant)
+            variant.routines.append(routine)
+            _require_spelling(routine.program, variant)
+            # More levels would only repeat a GPU's kernels.
+            if (
+                self._is_first
+                and self._gpu_architecture
+                and not _native.has_cpu_kernels(routine.program)
+            ):
+                del self._all[1:]
+            self._is_first = False
+
+    def _compile_for(self, build: _Build, variant: Variant) -> Routine:
+        known = build.folded.count
+        [part] = self.compiler.build(
+            variant.importer,
+            0,
+            freezes=True,
+            cpu_level=build.cpu_level,
+            gpu_architecture=self._gpu_architecture,
+            folded=build.folded,
+            weights=[number for _, number in variant.arguments],
+        ).parts
+        own = [variant.arguments[k] for k in part.sources]
+        if part.folding is None:
+            return Routine(part.program, own)
+        folding, weights, sources = part.folding
+        if build.folded.count > known:
+            build.foldings.append(Routine(folding, [own[k] for k in weights]))
+        return Routine(
+            part.program, [own[k] if k >= 0 else (SourceKind.FOLDED, ~k) for k in sources]
+        )
+
+    def add_to(
+        self, package: _native.Package, variants: Sequence[Variant], weights: Weights
+    ) -> None:
+        # Weights are numbered anew, since some belong to variants that were given up.
+        numbers: dict[int, int] = {}
+
+        def renumbered(arguments: list[Argument]) -> list[Argument]:
+            return [
+                (kind, numbers.setdefault(k, len(numbers)) if kind == SourceKind.WEIGHT else k)
+                for kind, k in arguments
+            ]
+
+        package.gpu_architecture = self._gpu_architecture
+        for position, build in enumerate(self._all):
+            package.add_build(build.cpu_level)
+            for program, arguments in build.foldings:
+                package.add_folding(program, renumbered(arguments))
+            for variant in variants:
+                program, arguments = variant.routines[position]
+                spelled = [elements.spell(x) or ("unused", "") for x in variant.constants]
+                package.add_variant(variant.domain, program, renumbered(arguments), spelled)
+        weights.add_to(package, list(numbers))
+
+
+def pytorch_ops(variants: Sequence[Variant]) -> set[str]:
+    return {op for x in variants for own in x.routines for op in _native.pytorch_ops(own.program)}
+
+
+def _require_spelling(program: _native.Program, variant: Variant) -> None:
+    needed = (variant.constants[k] for k in sorted(_native.constants_needed(program)))
+    if unspelled := [constant for constant in needed if not elements.spell(constant)]:
+        ops = sorted(_native.pytorch_ops(program))
+        in_python = [name for name in ops if name.startswith(("python.", "higher_order."))]
+        what = ", ".join(in_python) or repr(unspelled[0])
+        raise CannotServe(f"it needs Python at run time, for {what}")

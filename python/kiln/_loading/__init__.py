@@ -1,0 +1,1 @@
+"""Opens and runs packages. Only `elements` and `pytorch_runner` import PyTorch."""

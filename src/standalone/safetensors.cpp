@@ -1,0 +1,108 @@
+// A length of 64 bits, that much JSON, and then the data. It trusts no number in the file.
+#include "standalone/safetensors.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace kiln::standalone {
+namespace {
+
+struct NamedType {
+  std::string_view name;
+  package::ElementType type;
+};
+
+// Each has DLPack's code.
+constexpr std::array<NamedType, 14> kTypes{{{"I8", {0, 8}},
+                                            {"I16", {0, 16}},
+                                            {"I32", {0, 32}},
+                                            {"I64", {0, 64}},
+                                            {"U8", {1, 8}},
+                                            {"U16", {1, 16}},
+                                            {"U32", {1, 32}},
+                                            {"U64", {1, 64}},
+                                            {"F16", {2, 16}},
+                                            {"F32", {2, 32}},
+                                            {"F64", {2, 64}},
+                                            {"BF16", {4, 16}},
+                                            {"C64", {5, 64}},
+                                            {"BOOL", {6, 8}}}};
+
+// Scanner takes a backslash for the start of three octal digits, so JSON's escapes become those.
+std::string with_octal_escapes(std::string_view json) {
+  std::string text;
+  for (size_t at = 0; at < json.size(); ++at) {
+    if (json[at] != '\\' || at + 1 == json.size()) {
+      text += json[at];
+    } else if (const char escaped = json[++at]; escaped == '"' || escaped == '/') {
+      text += escaped == '"' ? "\\042" : "/";
+    } else {
+      text += cat("\\134", escaped == '\\' ? "" : std::string(1, escaped));
+    }
+  }
+  return text;
+}
+
+template <typename Member>
+void for_each_member(Scanner& in, const Member& member) {
+  in.list("{", "}", [&] {
+    const std::string key = in.string_literal();
+    in.expect(":");
+    member(key);
+  });
+}
+
+Tensor read_tensor(Scanner& in, std::string_view data) {
+  std::string dtype;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> ends;
+  for_each_member(in, [&](const std::string& key) {
+    if (key == "dtype") {
+      dtype = in.string_literal();
+    } else {
+      in.list("[", "]", [&] { (key == "shape" ? sizes : ends).push_back(in.integer()); });
+    }
+  });
+  const auto* const named = std::ranges::find(kTypes, dtype, &NamedType::name);
+  if (named == kTypes.end()) fail(Fault::kInput, "has the unknown dtype ", quoted(dtype));
+  if (ends.size() != 2 || ends[0] < 0 || ends[1] < ends[0] || ends[1] > std::ssize(data))
+    fail(Fault::kInput, "lies outside the file");
+  const Tensor tensor =
+      Tensor::over({const_cast<char*>(data.data()) + ends[0], dl_device(Device()),
+                    static_cast<int32_t>(sizes.size()), dl_type(named->type), sizes.data()});
+  double bytes = named->type.bits / 8.0;
+  for (const int64_t size : sizes) bytes *= static_cast<double>(size);
+  if (bytes != static_cast<double>(ends[1] - ends[0]))
+    fail(Fault::kInput, "has not as many bytes as its shape needs");
+  return tensor;
+}
+
+}  // namespace
+
+NamedTensors parse_safetensors(std::string_view bytes) {
+  uint64_t length = 0;
+  if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
+  if (length == 0 || length > bytes.size() - sizeof length)
+    fail(Fault::kInput, "this is not a whole safetensors file");
+  const std::string header = with_octal_escapes(bytes.substr(sizeof length, length));
+  const std::string_view data = bytes.substr(sizeof length + length);
+  NamedTensors found;
+  Scanner in(header);
+  for_each_member(in, [&](const std::string& name) {
+    if (name == "__metadata__") {
+      if (!in.accept("null")) for_each_member(in, [&](const std::string&) { in.string_literal(); });
+      return;
+    }
+    try {
+      found.tensors.push_back(read_tensor(in, data));
+    } catch (const Error& error) {
+      fail(Fault::kInput, "the tensor ", quoted(name), ' ', error.what());
+    }
+    found.names.push_back(name);
+  });
+  return found;
+}
+
+}  // namespace kiln::standalone

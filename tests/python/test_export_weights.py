@@ -1,0 +1,119 @@
+"""New weights in a package that has been loaded."""
+
+import kiln
+import pytest
+import safetensors.torch
+import torch
+from harness import Counts, randn
+from packages import FIXTURES, Tally
+from torch import nn
+from torch.export import Dim
+
+
+class Layers(nn.Module):
+    """It has weights that are folded, packed, tied and unused, and a buffer that is not saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Sequential(nn.Conv2d(3, 64, 1), nn.BatchNorm2d(64))
+        self.first, self.second, self.unused = (nn.Linear(64, 64) for _ in range(3))
+        self.second.bias = self.first.bias
+        self.register_buffer("shift", torch.arange(64.0), persistent=False)
+        self.eval()
+
+    def forward(self, x):
+        return self.second(self.first(self.image(x).mean((2, 3))) + self.shift.sin())
+
+
+def trained_further():
+    model = Layers()
+    for tensor in model.image[1].state_dict().values():
+        tensor += torch.rand(tensor.shape).to(tensor.dtype)
+    return model
+
+
+@pytest.fixture
+def exported(real_machine, tmp_path):
+    model, path = Layers().to(real_machine.device), tmp_path / "model.kiln"
+    inputs = real_machine.place([randn(batch, 3, 4, 4) for batch in (5, 1)])
+    kiln.export(model, inputs[0], path=path, dynamic_shapes=[{0: Dim("batch", min=1)}])
+    loaded = kiln.load(path)
+
+    @torch.no_grad()
+    def check(expected):
+        before = kiln.stats()
+        for x in inputs:
+            torch.testing.assert_close(loaded(x), expected.to(x.device)(x), rtol=1e-2, atol=1e-3)
+        assert Counts.since(before).compiled_runs == 2
+
+    return model, loaded, check
+
+
+def test_weights_come_from_tensors_arrays_or_a_file(exported, tmp_path):
+    _, loaded, check = exported
+    loaded.load_weights((model := trained_further()).state_dict())
+    check(model)
+    model = Layers()
+    given = {name: x.numpy().copy("F") for name, x in model.state_dict().items()}
+    loaded.load_weights(given)
+    given["first.weight"].fill(0)
+    check(model)
+    file = str(tmp_path / "new.safetensors")
+    safetensors.torch.save_model(model := trained_further(), file, {"note": 'a "quoted" \\ é'})
+    loaded.load_weights(file)
+    check(model)
+
+
+def test_a_mismatch_changes_nothing(exported, tmp_path):
+    model, loaded, check = exported
+    new, name = trained_further().state_dict(), "second.weight"
+    for weights, said in [
+        (new | {"third.weight": randn(2)}, 'no weight "third.weight"'),
+        ({key: x for key, x in new.items() if key != name}, f'"{name}" is missing'),
+        (new | {name: randn(64, 63)}, r"must be float32\[64, 64\], but is float32\[64, 63\]"),
+        (new | {name: new[name].bfloat16()}, "but is bfloat16"),
+        (new | {name: 1.0}, "is no tensor"),
+        (tmp_path / "model.kiln", "not a whole safetensors file"),
+    ]:
+        with pytest.raises(kiln.KilnError, match=said):
+            loaded.load_weights(weights)
+    check(model)
+
+
+def test_a_mutable_buffer_takes_its_new_value_at_a_reset(tmp_path):
+    kiln.export(model := Tally(), x := randn(2, 4), path=tmp_path / "model.kiln")
+    loaded = kiln.load(tmp_path / "model.kiln")
+    loaded.load_weights({"weight": model.weight, "total": torch.full((4,), 9.0)})
+    torch.testing.assert_close(loaded(x), model(x))
+    loaded.reset(), model.total.fill_(9)
+    torch.testing.assert_close(loaded(x), model(x))
+
+
+def test_a_weight_that_is_read_through_a_view_is_never_passed_over(tmp_path):
+    class Halved(nn.Linear):
+        def forward(self, x):
+            return x @ self.half_of_it
+
+    model = Halved(4, 4)
+    model.half_of_it = model.weight.detach()[:, :2]
+    kiln.export(model, randn(3, 4), path=tmp_path / "model.kiln")
+    with pytest.raises(kiln.KilnError, match='no weight "weight" that can be replaced'):
+        kiln.load(tmp_path / "model.kiln").load_weights(model.state_dict())
+
+
+def test_variants_and_levels_share_one_copy_of_each_weight(tmp_path):
+    model, path = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 1024)), tmp_path / "m.kiln"
+    shapes = [{0: Dim("batch", min=1), 1: Dim("length", min=1)}]
+    summary = kiln.export(model, randn(3, 5, 1024), path=path, dynamic_shapes=shapes)
+    assert summary.variants == 4 and summary.file_bytes < 1.2 * 2 * model[0].weight.nbytes
+    levels, own = kiln._native.cpu_levels()
+    assert summary.targets == tuple(dict.fromkeys([levels[min(own, 3) - 1], levels[-1]]))
+    stored, folded = kiln.load(path)._model.weights_for_pytorch()
+    assert (
+        sum(x.nbytes for x in stored + folded if x is not None) < 1.1 * 2 * model[0].weight.nbytes
+    )
+
+
+def test_version_1_takes_no_new_weights():
+    with pytest.raises(kiln.KilnError, match="format version 1"):
+        kiln.load(FIXTURES / "tally-v1.kiln").load_weights(Tally().state_dict())
