@@ -18,12 +18,16 @@ from kiln._programs.compiler import ProgramCompiler
 _SAFE_CPU_LEVEL = 3
 
 
+def _architecture_of(cuda_index: int | None) -> int:
+    major, minor = torch.cuda.get_device_capability(cuda_index)
+    return 10 * major + minor
+
+
 def choose_targets(target: str | Sequence[str] | None, gpus: set[int]) -> tuple[list[int], int]:
     """Gives the CPU levels in rising order, and the GPU architecture or 0."""
     levels, own = _native.cpu_levels()
     chosen = set()
-    major, minor = torch.cuda.get_device_capability(max(gpus)) if gpus else (0, 0)
-    architecture = 10 * major + minor
+    architecture = _architecture_of(max(gpus)) if gpus else 0
     for name in [target] if isinstance(target, str) else target or ():
         if name in levels or name == "native":
             chosen.add(levels.index(name) + 1 if name in levels else own)
@@ -53,6 +57,9 @@ class Builds:
         self._is_first = True
 
     def compile(self, variant: Variant) -> None:
+        # A model may go to a GPU though none of its inputs or weights is on one.
+        if not (self._gpu_architecture or variant.importer.is_all_on_host):
+            self._gpu_architecture = _architecture_of(None)
         while len(variant.routines) < len(self._all):
             routine = self._compile_for(self._all[len(variant.routines)], variant)
             variant.routines.append(routine)

@@ -53,7 +53,9 @@ class Results:
                 "the result holds a number that does not follow from the inputs' sizes. A package "
                 "gives it as a tensor."
             )
-        return {"number": text} if "s" in text else {"constant": int(text)}
+        return (
+            {"number": text} if "s" in text else {"constant": _native.evaluate_sizes([text], [])[0]}
+        )
 
     def _find_agreed(self, own_texts: tuple[str | None, ...]) -> str | None:
         """Gives an expression over the package's sizes that agrees with each variant's own."""

@@ -68,6 +68,8 @@ class PytorchRunner:
         for name in sorted(model.pytorch_ops):
             if not _is_defined(name):
                 raise KilnError(f"PyTorch has no op {name}. Import what defines it first.")
+        if model.uses_gpu:
+            torch.cuda.init()
         model.load_weights()
         self._model, self._ports, self._buffers = model, ports, buffers
         self._variants = [_load(*variant) for variant in model.variants()]
