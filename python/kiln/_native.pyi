@@ -39,6 +39,7 @@ class Importer:
         deterministic: bool,
         allows_tf32: bool,
         convolves_in_tf32: bool,
+        saturates_float8: bool,
         resident_threads: dict[int, int],
         lowered_sites: int,
     ) -> None: ...
@@ -319,6 +320,7 @@ class Patch:
     def apply(self) -> None: ...
     def undo(self) -> None: ...
 
+def call_observed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
 def call_within(
     changes: Iterable[tuple[Callable[[], object], Callable[[], object]]],
     function: Callable[..., Any],

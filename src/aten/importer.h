@@ -27,6 +27,7 @@ struct Settings {
   bool deterministic = false;
   bool allows_tf32 = false;
   bool convolves_in_tf32 = false;
+  bool saturates_float8 = false;
   std::function<DeviceRules(Device)> rules_for = [](Device) { return DeviceRules(); };
   // For each device whose random numbers Kiln may draw itself.
   std::map<Device, Generator> generators;
@@ -45,7 +46,9 @@ struct Site {
 // Tensors are known by handles, which are the `number` of a tensor argument.
 class Importer {
  public:
-  explicit Importer(Settings settings) : settings_(std::move(settings)) {}
+  explicit Importer(Settings settings) : settings_(std::move(settings)) {
+    graph_.set_saturates_float8(settings_.saturates_float8);
+  }
 
   int add_input(const TensorType& type, bool stable);
   // Says where in the user's code the calls that follow were made.

@@ -1,7 +1,11 @@
 // The instruction sets that kernels for other machines can be compiled to.
 #pragma once
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <array>
+#include <cstdint>
 #include <string_view>
 
 namespace kiln {
@@ -20,10 +24,22 @@ inline constexpr std::array<CpuLevel, 4> kCpuLevels{
 inline constexpr std::array<CpuLevel, 1> kCpuLevels{{{"armv8-a", 16, 32}}};
 #endif
 
-// Whether this processor has instructions for products of bfloat16, which Kiln does not use.
+// Whether this processor has AVX-512's dot products of bfloat16.
 inline bool multiplies_bfloat16() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
+// Whether Linux would let this process use AMX, as PyTorch's libraries can.
+inline bool has_matrix_tiles() {
+#if defined(__x86_64__)
+  constexpr int kSupportedState = 0x1021;  // ARCH_GET_XCOMP_SUPP, which older headers lack
+  constexpr int kTileData = 18;
+  uint64_t states = 0;
+  return syscall(SYS_arch_prctl, kSupportedState, &states) == 0 && (states >> kTileData & 1) != 0;
 #else
   return false;
 #endif

@@ -20,6 +20,8 @@ enum class Encoding : uint8_t {
   kOpaque = 3,
   kBrainFloat = 4,
   kBool = 6,
+  kFloat8E4M3 = 10,  // which has no infinity
+  kFloat8E5M2 = 12,
 };
 
 // Says which numbers a floating-point type holds. Its exponents count as std::frexp does.
@@ -46,6 +48,8 @@ struct DTypeTraits {
   X(kI16, "i16", "int16", kSigned, 16, {})                             \
   X(kI32, "i32", "int32", kSigned, 32, {})                             \
   X(kI64, "i64", "int64", kSigned, 64, {})                             \
+  X(kF8E4M3, "f8e4m3", "float8_e4m3fn", kFloat8E4M3, 8, {4, -5, 448})  \
+  X(kF8E5M2, "f8e5m2", "float8_e5m2", kFloat8E5M2, 8, {3, -13, 57344}) \
   X(kF16, "f16", "float16", kFloat, 16, {11, -13, 65504})              \
   X(kBF16, "bf16", "bfloat16", kBrainFloat, 16, {8, -125, 0x1.fep127}) \
   X(kF32, "f32", "float32", kFloat, 32, {24, -125, FLT_MAX})           \
@@ -70,6 +74,8 @@ constexpr int bits_in(DType dtype) { return traits(dtype).bits; }
 constexpr int bytes_of(DType dtype) { return bits_in(dtype) / 8; }
 constexpr bool is_float(DType dtype) { return traits(dtype).format.digits != 0; }
 constexpr bool is_half(DType dtype) { return is_float(dtype) && bits_in(dtype) == 16; }
+constexpr bool is_float8(DType dtype) { return is_float(dtype) && bits_in(dtype) == 8; }
+constexpr bool is_narrow_float(DType dtype) { return is_half(dtype) || is_float8(dtype); }
 constexpr bool is_signed_integer(DType dtype) {
   return traits(dtype).encoding == Encoding::kSigned;
 }
@@ -85,9 +91,7 @@ constexpr int64_t highest(DType dtype) {
 constexpr int64_t lowest(DType dtype) { return is_signed_integer(dtype) ? -highest(dtype) - 1 : 0; }
 
 // Arithmetic on narrower floats happens in float32.
-constexpr DType math_type(DType dtype) {
-  return is_float(dtype) && bits_in(dtype) < 32 ? DType::kF32 : dtype;
-}
+constexpr DType math_type(DType dtype) { return is_narrow_float(dtype) ? DType::kF32 : dtype; }
 
 // Gives kOpaque for a type that the table lacks.
 constexpr DType dtype_of(Encoding encoding, int bits) {

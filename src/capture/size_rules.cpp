@@ -70,9 +70,15 @@ Shape added_product(ShapeArgs& a) {
 Shape grouped_product(ShapeArgs& a) {
   const Shape& left = a.sizes(0);
   const Shape& right = a.sizes(1);
-  Shape result{left[left.size() - 2], right.back()};
-  if (left.size() == right.size())
-    result.insert(result.begin(), left.size() == 2 ? a.sizes(2)[0] : left[0]);
+  a.same(left.back(), right[right.size() - 2]);
+  const Expr groups = a.has(2) ? a.sizes(2)[0] : left[0];
+  for (size_t k = 0; k < 2; ++k) {
+    if (a.rank(k) == 3) a.same(a.sizes(k)[0], groups);
+    // Eager wants rows of whole 16-byte words, and pads those of the result.
+    a.pin(std::span(a.geometry(k).strides).last(2));
+  }
+  Shape result{left[left.size() - 2], a.pin(right.back())};
+  if (left.size() == right.size()) result.insert(result.begin(), groups);
   return result;
 }
 
@@ -172,6 +178,12 @@ Rules<SizeRule> make_rules() {
 
   rules.add("mm bmm mv dot vdot", [](ShapeArgs& a) { return product(a, 0); });
   rules.add("addmm baddbmm addmv", added_product);
+  rules.add("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu",
+            [](ShapeArgs& a) {
+              a.pin_tensors({1, 2, 3});
+              a.pin(a.sizes(0).back());
+              return Shape{a.sizes(0)[0], a.example(0).sizes[1]};
+            });
   rules.add("_grouped_mm", grouped_product);
   add_indexing_rules(rules);
   add_layer_rules(rules);

@@ -46,7 +46,11 @@ Term positions(Term like, int dim, DType dtype) {
 
 Term cast(Term x, DType dtype) {
   if (x->dtype == dtype) return x;
-  if (x->prim == Prim::kConstant) {
+  if (dtype == DType::kF8E4M3 && x->graph->saturates_float8()) {
+    const double largest = traits(dtype).format.largest;
+    x = minimum(maximum(cast(x, DType::kF32), -largest), largest);
+  }
+  if (x->prim == Prim::kConstant && !is_float8(dtype)) {
     const Scalar converted = is_float(x->dtype) ? Scalar::of_real(dtype, x->scalar.real())
                                                 : Scalar::of_integer(dtype, x->scalar.bits);
     return constant(*x->graph, dtype, x->device, converted, x->shape);

@@ -162,6 +162,11 @@ class Graph {
   // Returns a copy of `name` that lasts as long as the graph.
   std::string_view intern_op_name(std::string_view name) { return *op_names_.emplace(name).first; }
 
+  // PyTorch's releases differ on what a number too large for E4M3 becomes. In this IR it is NaN, so
+  // for those that give the largest number instead, the builder of a cast clamps first.
+  bool saturates_float8() const { return saturates_float8_; }
+  void set_saturates_float8(bool saturates) { saturates_float8_ = saturates; }
+
   // A pass that inserts or drops nodes takes them all out, and puts back those it keeps.
   std::vector<std::unique_ptr<Node>> take_nodes() { return std::exchange(nodes_, {}); }
   Value put_back(std::unique_ptr<Node> node);
@@ -171,6 +176,7 @@ class Graph {
   std::vector<std::unique_ptr<Node>> nodes_;
   std::unordered_set<std::string> op_names_;
   Origin origin_;
+  bool saturates_float8_ = false;
 };
 
 // What a product's operand is read from: all that a product does to an element is find and widen

@@ -22,8 +22,9 @@ enum class Role : uint8_t {
   kKey,
   kValue,
   kMask,
-  kOutput,    // the forward op's first result
-  kLogSum,    // the log-sum-exp of each query's scores
+  kOutput,  // the forward op's first result
+  kLogSum,  // the log-sum-exp of each query's scores
+  kOffsets,
   kGradient,  // of the forward op's first result
 };
 
@@ -31,7 +32,7 @@ struct RoleTraits {
   std::string_view name;
 };
 
-inline constexpr std::array<RoleTraits, 15> kRoles{{{"left"},
+inline constexpr std::array<RoleTraits, 16> kRoles{{{"left"},
                                                     {"right"},
                                                     {"addend"},
                                                     {"alpha"},
@@ -45,6 +46,7 @@ inline constexpr std::array<RoleTraits, 15> kRoles{{{"left"},
                                                     {"mask"},
                                                     {"output"},
                                                     {"log_sum"},
+                                                    {"offsets"},
                                                     {"gradient"}}};
 
 struct OperandRole {
@@ -57,6 +59,13 @@ enum class Heavy : uint8_t {
   // left * right, for matrices or batches of them; with an addend, alpha * that + beta * addend.
   // Alpha and beta are single float64 values.
   kMatrixProduct,
+  // alpha * beta * (left * right) + bias, where the right matrix has 8-bit elements. The others are
+  // optional tensors that broadcast. The parameter says whether the right one is given transposed.
+  kQuantizedProduct,
+  // A product for each group. Each offset is where a group ends: among the left matrix's rows if
+  // the right operand is a stack, among the right one's columns if the left is, and else in the
+  // depth.
+  kGroupedProduct,
   // The input convolved with the weight, plus any bias. The parameters are the number of groups,
   // whether it is transposed, and then the strides, the paddings and the dilations.
   kConvolution,
@@ -69,7 +78,7 @@ enum class Heavy : uint8_t {
   // The gradients of the query, the keys and the values. It has the same parameters.
   kAttentionBackward,
   // The input's first values once it is sorted, and their positions. The parameters are the
-  // dimension, and whether the largest come first.
+  // dimension, whether the largest come first, and whether eager keeps equal values in order.
   kSort,
 };
 
@@ -84,16 +93,18 @@ struct HeavyTraits {
   size_t least_parameters;
 };
 
-inline constexpr std::array<HeavyTraits, 7> kHeavies{
+inline constexpr std::array<HeavyTraits, 9> kHeavies{
     {{"none", set_of(), 0},
      {"matrix_product", set_of(Role::kLeft, Role::kRight), 0},
+     {"quantized_product", set_of(Role::kLeft, Role::kRight), 1},
+     {"grouped_product", set_of(Role::kLeft, Role::kRight, Role::kOffsets), 0},
      {"convolution", set_of(Role::kInput, Role::kWeight), 5},
      {"convolution_backward", set_of(Role::kGradient, Role::kInput, Role::kWeight), 5},
      {"attention", set_of(Role::kQuery, Role::kKey, Role::kValue), 3},
      {"attention_backward",
       set_of(Role::kGradient, Role::kQuery, Role::kKey, Role::kValue, Role::kOutput, Role::kLogSum),
       3},
-     {"sort", set_of(Role::kInput), 2}}};
+     {"sort", set_of(Role::kInput), 3}}};
 
 constexpr const HeavyTraits& traits(Heavy heavy) { return kHeavies[static_cast<size_t>(heavy)]; }
 

@@ -37,10 +37,10 @@ struct TargetTraits {
 
   // These describe the machine.
 
-  int processors = 1;     // that work is shared among: threads, or multiprocessors
-  int vector_bytes = 16;  // the widest register or access
-  int architecture = 0;   // the target's own number for its instruction set
-  bool has_matrix_units = false;
+  int processors = 1;             // that work is shared among: threads, or multiprocessors
+  int vector_bytes = 16;          // the widest register or access
+  int architecture = 0;           // the target's own number for its instruction set
+  bool has_matrix_units = false;  // tensor cores, or a CPU's dot products of bfloat16
 
   // These steer the passes.
 
@@ -50,6 +50,8 @@ struct TargetTraits {
   int64_t panel_width = 0;
   // A product that fetches each element of a factor once can compute the element as it does.
   bool computes_factors = false;
+  // A product computes a decoded factor as it goes, however often it reads it: see ir/decoding.h.
+  bool decodes_factors = false;
   // The kernel that sums a row can pick from it, as a loss does, while it is in the cache.
   bool picks_while_reducing = false;
 

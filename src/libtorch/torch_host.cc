@@ -72,6 +72,8 @@ c10::ScalarType dtype_named(const char* name) {
                                                           {"int16", c10::kShort},
                                                           {"int32", c10::kInt},
                                                           {"int64", c10::kLong},
+                                                          {"float8_e4m3fn", c10::kFloat8_e4m3fn},
+                                                          {"float8_e5m2", c10::kFloat8_e5m2},
                                                           {"float16", c10::kHalf},
                                                           {"bfloat16", c10::kBFloat16},
                                                           {"float32", c10::kFloat},

@@ -43,19 +43,6 @@ void replace_axes(Kernel& kernel, std::vector<Axis> axes, const Exprs& old_in_ne
   kernel.axes = std::move(axes);
 }
 
-void split_axis(Kernel& kernel, int which, Expr outer, Expr inner) {
-  std::vector<Axis> axes = kernel.axes;
-  axes[which].extent = inner;
-  axes.insert(axes.begin() + which, {Expr(), outer, axes[which].reduced});
-  number_axes(*kernel.context, axes);
-  Exprs old_in_new;
-  for (int k = 0; k < std::ssize(kernel.axes); ++k) {
-    old_in_new.push_back(axes[k < which ? k : k + 1].variable);
-  }
-  old_in_new[which] = axes[which].variable * inner + old_in_new[which];
-  replace_axes(kernel, std::move(axes), old_in_new);
-}
-
 bool split_one_axis(Kernel& kernel) {
   Exprs divisions;
   for (const Instruction& own : kernel.body) {
@@ -152,14 +139,7 @@ void order_axes(Kernel& kernel, const TargetTraits& target) {
     }
     order.insert(order.begin() + static_cast<ptrdiff_t>(place), k);
   }
-  if (std::ranges::is_sorted(order)) return;
-  std::vector<Axis> axes;
-  axes.reserve(order.size());
-  for (const int k : order) axes.push_back(kernel.axes[k]);
-  number_axes(*kernel.context, axes);
-  Exprs old_in_new(order.size());
-  for (size_t k = 0; k < order.size(); ++k) old_in_new[order[k]] = axes[k].variable;
-  replace_axes(kernel, std::move(axes), old_in_new);
+  if (!std::ranges::is_sorted(order)) reorder_axes(kernel, order);
 }
 
 void merge_with_next(Kernel& kernel, int which) {
@@ -181,6 +161,29 @@ void merge_with_next(Kernel& kernel, int which) {
 }
 
 }  // namespace
+
+void split_axis(Kernel& kernel, int which, Expr outer, Expr inner) {
+  std::vector<Axis> axes = kernel.axes;
+  axes[which].extent = inner;
+  axes.insert(axes.begin() + which, {Expr(), outer, axes[which].reduced});
+  number_axes(*kernel.context, axes);
+  Exprs old_in_new;
+  for (int k = 0; k < std::ssize(kernel.axes); ++k) {
+    old_in_new.push_back(axes[k < which ? k : k + 1].variable);
+  }
+  old_in_new[which] = axes[which].variable * inner + old_in_new[which];
+  replace_axes(kernel, std::move(axes), old_in_new);
+}
+
+void reorder_axes(Kernel& kernel, const std::vector<int>& order) {
+  std::vector<Axis> axes;
+  axes.reserve(order.size());
+  for (const int k : order) axes.push_back(kernel.axes[k]);
+  number_axes(*kernel.context, axes);
+  Exprs old_in_new(order.size());
+  for (size_t k = 0; k < order.size(); ++k) old_in_new[order[k]] = axes[k].variable;
+  replace_axes(kernel, std::move(axes), old_in_new);
+}
 
 Expr stride_along(Expr e, Expr variable) {
   if (!e.uses(variable)) return e.context().constant(0);

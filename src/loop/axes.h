@@ -10,6 +10,12 @@ namespace kiln::loop {
 // that every access treats as one.
 void normalize_axes(Kernel& kernel, const TargetTraits& target);
 
+// The outer part takes the axis's place, and the inner part follows it.
+void split_axis(Kernel& kernel, int which, Expr outer, Expr inner);
+
+// Axis k becomes what axis order[k] was.
+void reorder_axes(Kernel& kernel, const std::vector<int>& order);
+
 // What `e` grows by for each step of `variable`, if that is the same everywhere; otherwise null.
 Expr stride_along(Expr e, Expr variable);
 

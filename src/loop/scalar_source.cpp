@@ -10,7 +10,7 @@ using ir::Op;
 
 std::string cast(DType from, DType to, const std::string& x) {
   if (to == DType::kBool) return cat(x, " != 0");
-  if (is_half(to)) return cat("round_", to, "((f32)", x, ')');
+  if (is_narrow_float(to)) return cat("round_", to, "((f32)", x, ')');
   // Through a wider integer, so that small ones wrap as in eager.
   if (is_float(from) && is_integer(to) && bytes_of(to) < 4) {
     return cat('(', to, to == DType::kU8 ? ")(i64)" : ")(i32)", x);
@@ -50,6 +50,7 @@ std::string_view value_type(DType dtype) {
 
 std::string_view memory_type(DType dtype) {
   if (dtype == DType::kBool) return "u8";
+  if (is_float8(dtype)) return "u8";
   return is_half(dtype) ? "u16" : traits(dtype).name;
 }
 
@@ -69,11 +70,11 @@ std::string literal(ir::Scalar value, DType dtype) {
 
 std::string from_memory(DType dtype, const std::string& text) {
   if (dtype == DType::kBool) return cat('(', text, " != 0)");
-  return is_half(dtype) ? cat("widen_", dtype, '(', text, ')') : text;
+  return is_narrow_float(dtype) ? cat("widen_", dtype, '(', text, ')') : text;
 }
 
 std::string to_memory(DType dtype, const std::string& text) {
-  return is_half(dtype) ? cat("narrow_", dtype, '(', text, ')') : text;
+  return is_narrow_float(dtype) ? cat("narrow_", dtype, '(', text, ')') : text;
 }
 
 std::string scalar_op(Op op, DType from, DType to, std::span<const std::string> operands,

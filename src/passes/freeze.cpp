@@ -57,7 +57,8 @@ std::vector<bool> find_constants(const ir::Graph& graph) {
 }
 
 // By id: the constants that the rest reads, or else those that it makes them from at no cost.
-std::vector<bool> choose_folded(const ir::Graph& graph) {
+std::vector<bool> choose_folded(const ir::Graph& graph, const TraitsByDevice& targets) {
+  const std::vector<Decoded> decoded = find_decoded(graph, targets);
   const std::vector<bool> is_constant = find_constants(graph);
   std::vector<int64_t> largest_source(graph.size());
   for (const auto& node : graph.nodes()) {
@@ -70,7 +71,8 @@ std::vector<bool> choose_folded(const ir::Graph& graph) {
   std::vector<bool> is_folded(graph.size());
   for (const auto& node : graph.nodes() | std::views::reverse) {
     if (is_constant[node->id] && !is_needed[node->id]) continue;
-    const bool is_free = node->operands.empty() || ir::factor_behind(node.get()) != node.get();
+    const bool is_free = node->operands.empty() || ir::factor_behind(node.get()) != node.get() ||
+                         decoded[node->id] == Decoded::kStep;
     is_folded[node->id] = is_constant[node->id] && !is_free && !is_handed_out[node->id] &&
                           bytes(*node) <= std::max(kSmallBytes, 2 * largest_source[node->id]);
     if (is_folded[node->id]) continue;
@@ -145,7 +147,7 @@ std::optional<Frozen> freeze(const ir::Graph& part, std::span<const int> weights
   const std::unique_ptr<ir::Graph> packed = duplicate(part);
   ir::Graph& graph = *packed;
   pack_weights(graph, find_constants(graph), targets);
-  const std::vector<bool> is_folded = choose_folded(graph);
+  const std::vector<bool> is_folded = choose_folded(graph, targets);
   if (std::ranges::count(is_folded, true) == 0) return std::nullopt;
   assign_layouts(graph, is_folded);
   const std::vector<std::string> digests = identify_constants(graph, weights);

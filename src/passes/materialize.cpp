@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "ir/decoding.h"
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -11,6 +12,7 @@ using ir::Node;
 using ir::Prim;
 
 // Work, in simple instructions an element.
+constexpr double kTrifling = 3;   // a cast or two
 constexpr double kCheap = 8;      // always worth repeating
 constexpr double kSharable = 48;  // worth repeating for a few users
 constexpr double kLargest = 400;  // bounds the depth of one expression
@@ -195,9 +197,32 @@ bool is_fetched_once(const Node& product, size_t k, const TargetTraits& target) 
   return other_lines <= kNarrowestTile && count(own) < 2 * count(*ir::factor_behind(&own));
 }
 
+std::vector<Decoded> find_decoded(const ir::Graph& graph, const TraitsByDevice& targets) {
+  std::vector<Decoded> decoded(graph.size());
+  for (const auto& node : graph.nodes()) {
+    if (node->prim != Prim::kProduct || node->dims.size() != 1 ||
+        !targets.at(node->device).decodes_factors)
+      continue;
+    for (const Node* operand : node->operands) {
+      const std::optional<ir::Decoding> found = ir::find_decoding(operand);
+      if (!found) continue;
+      for (const Node* step : found->steps) decoded[step->id] = Decoded::kStep;
+      for (const Node* value : found->shared)
+        decoded[value->id] = std::max(decoded[value->id], Decoded::kShared);
+    }
+  }
+  return decoded;
+}
+
 std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevice& targets) {
   const std::vector<Demand> demands = find_demands(graph);
   const std::vector<Fetched> fetched = find_factors(graph, targets);
+  std::vector<Decoded> decoded = find_decoded(graph, targets);
+  // A model may unpack its zero points as it does its weights, but in another order.
+  for (const auto& node : graph.nodes() | std::views::reverse) {
+    if (decoded[node->id] == Decoded::kShared && node->is_plain_view() && !node->strides)
+      decoded[node->operands[0]->id] = std::max(decoded[node->operands[0]->id], Decoded::kShared);
+  }
   std::vector<bool> kept(graph.size());
   std::vector<Cost> costs(graph.size());
   const auto keep = [&](const Node& node) {
@@ -212,12 +237,18 @@ std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevi
     const bool is_copied_into_tiles = fetched[node->id] == Fetched::kRepeatedly ||
                                       (fetched[node->id] == Fetched::kOnce &&
                                        !is_cheaper_than_reading(*node, cost_of(*node, costs)));
-    if (is_forced(*node) || demands[node->id].is_returned || is_copied_into_tiles) {
+    const bool is_step = decoded[node->id] == Decoded::kStep;
+    if (is_forced(*node) || demands[node->id].is_returned || (is_copied_into_tiles && !is_step)) {
       keep(*node);
       continue;
     }
     costs[node->id] = cost_of(*node, costs);
-    if (fetched[node->id] == Fetched::kOnce) continue;
+    if (fetched[node->id] == Fetched::kOnce || is_step) continue;
+    if (decoded[node->id] == Decoded::kShared && !node->is_plain_view() &&
+        costs[node->id].total(&Cost::Part::work) > kTrifling) {
+      keep(*node);
+      continue;
+    }
     if (!is_worth_keeping(*node, demands[node->id], costs[node->id], targets.at(node->device)))
       continue;
     const std::vector<const Node*> path = from_narrow_source(*node);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "ir/build.h"
+#include "ir/decoding.h"
 #include "passes/passes.h"
 
 namespace kiln::passes {
@@ -89,7 +90,7 @@ void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant,
       continue;
     for (const Value operand : node->operands) {
       const Node* factor = ir::factor_behind(operand);
-      if (is_constant[operand->id] && factor->dtype == DType::kF32 &&
+      if (is_constant[operand->id] && factor->dtype == DType::kF32 && !ir::find_decoding(operand) &&
           reads[factor->id] <= element_count(factor)->hint)
         packed[operand] = nullptr;
     }

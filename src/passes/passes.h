@@ -44,6 +44,10 @@ void pack_weights(ir::Graph& graph, const std::vector<bool>& is_constant,
 // only once, since one tile covers the other operand.
 bool is_fetched_once(const ir::Node& product, size_t k, const TargetTraits& target);
 
+// What each value is to the decoded factors of products, by id: see ir/decoding.h.
+enum class Decoded : uint8_t { kUnrelated, kShared, kStep };
+std::vector<Decoded> find_decoded(const ir::Graph& graph, const TraitsByDevice& targets);
+
 // Which values to compute once, by id; the others are recomputed wherever they are used.
 std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevice& targets);
 

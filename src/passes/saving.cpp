@@ -59,6 +59,7 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
   const int source = 2 * end;
   const int sink = source + 1;
   FlowNetwork network(sink + 1);
+  const std::vector<Decoded> decoded = find_decoded(joint, targets);
   std::vector<bool> is_needed(end);
   std::vector<bool> needs_memory(end);
   for (const auto& user : nodes | std::views::drop(end + 1)) {
@@ -71,7 +72,9 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
     }
     for (size_t k = 0; user->prim == Prim::kProduct && k < 2; ++k) {
       const Node* factor = ir::factor_behind(user->operands[k]);
-      if (is_fetched_once(*user, k, targets.at(user->device))) continue;
+      if (is_fetched_once(*user, k, targets.at(user->device)) ||
+          decoded[factor->id] == Decoded::kStep)
+        continue;
       if (factor->id < end) needs_memory[factor->id] = true;
     }
   }

@@ -81,15 +81,15 @@ nb::list add_call(Importer& self, std::string name, int function, const nb::list
 
 // `resident_threads` is by CUDA index.
 void make_importer(Importer* self, const Session& session, DType default_float, bool deterministic,
-                   bool allows_tf32, bool convolves_in_tf32,
+                   bool allows_tf32, bool convolves_in_tf32, bool saturates_float8,
                    const std::map<int, int64_t>& resident_threads, int lowered_sites) {
   std::map<Device, aten::Generator> generators;
   for (const auto& [index, threads] : resident_threads) generators[{index}] = {index, threads};
   const auto rules_for = [targets = session.compiler.targets()](Device device) {
     return targets.serving(device).rules(device);
   };
-  new (self) Importer({default_float, deterministic, allows_tf32, convolves_in_tf32, rules_for,
-                       std::move(generators), lowered_sites});
+  new (self) Importer({default_float, deterministic, allows_tf32, convolves_in_tf32,
+                       saturates_float8, rules_for, std::move(generators), lowered_sites});
 }
 
 // Each member has PyTorch's name for the type, so Python needs no list of its own.
@@ -139,7 +139,8 @@ void bind_importer(nb::module_& module) {
       });
   nb::class_<Importer>(module, "Importer")
       .def("__init__", make_importer, "compiler"_a, "default_float"_a, "deterministic"_a,
-           "allows_tf32"_a, "convolves_in_tf32"_a, "resident_threads"_a, "lowered_sites"_a)
+           "allows_tf32"_a, "convolves_in_tf32"_a, "saturates_float8"_a, "resident_threads"_a,
+           "lowered_sites"_a)
       .def("constant_size",
            [](Importer& self, int64_t value) {
              return Size{self.graph().shared_context(), self.graph().context().constant(value)};

@@ -46,6 +46,8 @@ struct Slot {
 struct KernelCheck {
   std::string message;
   Expr bound;  // of an index; null for other checks
+
+  bool operator==(const KernelCheck&) const = default;
 };
 
 struct Launch {

@@ -42,6 +42,11 @@ double widen_f16(uint64_t bits) {
 int64_t number_bits(uint64_t raw, DType dtype) {
   if (dtype == DType::kBool) return raw != 0 ? 1 : 0;
   if (dtype == DType::kF16) return std::bit_cast<int64_t>(widen_f16(raw));
+  if (dtype == DType::kF8E5M2) return std::bit_cast<int64_t>(widen_f16(raw << 8));
+  if (dtype == DType::kF8E4M3) {
+    const uint64_t size = (raw & 0x7f) == 0x7f ? 0x7e00 : (raw & 0x7f) << 7;
+    return std::bit_cast<int64_t>(widen_f16((raw & 0x80) << 8 | size) * 256);
+  }
   if (dtype == DType::kBF16 || dtype == DType::kF32) {
     const auto single = static_cast<uint32_t>(dtype == DType::kBF16 ? raw << 16 : raw);
     return std::bit_cast<int64_t>(static_cast<double>(std::bit_cast<float>(single)));

@@ -1,5 +1,7 @@
 #include "select/products.h"
 
+#include "ir/decoding.h"
+
 namespace kiln::select {
 namespace {
 
@@ -25,11 +27,20 @@ bool has_vector(const HeavyOp& op) {
                                   op.tensor(Role::kLeft)->shape.back().is(1));
 }
 
+bool has_decoded_factor(const HeavyOp& op) {
+  return op.target().decodes_factors &&
+         (ir::find_decoding(op.tensor(Role::kLeft)) || ir::find_decoding(op.tensor(Role::kRight)));
+}
+
 Term as_product(const HeavyOp& op) {
-  const auto [rows, columns] = factors(op);
+  auto [rows, columns] = factors(op);
+  // Only a product can decode a factor quickly, so it serves for one row of the other too.
+  const bool decodes = has_decoded_factor(op);
+  if (decodes && !ir::find_decoding(columns)) std::swap(rows, columns);
   // A plain reduction would need the weight a second time, beside its packed form.
   const bool reads_panels = op.purpose().shares_folded_weights && op.shape().size() == 2;
-  const Term product = ir::product(rows, columns, {rows->rank() - 1}, false, reads_panels);
+  const Term product =
+      ir::product(rows, columns, {rows->rank() - 1}, false, reads_panels || decodes);
   return with_addend(op, reshape(product, op.shape()));
 }
 

@@ -7,6 +7,8 @@ namespace kiln::select {
 
 // Whether it is a product of floats with a vector, which is a reduction like any other.
 bool has_vector(const HeavyOp& op);
+// Whether the target would decode one of the matrices: see ir/decoding.h.
+bool has_decoded_factor(const HeavyOp& op);
 
 // These two spell out the whole op, the first with the product primitive.
 Term as_product(const HeavyOp& op);

@@ -1,12 +1,15 @@
-// PyTorch sorts faster, and breaks ties in a way of its own, so Kiln's kernel serves only
-// where it spares a package the need for libtorch.
+// PyTorch sorts faster, and breaks ties in a way of its own unless told not to. So Kiln's kernel
+// serves only where it spares a package the need for libtorch, or a small stable sort the cost of a
+// call.
 #include "select/sorting.h"
 
 namespace kiln::select {
 
-Results sort_by_kernel(const HeavyOp& op, int64_t longest_row) {
-  if (!op.purpose().is_for_package)
-    throw Unsupported{"only a package has a kernel of its own for it"};
+Results sort_by_kernel(const HeavyOp& op, int64_t longest_row, int64_t most_quick) {
+  const bool is_quick =
+      op.integer(2) != 0 && element_count(op.tensor(Role::kInput))->hint < most_quick;
+  if (!op.purpose().is_for_package && !is_quick)
+    throw Unsupported{"PyTorch sorts so many faster, or breaks ties in a way of its own"};
   const Term x = aten::at_least_1d(op.tensor(Role::kInput));
   const int dim = static_cast<int>(op.integer(0));
   const Shape shape = op.shape().empty() ? x->shape : op.shape();

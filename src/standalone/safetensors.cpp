@@ -15,7 +15,7 @@ struct NamedType {
 };
 
 // Each has DLPack's code.
-constexpr std::array<NamedType, 14> kTypes{{{"I8", {0, 8}},
+constexpr std::array<NamedType, 16> kTypes{{{"I8", {0, 8}},
                                             {"I16", {0, 16}},
                                             {"I32", {0, 32}},
                                             {"I64", {0, 64}},
@@ -27,6 +27,8 @@ constexpr std::array<NamedType, 14> kTypes{{{"I8", {0, 8}},
                                             {"F32", {2, 32}},
                                             {"F64", {2, 64}},
                                             {"BF16", {4, 16}},
+                                            {"F8_E4M3", {10, 8}},
+                                            {"F8_E5M2", {12, 8}},
                                             {"C64", {5, 64}},
                                             {"BOOL", {6, 8}}}};
 

@@ -18,6 +18,8 @@ TEST(DTypes, HaveTheCodesOfTheCApi) {
   EXPECT_EQ(find(kDLInt, 8), DType::kI8);
   EXPECT_EQ(find(kDLFloat, 16), DType::kF16);
   EXPECT_EQ(find(kDLBfloat, 16), DType::kBF16);
+  EXPECT_EQ(find(kDLFloat8_e4m3fn, 8), DType::kF8E4M3);
+  EXPECT_EQ(find(kDLFloat8_e5m2, 8), DType::kF8E5M2);
   EXPECT_EQ(find(kDLComplex, 64), DType::kOpaque);
   EXPECT_EQ(find(kDLUInt, 16), DType::kOpaque);
 }

@@ -74,3 +74,20 @@ def test_positions_compare_exactly_on_both_sides_of_32_bits(machine, start):
         return wide > small[:, None], wide <= 2**31 - 1, small != 2**32, small >= narrow, small == 9
 
     machine.check(masks, randn(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_float8_conversions_are_eagers(machine, dtype):
+    def convert(codes, x):
+        narrow = x.to(dtype)
+        wide = narrow.float(), x.bfloat16().to(dtype).half(), torch.cat([codes, narrow]).float()
+        return codes.float(), codes.to(torch.bfloat16), *wide
+
+    codes = torch.arange(259).to(torch.uint8).view(dtype)
+    exact = codes.float().sort().values
+    halfway = (exact[1:] + exact[:-1]) / 2
+    near = [halfway.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf)]
+    large = torch.tensor([464, 465, 480, 61439, 61440, 3e38, torch.inf, 1e-30])
+    x = torch.cat([exact, halfway, *near, large, -large])
+    machine.check(convert, codes, x, tolerance=0)
+    machine.check(lambda y: y.to(dtype), x[x.abs() < 448], tolerance=0)

@@ -127,6 +127,10 @@ def convolves_in_tf32() -> bool:
     return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
 
 
+# Earlier releases turn a number that is too large for this type into NaN.
+with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    SATURATES_FLOAT8 = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).item() == 448
+
 LIBRARY_SETTINGS = (
     torch._C._get_cudnn_enabled,
     torch._C._get_cudnn_benchmark,

@@ -96,6 +96,7 @@ class ProgramCompiler:
             deterministic=torch.are_deterministic_algorithms_enabled(),
             allows_tf32=core.allows_tf32(),
             convolves_in_tf32=core.convolves_in_tf32(),
+            saturates_float8=core.SATURATES_FLOAT8,
             resident_threads={} if self.is_for_package else _resident_threads(),
             lowered_sites=lowered_sites,
         )

@@ -22,6 +22,30 @@ ir::Node matrix_product(const Args& a, int left) {
                  a.dtype() == DType::kF32 && a.settings().allows_tf32);
 }
 
+ir::Node quantized_product(const Args& a, std::vector<ir::OperandRole> roles, bool is_transposed) {
+  roles.insert(roles.begin(), {{Role::kLeft, 0}, {Role::kRight, 1}});
+  return a.heavy(Heavy::kQuantizedProduct, roles, {a.number(is_transposed ? 1 : 0)});
+}
+
+ir::Node scaled_product(const Args& a) {
+  const auto serves = [&](size_t i, const Shape& by_line) {
+    const Term scale = a.tensor(i);
+    return scale->dtype == DType::kF32 && scale->rank() <= 2 &&
+           (element_count(scale).is(1) || scale->shape == by_line);
+  };
+  if (!serves(2, {a.shape()[0], a.number(1)}) || !serves(3, {a.number(1), a.shape()[1]}) ||
+      a.has(5) || is_float8(a.dtype()))
+    throw Unsupported{"it scales by blocks, or gives 8-bit floats"};
+  return quantized_product(a, {{Role::kAlpha, 2}, {Role::kBeta, 3}, {Role::kBias, 4}}, false);
+}
+
+ir::Node grouped_product(const Args& a) {
+  if (a.has(3)) throw Unsupported{"it has a bias"};
+  if (!a.has(2)) return matrix_product(a, 0);
+  return a.heavy(Heavy::kGroupedProduct,
+                 {{Role::kLeft, 0}, {Role::kRight, 1}, {Role::kOffsets, 2}});
+}
+
 Term vector_product(const Args& a, size_t left) {
   const Term terms = a.operand(left) * a.operand(left + 1);
   return reshape(sum(terms, {terms->rank() - 1}), a.shape());
@@ -42,6 +66,11 @@ Term cross(const Args& a) {
 void add_products(Registry& ops) {
   ops.add_heavy("mm bmm", [](const Args& a) { return matrix_product(a, 0); });
   ops.add_heavy("addmm baddbmm", [](const Args& a) { return matrix_product(a, 1); });
+  ops.add_heavy("_int_mm", [](const Args& a) { return quantized_product(a, {}, false); });
+  ops.add_heavy("_weight_int8pack_mm",
+                [](const Args& a) { return quantized_product(a, {{Role::kBeta, 2}}, true); });
+  ops.add_heavy("_scaled_mm", scaled_product);
+  ops.add_heavy("_grouped_mm", grouped_product);
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
   ops.add("addmv", [](const Args& a) { return add_term(a, vector_product(a, 1)); });
   ops.add("addr",

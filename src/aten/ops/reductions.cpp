@@ -91,6 +91,23 @@ Term trace(const Args& a) {
   return sum(view(x, diagonal, {own, own}), {0});
 }
 
+// Each element adds one to its bin, which is found by eager's own arithmetic.
+Term histogram(const Args& a) {
+  const Term x = flatten(a.tensor(0));
+  if (is_narrow_float(x->dtype) || !(a.real(2) < a.real(3)))
+    throw Unsupported{"its range comes from the data, or its type is narrow"};
+  const DType wide = is_float(x->dtype) ? x->dtype : DType::kI64;
+  const Term value = cast(x, wide);
+  const Term lo = a.value(2, wide);
+  const Term hi = a.value(3, wide);
+  const Expr bins = a.shape()[0];
+  const Term is_counted = le(lo, value) & le(value, hi);
+  const Term place = cast((where(is_counted, value, lo) - lo) * bins / (hi - lo), DType::kI64);
+  const std::vector<ir::Indirect> places{{maximum(minimum(place, bins - 1), 0), bins}};
+  return scatter(a.constant(wide, 0, {bins}), cast(is_counted, wide),
+                 {indirect_variable(places, 0)}, places, Reducer::kSum);
+}
+
 }  // namespace
 
 void add_reductions(Registry& ops) {
@@ -124,6 +141,7 @@ void add_reductions(Registry& ops) {
   ops.add("std.correction", [](const Args& a) { return moments(a, true)[0]; });
   ops.add("var_mean.correction", [](const Args& a) { return moments(a, false); });
   ops.add("std_mean.correction", [](const Args& a) { return moments(a, true); });
+  ops.add("histc", histogram);
   ops.add("logsumexp", log_sum_exp);
   ops.add("linalg_vector_norm", vector_norm);
   ops.add("cumsum", [](const Args& a) { return running(a, Reducer::kSum); });

@@ -4,6 +4,24 @@
 #include "targets/cpu/generate.h"
 
 namespace kiln::cpu {
+namespace {
+
+// Queries and keys are multiplied as pairs if each of their rows is whole words.
+std::string_view forward_type(const ir::Node& call, const TargetTraits& target) {
+  const std::vector<Argument>& arguments = call.call->arguments;
+  const auto has_words = [](const Argument& argument) {
+    const Layout& layout = argument.layout.value();
+    return sym::is_multiple(layout.sizes[3], 2) && sym::is_multiple(layout.strides[1], 2) &&
+           sym::is_multiple(layout.strides[2], 2);
+  };
+  const DType dtype = call.operands[arguments[0].number]->dtype;
+  return dtype == DType::kBF16 && target.has_matrix_units && has_words(arguments[0]) &&
+                 has_words(arguments[1])
+             ? "pairs"
+             : traits(dtype).name;
+}
+
+}  // namespace
 
 loop::Source generate_attention(const ir::Node& call, const TargetTraits& target) {
   const loop::Kernel empty{.context = &context_of(&call)};
@@ -24,8 +42,8 @@ loop::Source generate_attention(const ir::Node& call, const TargetTraits& target
            "};");
   const auto describe = [&](std::string_view name, const ir::Node* value, const Layout& layout,
                             bool is_written) {
-    out.line("job.", name, " = (kiln_heads){(f32*)p", source.buffers.size(), " + (",
-             out.index(layout.offset), "), ",
+    out.line("job.", name, " = (kiln_heads){(void*)(p", source.buffers.size(), " + (",
+             out.index(layout.offset), ")), ",
              join(std::span(layout.strides).first(3), ", ",
                   [&](Expr stride) { return out.index(stride); }),
              "};");
@@ -44,14 +62,14 @@ loop::Source generate_attention(const ir::Node& call, const TargetTraits& target
     describe(kResults.at(node->number + (is_backward ? 2 : 0)), node,
              {node->shape, node->strides.value(), empty.context->constant(0)}, true);
   }
-  out.line("for (i64 item = begin; item < end; ++item) kiln_attend", is_backward ? "_backward" : "",
-           "(&job, item, workspace);");
+  out.line("for (i64 item = begin; item < end; ++item) kiln_attend_",
+           is_backward ? "backward" : forward_type(call, target), "(&job, item, workspace);");
   source.kind = "attention";
   source.work =
       query[0] * (is_backward ? key[1] : query[1] * sym::ceil_div(query[2], kQueriesInABlock));
   source.cost = query[0] * query[1] * (query[2] + 8) * (key[2] + 8) * (query[3] + 20);
   source.needs_products = true;
-  return finish(empty, out, target.vector_bytes / 4);
+  return finish(out, target.vector_bytes / 4);
 }
 
 }  // namespace kiln::cpu

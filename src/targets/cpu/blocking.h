@@ -10,19 +10,39 @@ inline constexpr int64_t kSlab = 48;
 // The rows that are computed at a time for packing. Panels divide it.
 inline constexpr int64_t kPiece = 64;
 inline constexpr int64_t kStrip = 6;
-inline constexpr int64_t kDeepest = 768;
+// A product with at most this many rows on one side is thin.
+inline constexpr int64_t kFew = 8;
+inline constexpr int64_t kDeepest = 768;  // in words
 inline constexpr int64_t kWidest = 512;
 // In floats, each a part of the thread's workspace.
 inline constexpr int64_t kPanelRoom = 96 << 10;
 inline constexpr int64_t kSumRoom = 256 << 10;
 
+// What a word of an operand holds: one float, or two bfloat16 that are neighbours along the depth.
+enum class Format : uint8_t { kFloats, kPairs };
+constexpr int64_t steps_in_a_word(Format format) { return format == Format::kPairs ? 2 : 1; }
+constexpr std::string_view element_type(Format format) {
+  return format == Format::kPairs ? "u16" : "f32";
+}
+
+// How an operand's words are got.
+enum class Fetch : uint8_t {
+  kInPanels,  // They lie packed already.
+  kInMemory,
+  kCopied,  // Generated code widens, pads or gathers them.
+  kDecoded,
+  kLaneByLane,  // They are decoded, from a source that fills no vectors.
+};
+
 // One operand, on the example input.
 struct Side {
   int64_t rows;
-  bool is_in_memory;      // as floats, so that no generated code has to fetch it
+  Fetch fetch;
   bool runs_along_depth;  // or else its rows lie side by side
-  bool is_in_panels;      // already, so that it need not be packed
   bool leads_result;      // the result's memory runs along its rows
+  // It is fetched in multiples of these.
+  int64_t row_unit = 1;
+  int64_t step_unit = 1;
 };
 
 // A side is dealt out in whole units, to at least `count` blocks of at most `most` rows.
@@ -35,13 +55,14 @@ struct Cut {
 struct Blocking {
   Cut broadcast;
   Cut packed;
-  int64_t depth;  // of a block, at most
+  int64_t depth;  // of a block, at most, in steps
   int64_t parts;  // of a block's slabs, which threads can take over from each other
   double cycles;  // an estimate, for the busiest thread
 };
 
 // `depth_is_fixed` says that no other input can be deeper.
-Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t depth,
-                         bool depth_is_fixed, int64_t batch, const TargetTraits& target);
+Blocking choose_blocking(const Side& broadcast, const Side& packed, int64_t steps,
+                         bool depth_is_fixed, int64_t batch, Format format,
+                         const TargetTraits& target);
 
 }  // namespace kiln::cpu

@@ -82,7 +82,7 @@ class Generator {
         columns(names, blocks[axis_]);
       }
     });
-    return finish(kernel_, out_, lanes_);
+    return finish(out_, lanes_);
   }
 
  private:
@@ -439,7 +439,7 @@ loop::Source generate(const Kernel& kernel, const TargetTraits& target) {
   return Generator(interleave_rows(kernel), target).run();
 }
 
-loop::Source finish(const Kernel& kernel, loop::SourceWriter& out, int lanes) {
+loop::Source finish(loop::SourceWriter& out, int lanes) {
   loop::Source& source = out.source();
   source.width = lanes;
   std::string& text = source.definition;
@@ -449,11 +449,6 @@ loop::Source finish(const Kernel& kernel, loop::SourceWriter& out, int lanes) {
   for (size_t k = 0; k < source.sizes.size(); ++k)
     text += cat("  const i64 s", k, " = sizes[", k, "];\n");
   text += out.body() + "  return 0;\n}\n";
-  for (const Instruction& instruction : kernel.body) {
-    if (instruction.is_check())
-      source.checks.push_back(
-          {cat(instruction.origin, ": ", complaint(instruction)), instruction.expr});
-  }
   return std::move(source);
 }
 

@@ -10,6 +10,6 @@ namespace kiln::cpu {
 loop::Source generate(const loop::Kernel& kernel, const TargetTraits& target);
 
 // Makes a function of the body that `out` holds.
-loop::Source finish(const loop::Kernel& kernel, loop::SourceWriter& out, int lanes);
+loop::Source finish(loop::SourceWriter& out, int lanes);
 
 }  // namespace kiln::cpu

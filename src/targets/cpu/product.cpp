@@ -6,6 +6,7 @@
 // rest of the kernel runs on each slab of sums as soon as that is complete.
 #include "targets/cpu/product.h"
 
+#include "targets/cpu/decoded_loops.h"
 #include "targets/cpu/generate.h"
 #include "targets/cpu/thin_product.h"
 
@@ -17,17 +18,20 @@ class BlockedProduct {
   explicit BlockedProduct(ProductWriter& writer)
       : writer_(writer),
         out_(writer.out()),
+        format_(writer.can_pair() ? Format::kPairs : Format::kFloats),
+        together_(steps_in_a_word(format_)),
         broadcast_(writer.factors()[0]),
         packed_(writer.factors()[1]) {
-    // A size that is small now may not stay so.
     for (Factor* factor : {&broadcast_, &packed_}) {
+      factor->side = writer.side(*factor, format_);
+      // A size that is small now may not stay so.
       if (!writer.extent(factor->rows).constant())
         factor->side.rows = std::max(factor->side.rows, kSlab);
     }
     const auto plan = [&](const Factor& broadcast, const Factor& packed) {
       return choose_blocking(broadcast.side, packed.side, writer.hint(writer.depth()),
                              writer.extent(writer.depth()).constant().has_value(),
-                             writer.hint(writer.batch()), writer.target());
+                             writer.hint(writer.batch()), format_, writer.target());
     };
     if (plan(packed_, broadcast_).cycles < plan(broadcast_, packed_).cycles)
       std::swap(broadcast_, packed_);
@@ -57,7 +61,8 @@ class BlockedProduct {
       };
       out_.block(cat("for (i64 k = 0; k == 0 || k < depth; k += ", blocking_.depth, ')'), [&] {
         out_.line("const i64 k_end = KILN_MIN(k + ", blocking_.depth,
-                  ", depth), steps = k_end - k;");
+                  ", depth), steps = k_end - k, words = (steps + ", together_ - 1, ") / ",
+                  together_, ';');
         declare_panels();
         out_.block(cat("for (i64 slab = ", edge(0), "; slab < ", edge(1), "; slab += ", kSlab, ')'),
                    [&] { multiply_slab(); });
@@ -84,48 +89,62 @@ class BlockedProduct {
     out_.line("const i64 ", name, "_begin = ", edge(0), ", ", name, "_end = ", edge(1), ';');
   }
 
+  bool is_yet_to_pair(const Factor& operand) const {
+    return format_ == Format::kPairs && !operand.side.runs_along_depth;
+  }
+
   // Declares `from`, which has these rows of the operand at the block's depth.
   void fetch(const Factor& operand, const std::string& begin, const std::string& end,
              int64_t most) {
-    if (operand.side.is_in_memory) return writer_.declare_in_memory("from", operand, begin);
+    if (operand.side.fetch == Fetch::kInMemory)
+      return writer_.declare_in_memory("from", operand, begin, format_);
     const Range rows{operand.rows, begin, end};
     const Range steps{writer_.depth(), "k", "k_end"};
-    if (operand.side.runs_along_depth) {
-      // Not a power of two, at which the rows would share sets of the cache.
-      const std::string pitch = cat(blocking_.depth + 16);
-      writer_.stage(operand, rows, steps, pitch);
-      out_.line("const kiln_operand from = {stage, ", pitch, ", 1};");
-    } else {
-      writer_.stage(operand, steps, rows, cat(most));
-      out_.line("const kiln_operand from = {stage, 1, ", most, "};");
+    if (!operand.side.runs_along_depth) {
+      writer_.stage(operand, steps, rows, "stage", most / together_, format_);
+      return out_.line("const kiln_operand from = {stage, 1, ", most, "};");
     }
+    // Not a power of two, at which the rows would share sets of the cache.
+    const int64_t pitch = blocking_.depth / together_ + 16;
+    if (operand.side.fetch == Fetch::kDecoded) {
+      decode_rows(writer_, begin, end, pitch, format_, blocking_.depth);
+    } else {
+      writer_.stage(operand, rows, steps, "stage", pitch, format_);
+    }
+    if (!sym::is_multiple(writer_.extent(writer_.depth()), together_))
+      out_.line("kiln_end_pairs(stage, ", end, " - ", begin, ", ", pitch, ", steps);");
+    out_.line("const kiln_operand from = {stage, ", pitch, ", 1};");
   }
 
   void pack() {
-    const int64_t piece = packed_.side.is_in_memory ? kWidest : kPiece;
-    out_.block(cat("for (i64 piece = column_begin; piece < column_end; piece += ", piece, ')'),
-               [&] {
-                 out_.line("const i64 piece_end = KILN_MIN(piece + ", piece, ", column_end);");
-                 fetch(packed_, "piece", "piece_end", piece);
-                 out_.line(
-                     "kiln_pack(from, piece_end - piece, steps, kiln_packed_panels(panels.at + "
-                     "(piece - column_begin) * steps, steps));");
-               });
+    if (packed_.side.fetch == Fetch::kDecoded && !packed_.side.runs_along_depth)
+      return decode_panels(writer_, "column_begin", "column_end", format_);
+    const int64_t piece = packed_.side.fetch == Fetch::kInMemory ? kWidest : kPiece;
+    out_.block(
+        cat("for (i64 piece = column_begin; piece < column_end; piece += ", piece, ')'), [&] {
+          out_.line("const i64 piece_end = KILN_MIN(piece + ", piece, ", column_end);");
+          fetch(packed_, "piece", "piece_end", piece);
+          out_.line(
+              is_yet_to_pair(packed_)
+                  ? "kiln_pack_pairs((const u16*)from.at, from.depth_step, piece_end - piece, steps"
+                  : "kiln_pack(from, piece_end - piece, words",
+              ", kiln_packed_panels(panels.at + (piece - column_begin) * words, words));");
+        });
   }
 
   void declare_panels() {
-    if (packed_.side.is_in_panels) {
+    if (packed_.side.fetch == Fetch::kInPanels) {
       out_.line("kiln_panels panels = kiln_packed_panels(0, depth);");
       return writer_.take_address("panels.at", packed_, "column_begin", "k");
     }
-    out_.line("const kiln_panels panels = kiln_packed_panels(workspace + ", kPanels, ", steps);");
+    out_.line("const kiln_panels panels = kiln_packed_panels(workspace + ", kPanels, ", words);");
     out_.block(blocking_.parts > 1 ? "if (*(i64*)workspace != item + 1)" : "", [&] { pack(); });
     out_.line("*(i64*)workspace = item + 1;");
   }
 
   // The last whole slab asks for the panels that follow these: the deeper ones, or else the next.
   void look_ahead_to_panels() {
-    if (!packed_.side.is_in_panels) return;
+    if (packed_.side.fetch != Fetch::kInPanels) return;
     out_.line(
         "if (slab + 2 * ", kSlab, " > row_end && (slab + ", kSlab,
         " <= row_end || slab == row_begin)) ahead.panels = panels.at + (k_end < depth ? steps * ",
@@ -136,17 +155,33 @@ class BlockedProduct {
   // The next slab, which may be the first at the next depth.
   void look_ahead() {
     out_.line("kiln_ahead ahead = {0};");
-    if (!broadcast_.row_step) return;
+    const bool is_decoded = broadcast_.side.fetch == Fetch::kDecoded;
+    if (!is_decoded && !broadcast_.row_step) return;
     out_.line(
         "const i64 next = slab_end < row_end ? slab_end : row_begin, next_k = slab_end < row_end ? "
         "k : k_end;");
+    const auto declare = [&](Expr row_bytes, Expr word_bytes) {
+      out_.line("ahead = (kiln_ahead){0, ", out_.index(row_bytes), ", ", out_.index(word_bytes),
+                ", KILN_MIN(row_end - next, ", kSlab, ")};");
+    };
     out_.block("if (next_k < depth)", [&] {
+      if (is_decoded) return look_ahead_to_source(declare);
       const int bytes = bytes_of(writer_.kernel().body[broadcast_.load].dtype);
-      out_.line("ahead = (kiln_ahead){0, ", out_.index(broadcast_.row_step * bytes), ", ",
-                out_.index(broadcast_.depth_step * bytes), ", KILN_MIN(row_end - next, ", kSlab,
-                ")};");
+      declare(broadcast_.row_step * bytes, broadcast_.depth_step * bytes * together_);
       writer_.take_address("ahead.at", broadcast_, "next", "next_k");
     });
+  }
+
+  void look_ahead_to_source(const std::function<void(Expr, Expr)>& declare) {
+    Decoder& decoder = writer_.decoder();
+    const Expr row_bytes = decoder.source_step(decoder.outer_rows());
+    const Expr unit_bytes = decoder.source_step(decoder.outer_depth());
+    const std::vector<std::string> sources = decoder.source_addresses();
+    if (!row_bytes || !unit_bytes || decoder.rows() > 1 || sources.empty()) return;
+    declare(row_bytes, sym::ceil_div(unit_bytes * together_, decoder.steps()));
+    writer_.locate(decoder.outer_rows(), "next");
+    writer_.locate(decoder.outer_depth(), cat("next_k / ", decoder.steps()));
+    out_.line("ahead.at = ", sources[0], ';');
   }
 
   void multiply_slab() {
@@ -154,12 +189,21 @@ class BlockedProduct {
     out_.line("f32* const sums = workspace + ", kSums, " + (depth > ", blocking_.depth,
               " ? (slab - row_begin) * pitch : 0);");
     fetch(broadcast_, "slab", "slab_end", kSlab);
+    std::string strips = "from";
+    if (is_yet_to_pair(broadcast_)) {
+      const std::string paired = cat("workspace + ", kPaired);
+      out_.line(
+          "kiln_pack_pairs((const u16*)from.at, from.depth_step, slab_end - slab, steps, "
+          "kiln_plain_panels(",
+          paired, ", ", kSlab, "));");
+      strips = cat("(kiln_operand){", paired, ", 1, ", kSlab, '}');
+    }
     look_ahead();
     look_ahead_to_panels();
-    out_.line(
-        "kiln_multiply(from, slab_end - slab, panels, columns, steps, "
-        "kiln_plain_panels(sums, pitch), k != 0, workspace + ",
-        kStrips, ", ahead);");
+    out_.line(format_ == Format::kPairs ? "kiln_multiply_pairs(" : "kiln_multiply(", strips,
+              ", slab_end - slab, panels, columns, words, "
+              "kiln_plain_panels(sums, pitch), k != 0, workspace + ",
+              kStrips, ", ahead);");
     out_.line("if (k_end < depth) continue;");
     writer_.finish_sums(broadcast_, {broadcast_.rows, "slab", "slab_end"},
                         {packed_.rows, "column_begin", "column_end"}, "pitch", kSlab);
@@ -167,6 +211,8 @@ class BlockedProduct {
 
   ProductWriter& writer_;
   loop::SourceWriter& out_;
+  Format format_;
+  int64_t together_;  // steps in a word
   Factor broadcast_;
   Factor packed_;
   Blocking blocking_{};
@@ -178,18 +224,24 @@ Expr write_loops(ProductWriter& writer) {
   if (is_thin.is(0)) return BlockedProduct(writer).write();
   if (is_thin.is(1)) return write_thin_product(writer);
   Expr thin_items;
-  writer.out().block(cat("if (", writer.out().index(is_thin), ')'), [&] {
-    thin_items = write_thin_product(writer);
-    writer.out().line("return 0;");
-  });
-  const Expr blocked_items = BlockedProduct(writer).write();
+  Expr blocked_items;
+  writer.out().block(cat("if (", writer.out().index(is_thin), ')'),
+                     [&] { thin_items = write_thin_product(writer); });
+  writer.out().block("else", [&] { blocked_items = BlockedProduct(writer).write(); });
   return is_thin * thin_items + (-is_thin + 1) * blocked_items;
 }
 
 }  // namespace
 
+ProductLoops write_product_loops(const loop::Kernel& kernel, const TargetTraits& target) {
+  ProductWriter writer(kernel, nullptr, target);
+  std::string items = writer.out().index(write_loops(writer));
+  return {writer.out().take_body(), std::move(items)};
+}
+
 loop::Source generate_product(const loop::Kernel& kernel, const TargetTraits& target) {
-  ProductWriter writer(kernel, target);
+  const std::optional<DecodedAxes> decoded = arrange_decoded(kernel, target.vector_bytes / 4);
+  ProductWriter writer(decoded ? decoded->kernel : kernel, decoded ? &*decoded : nullptr, target);
   loop::Source& source = writer.out().source();
   const Expr rows = writer.extent(writer.factors()[0].rows);
   const Expr columns = writer.extent(writer.factors()[1].rows);
@@ -199,7 +251,7 @@ loop::Source generate_product(const loop::Kernel& kernel, const TargetTraits& ta
   source.cost = writer.extent(writer.batch()) *
                 (rows * columns * (depth / 2 + 10) + (rows + columns) * depth * 4);
   source.needs_products = true;
-  return finish(kernel, writer.out(), writer.lanes());
+  return finish(writer.out(), writer.lanes());
 }
 
 }  // namespace kiln::cpu

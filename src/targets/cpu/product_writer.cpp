@@ -11,16 +11,64 @@ using loop::Code;
 using loop::Instruction;
 using loop::kNone;
 
-ProductWriter::ProductWriter(const loop::Kernel& kernel, const TargetTraits& target)
+ProductWriter::ProductWriter(const loop::Kernel& kernel, const DecodedAxes* decoded,
+                             const TargetTraits& target)
     : kernel_(kernel), target_(target), sweeps_(kernel), out_(kernel), axes_(kernel, sweeps_) {
   auto& [left, right] = factors_;
   left = {kernel.body[axes_.sum].arguments[0], axes_.rows[0]};
   right = {kernel.body[axes_.sum].arguments[1], axes_.rows[1]};
-  examine(left);
-  examine(right);
+  for (int k = 0; k < 2; ++k) {
+    if (decoded == nullptr || decoded->factor != k) {
+      examine(factors_[k]);
+      continue;
+    }
+    // What is fused into a product of 16-bit floats may keep more precision than eager does.
+    const Decoder& own = decoder_.emplace(
+        *decoded, both_hold(DType::kBF16) || both_hold(DType::kF16), lanes(), out_);
+    factors_[k].side = {.rows = hint(factors_[k].rows),
+                        .fetch = Fetch::kDecoded,
+                        .runs_along_depth = own.runs_along_depth(),
+                        .row_unit = own.rows(),
+                        .step_unit = own.steps()};
+  }
   (distance_in_result(left) < distance_in_result(right) ? left : right).side.leads_result = true;
   out_.line("f32* const stage = workspace + ", kStage, ';');
   out_.line("const i64 depth = ", out_.index(extent(axes_.depth)), ';');
+  if (decoder_) decoder_->write_constants();
+}
+
+// Whether the value is always one that this narrower type has.
+bool ProductWriter::holds(int value, DType dtype) const {
+  const Instruction& own = kernel_.body[value];
+  if (own.dtype == dtype) return true;
+  if (own.code == Code::kConstant)
+    return ir::Scalar::of_real(dtype, own.scalar.real()) == own.scalar;
+  if (own.code != Code::kApply) return false;
+  if (own.op == ir::Op::kWhere)
+    return holds(own.arguments[1], dtype) && holds(own.arguments[2], dtype);
+  const DType from = kernel_.body[own.arguments[0]].dtype;
+  return own.op == ir::Op::kCast && (from == dtype || is_float8(from));
+}
+
+bool ProductWriter::both_hold(DType dtype) const {
+  return holds(factors_[0].value, dtype) && holds(factors_[1].value, dtype);
+}
+
+bool ProductWriter::can_pair() const {
+  return target_.has_matrix_units && both_hold(DType::kBF16) &&
+         (!decoder_ || decoder_->steps() % 2 == 0);
+}
+
+Side ProductWriter::side(const Factor& factor, Format format) const {
+  Side own = factor.side;
+  if (format == Format::kFloats || own.fetch != Fetch::kCopied || !factor.row_step) return own;
+  // Along the depth, each row must be whole words.
+  const bool has_words = !own.runs_along_depth || (sym::is_multiple(factor.row_step, 2) &&
+                                                   sym::is_multiple(extent(axes_.depth), 2));
+  const Instruction& value = kernel_.body[factor.value];
+  if (has_words && value.op == ir::Op::kCast && value.arguments[0] == factor.load)
+    own.fetch = Fetch::kInMemory;
+  return own;
 }
 
 Expr ProductWriter::stride(int access, int axis) const {
@@ -83,10 +131,10 @@ void ProductWriter::examine(Factor& factor) const {
   const auto run = [&](const Axes& axes) { return kernel_.axes[axes.back()].extent->hint; };
   const bool prefers_rows =
       along_rows && (!along_depth || (!factor.row_step && run(factor.rows) > run(axes_.depth)));
-  factor.side = {.rows = hint(factor.rows),
-                 .is_in_memory = factor.row_step && factor.load == factor.value,
-                 .runs_along_depth = !prefers_rows,
-                 .is_in_panels = lies_in_panels(factor)};
+  Fetch fetch = is_decoded(kernel_, factor.value) ? Fetch::kLaneByLane : Fetch::kCopied;
+  if (factor.row_step && factor.load == factor.value) fetch = Fetch::kInMemory;
+  if (lies_in_panels(factor)) fetch = Fetch::kInPanels;
+  factor.side = {.rows = hint(factor.rows), .fetch = fetch, .runs_along_depth = !prefers_rows};
 }
 
 // How far apart neighbouring rows are in the first result.
@@ -117,8 +165,10 @@ void ProductWriter::take_address(std::string_view target, const Factor& factor,
 }
 
 void ProductWriter::declare_in_memory(std::string_view name, const Factor& factor,
-                                      const std::string& row) {
-  out_.line("kiln_operand ", name, " = {0, ", out_.index(factor.row_step), ", ",
+                                      const std::string& row, Format format) {
+  // Rows that lie side by side are not words yet, so their steps count elements.
+  const int64_t together = factor.side.runs_along_depth ? steps_in_a_word(format) : 1;
+  out_.line("kiln_operand ", name, " = {0, ", out_.index(factor.row_step / together), ", ",
             out_.index(factor.depth_step), "};");
   take_address(cat(name, ".at"), factor, row, "k");
 }
@@ -157,8 +207,18 @@ void ProductWriter::each_position(const Range& range, const Inside& inside) {
   });
 }
 
+void ProductWriter::put(Statements& statements, int value, const std::string& place, Format format,
+                        Names& names) {
+  statements.write_needed({value}, names);
+  const std::string x = statements.as_vector(value, names);
+  if (statements.width() == 1)
+    return out_.line("*(", place, ") = ", format == Format::kPairs ? "narrow_bf16(" : "(", x, ");");
+  out_.line(format == Format::kPairs ? "kiln_round_and_store(" : "store_f32(", place, ", ", x,
+            ");");
+}
+
 // Puts the factor in `cell`; or without one, takes the sums from there.
-void ProductWriter::along_run(const Axes& axes, const Factor* staged) {
+void ProductWriter::along_run(const Axes& axes, const Factor* staged, Format format) {
   const int axis = axes.empty() ? kNone : axes.back();
   const std::string a = axis == kNone ? "0" : cat('a', axis);
   const std::vector<int> goals = staged ? std::vector{staged->value} : sweeps_.row_goals();
@@ -167,11 +227,9 @@ void ProductWriter::along_run(const Axes& axes, const Factor* staged) {
     Statements statements(kernel_, sweeps_, out_, axis, width);
     Names inner = names;
     const std::string place = cat("cell + ", a);
-    if (!staged) inner[axes_.sum] = width > 1 ? cat("load_f32(", place, ')') : cat("cell[", a, ']');
+    if (staged) return put(statements, staged->value, place, format, inner);
+    inner[axes_.sum] = width > 1 ? cat("load_f32(", place, ')') : cat("cell[", a, ']');
     statements.write_needed(goals, inner);
-    if (staged)
-      out_.line(width > 1 ? "store_f32(" : "*(", place, width > 1 ? ", " : ") = (",
-                statements.as_vector(goals[0], inner), ");");
   };
   if (axis == kNone) return body(1);
   Statements scalars(kernel_, sweeps_, out_, axis, 1);
@@ -203,11 +261,12 @@ void ProductWriter::along_run(const Axes& axes, const Factor* staged) {
 
 // Runs are outermost, since finding one costs more than copying a short one.
 void ProductWriter::stage(const Factor& factor, const Range& outer, const Range& inner,
-                          std::string_view pitch) {
+                          std::string_view to, int64_t pitch, Format format) {
   each_run(inner, 'i', [&] {
     each_position(outer, [&] {
-      out_.line("f32* const cell = stage + line * ", pitch, " + i_offset;");
-      along_run(inner.axes, &factor);
+      out_.line(element_type(format), "* const cell = (", element_type(format), "*)(", to,
+                " + line * ", pitch, ") + i_offset;");
+      along_run(inner.axes, &factor, format);
     });
   });
 }
@@ -225,7 +284,7 @@ void ProductWriter::finish_sums(const Factor& down, const Range& rows, const Ran
       out_.line("const f32* const cell = ",
                 transposes ? cat("stage + line * ", most_rows) : "sums + line * " + pitch,
                 " + i_offset;");
-      along_run(inner.axes, nullptr);
+      along_run(inner.axes, nullptr, Format::kFloats);
     });
   });
 }

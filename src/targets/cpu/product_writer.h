@@ -5,7 +5,7 @@
 
 #include "loop/product_axes.h"
 #include "targets/cpu/blocking.h"
-#include "targets/cpu/statements.h"
+#include "targets/cpu/decoder.h"
 
 namespace kiln::cpu {
 
@@ -25,7 +25,7 @@ struct Factor {
   // Of that load; null unless it reads a plain matrix.
   Expr row_step;
   Expr depth_step;
-  Side side{};
+  Side side{};  // for words of floats
 };
 
 // The workspace, in floats.
@@ -34,11 +34,13 @@ inline constexpr int64_t kSums = kPanels + kPanelRoom;
 inline constexpr int64_t kStage = kSums + kSumRoom;
 inline constexpr int64_t kStageRoom = kPiece * (std::max(kDeepest, kWidest) + 16);
 inline constexpr int64_t kStrips = kStage + kStageRoom;
-static_assert((kStrips + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
+inline constexpr int64_t kPaired = kStrips + kSlab * kDeepest;
+static_assert((kPaired + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
 
 class ProductWriter {
  public:
-  ProductWriter(const loop::Kernel& kernel, const TargetTraits& target);
+  // If a factor is `decoded`, the kernel is the one that was arranged for that.
+  ProductWriter(const loop::Kernel& kernel, const DecodedAxes* decoded, const TargetTraits& target);
 
   const loop::Kernel& kernel() const { return kernel_; }
   const TargetTraits& target() const { return target_; }
@@ -49,6 +51,12 @@ class ProductWriter {
   int lanes() const { return target_.vector_bytes / 4; }
   Expr extent(const Axes& axes) const { return loop::extent_of(kernel_, axes); }
   int64_t hint(const Axes& axes) const { return std::max<int64_t>(extent(axes)->hint, 1); }
+  // Only for a product that has a decoded factor.
+  Decoder& decoder() { return decoder_.value(); }
+
+  // Whether both factors are bfloat16, and the processor multiplies pairs of those.
+  bool can_pair() const;
+  Side side(const Factor& factor, Format format) const;
 
   // Declares the axes' variables.
   void locate(const Axes& axes, const std::string& position);
@@ -56,9 +64,11 @@ class ProductWriter {
   void take_address(std::string_view target, const Factor& factor, const std::string& row,
                     const std::string& step);
   // An operand that starts at this row and at the step `k`, where it lies.
-  void declare_in_memory(std::string_view name, const Factor& factor, const std::string& row);
-  // Computes a rectangle of the factor into `stage`, with vectors along `inner`.
-  void stage(const Factor& factor, const Range& outer, const Range& inner, std::string_view pitch);
+  void declare_in_memory(std::string_view name, const Factor& factor, const std::string& row,
+                         Format format);
+  // Computes a rectangle of the factor, with vectors along `inner`. The pitch is in words.
+  void stage(const Factor& factor, const Range& outer, const Range& inner, std::string_view to,
+             int64_t pitch, Format format);
   // Runs the rest of the kernel on `sums`, whose rows are those of `down`, along the result's
   // memory.
   void finish_sums(const Factor& down, const Range& rows, const Range& columns,
@@ -68,6 +78,8 @@ class ProductWriter {
   using Names = Statements::Names;
   using Inside = std::function<void()>;
 
+  bool holds(int value, DType dtype) const;
+  bool both_hold(DType dtype) const;
   Expr stride(int access, int axis) const;
   bool runs_along(int access, const Axes& axes) const;
   Expr even_step(int access, const Axes& axes) const;
@@ -78,7 +90,9 @@ class ProductWriter {
 
   void each_run(const Range& range, char name, const Inside& inside);
   void each_position(const Range& range, const Inside& inside);
-  void along_run(const Axes& axes, const Factor* staged);
+  void along_run(const Axes& axes, const Factor* staged, Format format);
+  void put(Statements& statements, int value, const std::string& place, Format format,
+           Names& names);
 
   const loop::Kernel& kernel_;
   const TargetTraits& target_;
@@ -86,6 +100,7 @@ class ProductWriter {
   loop::SourceWriter out_;
   loop::ProductAxes axes_;
   std::array<Factor, 2> factors_;
+  std::optional<Decoder> decoder_;
 };
 
 }  // namespace kiln::cpu

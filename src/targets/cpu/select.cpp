@@ -5,8 +5,10 @@
 #include "select/attention.h"
 #include "select/convolution.h"
 #include "select/products.h"
+#include "select/quantized_products.h"
 #include "select/sorting.h"
 #include "targets/cpu/attention.h"
+#include "targets/cpu/blocking.h"
 
 namespace kiln::cpu {
 namespace {
@@ -18,15 +20,43 @@ using select::Attention;
 using select::HeavyOp;
 using select::Results;
 
+constexpr int64_t kMostQuicklySorted = 1024;
+
 bool multiplies_itself(const HeavyOp& op) {
   const bool library_is_faster =
-      op.dtype() == DType::kBF16 && !op.purpose().is_for_package && multiplies_bfloat16();
+      op.dtype() == DType::kBF16 && !op.purpose().is_for_package && has_matrix_tiles();
   return math_type(op.dtype()) == DType::kF32 && !library_is_faster;
 }
 
 Term matrix_product(const HeavyOp& op) {
-  if (multiplies_itself(op)) return as_product(op);
+  // With few rows, a product only waits for memory, so matrix tiles would not help.
+  const bool is_thin = std::min(op.shape().end()[-2]->hi, op.shape().back()->hi) <= kFew;
+  if (multiplies_itself(op) || (is_half(op.dtype()) && (is_thin || has_decoded_factor(op))))
+    return as_product(op);
   return has_vector(op) ? as_reduction(op) : by_library(op, op.pytorch_call(), op.shape());
+}
+
+Term quantized_product(const HeavyOp& op) {
+  // The library multiplies four integers in a lane, where Kiln multiplies at most two.
+  if (is_integer(op.dtype()) && op.shape()[0]->hint > kFew && !op.purpose().is_for_package)
+    throw ir::Unsupported{"PyTorch's library is faster for so many rows of integers"};
+  return as_decoded_product(op);
+}
+
+Term grouped_product(const HeavyOp& op) {
+  const Term left = op.tensor(Role::kLeft);
+  const Term right = op.tensor(Role::kRight);
+  const Term offsets = op.tensor(Role::kOffsets);
+  const auto fits = [&](Term x) {
+    return math_type(x->dtype) == DType::kF32 &&
+           (x->rank() == 2 || x->shape[0] == offsets->shape[0]);
+  };
+  if (!multiplies_itself(op) || !fits(left) || !fits(right) ||
+      left->shape.back() != right->shape.end()[-2])
+    throw ir::Unsupported{"PyTorch serves this type, or sizes that may not fit"};
+  return op.call_kernel({as_in_eager(op, Role::kLeft), as_in_eager(op, Role::kRight),
+                         select::contiguous_operand(cast(offsets, DType::kI32))},
+                        {op.result()})[0];
 }
 
 Results convolution(const HeavyOp& op) {
@@ -41,14 +71,11 @@ Results convolution_backward(const HeavyOp& op) {
   return convolve_backward_by_library(op);
 }
 
-Argument widened(Term x) { return select::contiguous_operand(widen(x)); }
-
-// Gives the operand in float32, with a last stride of 1 unless it is the log-sum-exp.
-Argument heads(const HeavyOp& op, Role role) {
+// Gives the operand in this type, with a last stride of 1 unless it is the log-sum-exp.
+Argument heads(const HeavyOp& op, Role role, DType dtype = DType::kF32) {
   const Term x = op.tensor(role);
-  const bool serves =
-      x->dtype == DType::kF32 && (op.eager_strides(role).back().is(1) || x->rank() == 3);
-  return serves ? as_in_eager(op, role) : widened(x);
+  const bool serves = x->dtype == dtype && (op.eager_strides(role).back().is(1) || x->rank() == 3);
+  return serves ? as_in_eager(op, role) : select::contiguous_operand(cast(x, dtype));
 }
 
 // Gives the mask in memory, broadcast to the scores.
@@ -63,12 +90,12 @@ Argument spread_mask(const HeavyOp& op, const Attention& own) {
   return mask;
 }
 
-// The results are float32, and laid out as in eager if that has the last stride 1.
-select::ResultTypes attention_types(const HeavyOp& op) {
+// The results are laid out as in eager if that has the last stride 1.
+select::ResultTypes attention_types(const HeavyOp& op, DType dtype) {
   select::ResultTypes types;
   for (size_t k = 0; k < op.result_count(); ++k) {
     select::TensorType type = op.result(k);
-    type.dtype = DType::kF32;
+    type.dtype = k == 0 ? dtype : DType::kF32;
     if (type.layout.sizes.size() == 4 && !type.layout.strides.back().is(1))
       type.layout.strides = contiguous_strides(type.layout.sizes);
     types.emplace_back(std::move(type));
@@ -78,20 +105,23 @@ select::ResultTypes attention_types(const HeavyOp& op) {
 
 Results attention(const HeavyOp& op) {
   Attention own(op);
-  if (!multiplies_itself(op) || own.query->shape[3]->hint > kWidestHead)
+  const bool is_backward = op.kind() == Heavy::kAttentionBackward;
+  const DType dtype = is_backward ? DType::kF32 : op.dtype();
+  const bool is_thin = is_half(dtype) && own.query->shape[2]->hi <= kFew;
+  if (!(multiplies_itself(op) || is_thin) || own.query->shape[3]->hint > kWidestHead)
     throw ir::Unsupported{"PyTorch's library serves this type, or heads so wide"};
-  std::vector<Argument> tensors{heads(op, Role::kQuery), heads(op, Role::kKey),
-                                heads(op, Role::kValue),
+  std::vector<Argument> tensors{heads(op, Role::kQuery, dtype), heads(op, Role::kKey, dtype),
+                                heads(op, Role::kValue, dtype),
                                 own.mask != nullptr ? spread_mask(op, own) : Argument()};
-  if (op.kind() == Heavy::kAttentionBackward) {
+  if (is_backward) {
     tensors.insert(tensors.end(), {heads(op, Role::kOutput), heads(op, Role::kLogSum),
                                    heads(op, Role::kGradient)});
   } else if (own.undo_repeats()) {
-    tensors[1] = widened(own.key);
-    tensors[2] = widened(own.value);
+    tensors[1] = select::contiguous_operand(own.key);
+    tensors[2] = select::contiguous_operand(own.value);
   }
   const std::vector<ir::Value> values =
-      own.call_kernel(op, std::move(tensors), attention_types(op));
+      own.call_kernel(op, std::move(tensors), attention_types(op, dtype));
   return {values.begin(), values.end()};
 }
 
@@ -101,6 +131,10 @@ Results choose(const HeavyOp& op) {
   switch (op.kind()) {
     case Heavy::kMatrixProduct:
       return matrix_product(op);
+    case Heavy::kQuantizedProduct:
+      return quantized_product(op);
+    case Heavy::kGroupedProduct:
+      return grouped_product(op);
     case Heavy::kConvolution:
       return convolution(op);
     case Heavy::kConvolutionBackward:
@@ -109,7 +143,7 @@ Results choose(const HeavyOp& op) {
     case Heavy::kAttentionBackward:
       return attention(op);
     case Heavy::kSort:
-      return sort_by_kernel(op, sym::kInfinity);
+      return sort_by_kernel(op, sym::kInfinity, kMostQuicklySorted);
     default:
       throw ir::Unsupported{"a CPU has no kernel for it"};
   }

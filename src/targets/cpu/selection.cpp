@@ -24,7 +24,7 @@ loop::Source generate_selection(const ir::Node& call, const TargetTraits& target
   source.work = rows.sizes[0];
   source.cost = rows.sizes[0] * (rows.sizes[1] * 20 + chosen.shape[1] * 1000);
   source.needs_products = true;
-  return finish(empty, out, target.vector_bytes / 4);
+  return finish(out, target.vector_bytes / 4);
 }
 
 }  // namespace kiln::cpu

@@ -49,7 +49,7 @@ std::string compare(const std::string& a, Op op, const std::string& b, DType dty
 std::string vector_cast(DType from, DType to, const std::string& x) {
   if (to == DType::kBool) return compare(x, Op::kNe, "0", from);
   if (from == DType::kBool) return convert(cat("(-", x, ')'), from, to);
-  if (is_half(to)) return cat("vround_", to, '(', convert(x, from, to), ')');
+  if (is_narrow_float(to)) return cat("vround_", to, '(', convert(x, from, to), ')');
   if (is_float(from) && is_integer(to) && bytes_of(to) < 4) return "";
   return convert(x, from, to);
 }
@@ -163,6 +163,8 @@ std::string Statements::vector_op(Op op, DType from, DType to,
     const bool exists = is_own_math(op, from) || is_vector_arithmetic(op);
     return exists ? cat('v', traits(op).name, '_', from, '(', join(x), ')') : "";
   }
+  if ((op == Op::kShiftLeft || op == Op::kShiftRight) && from == DType::kI32)
+    return cat('v', traits(op).name, "_i32(", join(x), ')');
   if (op != Op::kMax && op != Op::kMin) return "";
   return cat("select_", from, '(', compare(x[0], Op::kLt, x[1], from), ", ",
              x[op == Op::kMin ? 0 : 1], ", ", x[op == Op::kMin ? 1 : 0], ')');
@@ -186,9 +188,22 @@ std::string Statements::narrowed(int id, const Names& names) {
   return lanes_.step(id) ? ramp(id, DType::kI32, names) : "";
 }
 
+// A narrow integer that is loaded and cast, in one instruction; or else an empty string.
+std::string Statements::widened(const Instruction& cast, const Names& names) {
+  const int id = cast.arguments[0];
+  const Instruction& load = kernel_.body[id];
+  if (cast.op != Op::kCast || load.code != Code::kLoad || !is_integer(load.dtype) ||
+      bytes_of(load.dtype) > 2 || load.mask != kNone || !lanes_.is_contiguous(id) ||
+      names[id] != cat('t', id) || sweeps_.works_in_place())
+    return "";
+  return vector_cast(DType::kI32, cast.dtype,
+                     cat("kiln_load_widened_", load.dtype, '(', address(id, names), ')'));
+}
+
 std::string Statements::vector(int id, const Names& names) {
   const Instruction& instruction = kernel_.body[id];
   if (instruction.code == Code::kApply) {
+    if (std::string whole = widened(instruction, names); !whole.empty()) return whole;
     // Masks are made by comparing positions, and a vector of int64 would go through memory.
     if (traits(instruction.op).gives_bool && !loop::infix(instruction.op).empty()) {
       const std::string left = narrowed(instruction.arguments[0], names);
@@ -262,8 +277,10 @@ void Statements::store(int id, const Names& names) {
 
 void Statements::check(int id, const Names& names) {
   const Instruction& check = kernel_.body[id];
-  const auto earlier = std::count_if(kernel_.body.begin(), kernel_.body.begin() + id,
-                                     std::mem_fn(&Instruction::is_check));
+  std::vector<KernelCheck>& checks = out_.source().checks;
+  const KernelCheck own{cat(check.origin, ": ", complaint(check)), check.expr};
+  const auto earlier = std::ranges::find(checks, own) - checks.begin();
+  if (earlier == std::ssize(checks)) checks.push_back(own);
   const std::string value = in_lane(check.arguments[0], names);
   const std::string failed = check.code == Code::kBind
                                  ? cat("(u64)", value, " >= (u64)(", out_.index(check.expr), ')')

@@ -8,6 +8,7 @@
 #include "targets/cpu/attention.h"
 #include "targets/cpu/c_compiler.h"
 #include "targets/cpu/generate.h"
+#include "targets/cpu/grouped_product.h"
 #include "targets/cpu/select.h"
 #include "targets/cpu/selection.h"
 
@@ -15,9 +16,12 @@ namespace kiln::preludes {
 extern const std::string_view vector;
 extern const std::string_view vector_math;
 extern const std::string_view scalar_math;
+extern const std::string_view float8;
 extern const std::string_view product;
+extern const std::string_view pairs;
 extern const std::string_view thin;
 extern const std::string_view attention;
+extern const std::string_view attention_backward;
 extern const std::string_view selection;
 }  // namespace kiln::preludes
 
@@ -49,9 +53,12 @@ class CpuTarget final : public Target {
             .processors = machine.cpu_threads,
             .vector_bytes = level.vector_bytes,
             .architecture = machine.cpu_level,
+            .has_matrix_units =
+                machine.cpu_level == 0 && level.vector_bytes == 64 && multiplies_bfloat16(),
             .launch_cost = 2e4,
             // These are the floats across a tile of sums: see prelude/product.c.
             .panel_width = int64_t{level.vector_bytes} / 4 * level.vector_registers / 8,
+            .decodes_factors = true,
             // It is better to scatter a row's result than to gather each of its elements.
             .row_store_weight = 0.25,
             .parts_per_row = parts_per_row};
@@ -64,6 +71,7 @@ class CpuTarget final : public Target {
     if (const auto* kernel = std::get_if<loop::Kernel>(&schedule.steps[first]))
       return {cpu::generate(*kernel, traits)};
     const ir::Node& call = *std::get<const ir::Node*>(schedule.steps[first]);
+    if (call.heavy == ir::Heavy::kGroupedProduct) return {generate_grouped_product(call, traits)};
     return {
         (call.heavy == ir::Heavy::kSort ? generate_selection : generate_attention)(call, traits)};
   }
@@ -74,10 +82,11 @@ class CpuTarget final : public Target {
 
   std::string prelude(int width, bool has_products) const override {
     return cat("#define KILN_LANES ", width, '\n', preludes::vector, preludes::vector_math,
-               preludes::scalar_math, preludes::scalar,
-               has_products ? cat(preludes::product, preludes::thin, preludes::attention,
-                                  preludes::selection)
-                            : "");
+               preludes::scalar_math, preludes::scalar, preludes::float8,
+               has_products
+                   ? cat(preludes::product, preludes::pairs, preludes::thin, preludes::attention,
+                         preludes::attention_backward, preludes::selection)
+                   : "");
   }
 
   std::string function(const std::string& name, const loop::Source& source) const override {

@@ -4,23 +4,28 @@
 #include <algorithm>
 
 #include "base/integers.h"
+#include "targets/cpu/decoded_loops.h"
 
 namespace kiln::cpu {
 namespace {
 
 using loop::Code;
 
-constexpr int64_t kFew = 8;
 constexpr int64_t kMany = 32;  // rows and steps; with fewer, a tile does as well
 constexpr int64_t kRowUnit = 16;
-constexpr int64_t kChunk = 1024;  // rows between two visits to the epilogue
+constexpr int64_t kChunk = kMostRowsAcross;  // rows between two visits to the epilogue
 constexpr int64_t kPitch = kChunk + 16;
 constexpr int64_t kDeepestChunk = 4096;
-static_assert(kFew * (kDeepestChunk + 16) <= kStageRoom && kChunk * kRowUnit <= kStageRoom);
+constexpr int64_t kStagedPitch = kDeepestChunk + 16;
+constexpr int64_t kDecodedRows = 12;  // at a time; the heights of all tiles divide it
+static_assert(kFew * kStagedPitch <= kPanelRoom && kDecodedRows * kStagedPitch <= kStageRoom &&
+              kChunk * kRowUnit <= kStageRoom);
 
-// Whether it is in panels, or a plain matrix of float32 or of narrower floats.
+// Whether it is in panels, decoded, or a plain matrix of float32 or of narrower floats.
 bool can_stream(const ProductWriter& writer, const Factor& factor) {
-  if (!factor.row_step) return factor.side.is_in_panels;
+  if (factor.side.fetch == Fetch::kDecoded)
+    return !factor.side.runs_along_depth || factor.side.row_unit <= kDecodedRows;
+  if (!factor.row_step) return factor.side.fetch == Fetch::kInPanels;
   const loop::Instruction& value = writer.kernel().body[factor.value];
   const bool is_widened = value.code == Code::kApply && value.op == ir::Op::kCast &&
                           value.arguments[0] == factor.load &&
@@ -38,48 +43,126 @@ size_t short_side(const ProductWriter& writer) {
 
 // Where rows lie side by side, a wide item makes long runs.
 int64_t rows_in_an_item(const ProductWriter& writer, const Factor& many) {
-  if (!many.row_step) return std::max(kRowUnit, writer.target().panel_width);
-  if (many.depth_step.is(1)) return kRowUnit;
+  if (many.side.fetch == Fetch::kInPanels) return std::max(kRowUnit, writer.target().panel_width);
+  if (many.side.runs_along_depth) return kRowUnit;
+  const int64_t unit = std::max(kRowUnit, many.side.row_unit);
   const int64_t share = many.side.rows * writer.hint(writer.batch()) / writer.target().processors;
   const int64_t items = share / kChunk + 1;
-  return std::clamp(round_up(share / items, kRowUnit), 2 * kRowUnit, kChunk);
+  return std::clamp(round_up(share / items, unit), std::max(2 * kRowUnit, unit), kChunk);
 }
 
-// Declares `few`, which has its rows from `k` on, each along memory.
-void fetch_few(ProductWriter& writer, const Factor& few) {
-  loop::SourceWriter& out = writer.out();
-  if (few.side.is_in_memory && few.depth_step.is(1))
-    return writer.declare_in_memory("few", few, "0");
-  const std::string pitch = cat(kDeepestChunk + 16);
-  writer.stage(few, {few.rows, "0", "count"}, {writer.depth(), "k", "k_end"}, pitch);
-  out.line("const kiln_operand few = {stage, ", pitch, ", 1};");
-}
+class ThinProduct {
+ public:
+  explicit ThinProduct(ProductWriter& writer)
+      : writer_(writer),
+        out_(writer.out()),
+        few_(writer.factors()[short_side(writer)]),
+        many_(writer.factors()[1 - short_side(writer)]),
+        has_one_row_(writer.extent(few_.rows).is(1) && many_.side.row_unit == 1),
+        format_(choose_format()),
+        together_(steps_in_a_word(format_)) {}
 
-void multiply_chunk(ProductWriter& writer, const Factor& few, const Factor& many) {
-  loop::SourceWriter& out = writer.out();
-  out.line("kiln_clear_sums(sums, ", kPitch, ", count, row_end - row_begin);");
-  out.block(cat("for (i64 k = 0; k < depth; k += ", kDeepestChunk, ')'), [&] {
-    out.line("const i64 k_end = KILN_MIN(k + ", kDeepestChunk, ", depth);");
-    fetch_few(writer, few);
-    const auto stream = [&](std::string_view way, const std::string& step, const std::string& row,
-                            const std::string& rows) {
-      out.line("kiln_thin job = {0, ", step, ", ", rows, ", few, count, k_end - k, sums + (", row,
-               " - row_begin), ", kPitch, "};");
-      writer.take_address("job.many", many, row, "k");
-      out.line("kiln_thin_", way, '_', writer.kernel().body[many.load].dtype, "(&job);");
+  Expr write() {
+    const int64_t unit = rows_in_an_item(writer_, many_);
+    const Expr units = sym::ceil_div(writer_.extent(many_.rows), unit);
+    out_.line("f32* const sums = workspace + ", kSums, ';');
+    out_.line("const i64 count = ", out_.index(writer_.extent(few_.rows)),
+              ", units = ", out_.index(units), ';');
+    out_.block("for (i64 item = begin; item < end;)", [&] {
+      out_.line("const i64 matrix = item / units;");
+      writer_.locate(writer_.batch(), "matrix");
+      out_.line("const i64 taken = KILN_MIN(KILN_MIN(end - item, units - item % units), ",
+                kChunk / unit, ");");
+      out_.line("const i64 row_begin = item % units * ", unit,
+                ", row_end = KILN_MIN(row_begin + taken * ", unit, ", ",
+                out_.index(writer_.extent(many_.rows)), ");");
+      out_.line("item += taken;");
+      out_.line("kiln_clear_sums(sums, ", kPitch, ", count, row_end - row_begin);");
+      out_.block(cat("for (i64 k = 0; k < depth; k += ", kDeepestChunk, ')'), [&] {
+        out_.line("const i64 k_end = KILN_MIN(k + ", kDeepestChunk, ", depth);");
+        fetch_few();
+        many_.side.fetch == Fetch::kDecoded ? decode() : stream();
+      });
+      writer_.finish_sums(few_, {few_.rows, "0", "count"}, {many_.rows, "row_begin", "row_end"},
+                          cat(kPitch), kRowUnit);
+    });
+    return writer_.extent(writer_.batch()) * units;
+  }
+
+ private:
+  Format choose_format() const {
+    if (!writer_.can_pair() || !many_.side.runs_along_depth) return Format::kFloats;
+    const Fetch fetch = writer_.side(many_, Format::kPairs).fetch;
+    return fetch == Fetch::kInMemory || (fetch == Fetch::kDecoded && !has_one_row_)
+               ? Format::kPairs
+               : Format::kFloats;
+  }
+
+  // Declares `few`, which has its rows from `k` on, each along memory. A thread keeps what it has
+  // staged from one range of items to the next, under the workspace's tag.
+  void fetch_few() {
+    if (writer_.side(few_, format_).fetch == Fetch::kInMemory && few_.side.runs_along_depth)
+      return writer_.declare_in_memory("few", few_, "0", format_);
+    const std::string staged = cat("workspace + ", kPanels);
+    out_.block(cat("if (depth > ", kDeepestChunk, " || *(i64*)workspace != matrix + 1)"), [&] {
+      writer_.stage(few_, {few_.rows, "0", "count"}, {writer_.depth(), "k", "k_end"}, staged,
+                    kStagedPitch, format_);
+      out_.line("*(i64*)workspace = matrix + 1;");
+    });
+    out_.line("const kiln_operand few = {", staged, ", ", kStagedPitch, ", 1};");
+  }
+
+  void declare_job(const std::string& step, const std::string& row, const std::string& rows) {
+    out_.line("kiln_thin job = {stage, ", step, ", ", rows, ", few, count, (k_end - k) / ",
+              together_, ", sums + (", row, " - row_begin), ", kPitch, "};");
+  }
+
+  void run_job(std::string_view way, DType dtype) {
+    out_.line("kiln_thin_", way, '_', format_ == Format::kPairs ? "pairs" : traits(dtype).name,
+              "(&job);");
+  }
+
+  void stream() {
+    const auto from = [&](std::string_view way, const std::string& step, const std::string& row,
+                          const std::string& rows) {
+      declare_job(step, row, rows);
+      writer_.take_address("job.many", many_, row, "k");
+      run_job(way, writer_.kernel().body[many_.load].dtype);
     };
-    if (!many.row_step) {
-      return out.block("for (i64 row = row_begin; row < row_end; row += KILN_PANEL)",
-                       [&] { stream("across", "KILN_PANEL", "row", "KILN_PANEL"); });
+    if (!many_.row_step) {
+      return out_.block("for (i64 row = row_begin; row < row_end; row += KILN_PANEL)",
+                        [&] { from("across", "KILN_PANEL", "row", "KILN_PANEL"); });
     }
-    const bool along_depth = many.depth_step.is(1);
-    stream(along_depth ? "along" : "across",
-           out.index(along_depth ? many.row_step : many.depth_step), "row_begin",
-           "row_end - row_begin");
-  });
-  writer.finish_sums(few, {few.rows, "0", "count"}, {many.rows, "row_begin", "row_end"},
-                     cat(kPitch), kRowUnit);
-}
+    const bool along_depth = many_.depth_step.is(1);
+    from(along_depth ? "along" : "across",
+         out_.index(along_depth ? many_.row_step / together_ : many_.depth_step), "row_begin",
+         "row_end - row_begin");
+  }
+
+  void decode() {
+    if (!many_.side.runs_along_depth)
+      return decode_and_add_steps(writer_, "row_begin", "row_end", kPitch);
+    if (has_one_row_)
+      return decode_and_multiply_rows(writer_, "row_begin", "row_end", kDeepestChunk);
+    const int64_t rows = kDecodedRows / many_.side.row_unit * many_.side.row_unit;
+    const int64_t pitch =
+        std::min(writer_.extent(writer_.depth())->hi, kDeepestChunk) / together_ + 16;
+    out_.block(cat("for (i64 row = row_begin; row < row_end; row += ", rows, ')'), [&] {
+      out_.line("const i64 stop = KILN_MIN(row + ", rows, ", row_end);");
+      decode_rows(writer_, "row", "stop", pitch, format_, kDeepestChunk);
+      declare_job(cat(pitch), "row", "stop - row");
+      run_job("along", DType::kF32);
+    });
+  }
+
+  ProductWriter& writer_;
+  loop::SourceWriter& out_;
+  const Factor& few_;
+  const Factor& many_;
+  bool has_one_row_;
+  Format format_;
+  int64_t together_;  // steps in a word
+};
 
 }  // namespace
 
@@ -87,31 +170,13 @@ Expr thinness(const ProductWriter& writer) {
   const Factor& many = writer.factors()[1 - short_side(writer)];
   const Expr count = writer.extent(writer.factors()[short_side(writer)].rows);
   sym::Context& context = count.context();
-  if (!can_stream(writer, many) || many.side.rows < kMany || writer.hint(writer.depth()) < kMany)
+  const Fetch of_few = writer.factors()[short_side(writer)].side.fetch;
+  if (!can_stream(writer, many) || of_few == Fetch::kDecoded || many.side.rows < kMany ||
+      writer.hint(writer.depth()) < kMany)
     return context.constant(0);
   return sym::min(sym::max(-count + (kFew + 1), context.constant(0)), context.constant(1));
 }
 
-Expr write_thin_product(ProductWriter& writer) {
-  loop::SourceWriter& out = writer.out();
-  const Factor& few = writer.factors()[short_side(writer)];
-  const Factor& many = writer.factors()[1 - short_side(writer)];
-  const int64_t unit = rows_in_an_item(writer, many);
-  const Expr units = sym::ceil_div(writer.extent(many.rows), unit);
-  out.line("f32* const sums = workspace + ", kSums, ';');
-  out.line("const i64 count = ", out.index(writer.extent(few.rows)), ", units = ", out.index(units),
-           ';');
-  out.block("for (i64 item = begin; item < end;)", [&] {
-    writer.locate(writer.batch(), "item / units");
-    out.line("const i64 taken = KILN_MIN(KILN_MIN(end - item, units - item % units), ",
-             kChunk / unit, ");");
-    out.line("const i64 row_begin = item % units * ", unit,
-             ", row_end = KILN_MIN(row_begin + taken * ", unit, ", ",
-             out.index(writer.extent(many.rows)), ");");
-    out.line("item += taken;");
-    multiply_chunk(writer, few, many);
-  });
-  return writer.extent(writer.batch()) * units;
-}
+Expr write_thin_product(ProductWriter& writer) { return ThinProduct(writer).write(); }
 
 }  // namespace kiln::cpu

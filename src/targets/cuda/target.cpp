@@ -58,7 +58,7 @@ class CudaTarget : public Target {
       case ir::Heavy::kAttentionBackward:
         return choose_attention_backward(op);
       case ir::Heavy::kSort:
-        return sort_by_kernel(op, kLongestSortedRow);
+        return sort_by_kernel(op, kLongestSortedRow, 0);
       default:
         throw Unsupported{"a GPU has no kernel for it"};
     }

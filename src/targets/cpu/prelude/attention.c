@@ -7,9 +7,10 @@
 // Each buffer in the workspace holds this many floats.
 #define KILN_ROOM ((KILN_WIDEST_HEAD + KILN_STRIP + 2) * KILN_KEYS)
 
-// [batch, head, row, ...], whose last stride is 1.
+// [batch, head, row, ...], whose last stride is 1. In a forward pass, the queries, keys, values and
+// results have its type. All others are floats.
 typedef struct {
-  f32* at;
+  void* at;
   i64 batch_step;
   i64 head_step;
   i64 row_step;
@@ -28,8 +29,14 @@ typedef struct {
   i64 batch, head, query, queries, key, keys;
 } kiln_block;
 
+static inline i64 kiln_offset(kiln_heads x, i64 batch, i64 head, i64 row) {
+  return batch * x.batch_step + head * x.head_step + row * x.row_step;
+}
 static inline f32* kiln_row(kiln_heads x, i64 batch, i64 head, i64 row) {
-  return x.at + batch * x.batch_step + head * x.head_step + row * x.row_step;
+  return (f32*)x.at + kiln_offset(x, batch, head, row);
+}
+KILN_SPECIALIZED void* kiln_typed_row(kiln_type type, kiln_heads x, i64 batch, i64 head, i64 row) {
+  return (char*)x.at + kiln_offset(x, batch, head, row) * (type == kiln_type_f32 ? 4 : 2);
 }
 static inline kiln_operand kiln_at_queries(kiln_heads x, const kiln_block* block) {
   return (kiln_operand){kiln_row(x, block->batch, block->head, block->query), x.row_step, 1};
@@ -42,16 +49,58 @@ static inline kiln_operand kiln_at_keys(const kiln_attention* job, kiln_heads x,
 static inline kiln_operand kiln_turned(kiln_operand x) {
   return (kiln_operand){x.at, x.depth_step, x.row_step};
 }
-static inline f32* kiln_column(kiln_panels x, u64 column) {
-  return x.at + column / KILN_PANEL * x.panel_step + column % KILN_PANEL;
+
+// Gives rows of words. Any that must be widened are put in `room`.
+KILN_SPECIALIZED kiln_operand kiln_as_words(kiln_type type, const void* at, i64 step, i64 rows,
+                                            i64 width, f32* room) {
+  if (kiln_bytes(type) == 4) return (kiln_operand){at, type == kiln_type_f32 ? step : step / 2, 1};
+  for (i64 row = 0; row < rows; ++row) {
+    const u16* from = (const u16*)at + row * step;
+    i64 d = 0;
+    for (; d + KILN_LANES <= width; d += KILN_LANES)
+      store_f32(room + row * width + d, kiln_vector_at(type, from + d));
+    for (; d < width; ++d) room[row * width + d] = kiln_element_at(type, from + d);
+  }
+  return (kiln_operand){room, width, 1};
 }
 
-// Scaled and masked. `peaks` rises to each query's largest. It uses the first two buffers.
-static void kiln_score(const kiln_attention* job, const kiln_block* block, kiln_panels queries,
-                       kiln_panels scores, vf32* peaks, f32* workspace) {
+KILN_SPECIALIZED void kiln_multiply_words(kiln_type type, kiln_operand left, i64 rows,
+                                          kiln_panels right, i64 columns, i64 steps,
+                                          kiln_panels sums, int adds, f32* strips) {
+#if KILN_HAS_PAIRS
+  if (type == kiln_type_pairs)
+    return kiln_multiply_pairs(left, rows, right, columns, (steps + 1) / 2, sums, adds, strips,
+                               (kiln_ahead){0});
+#endif
+  kiln_multiply(left, rows, right, columns, steps, sums, adds, strips, (kiln_ahead){0});
+}
+
+// Sets a row of `to` to `factor` times the floats, or adds them to it.
+KILN_SPECIALIZED void kiln_write_row(kiln_type type, void* to, const f32* from, i64 width,
+                                     f32 factor, int adds) {
+  i64 d = 0;
+  for (; d + KILN_LANES <= width; d += KILN_LANES) {
+    const vf32 x = load_f32(from + d) * factor;
+    if (type == kiln_type_f32) {
+      store_f32((f32*)to + d, adds ? load_f32((f32*)to + d) + x : x);
+    } else {
+      type == kiln_type_f16 ? store_f16((u16*)to + d, x) : store_bf16((u16*)to + d, vround_bf16(x));
+    }
+  }
+  for (; d < width; ++d) {
+    const f32 x = from[d] * factor;
+    if (type == kiln_type_f32) {
+      ((f32*)to)[d] = adds ? ((f32*)to)[d] + x : x;
+    } else {
+      ((u16*)to)[d] = type == kiln_type_f16 ? narrow_f16(x) : narrow_bf16(round_bf16(x));
+    }
+  }
+}
+
+// Scales and masks them. `peaks` rises to each query's largest. It uses the second buffer.
+static void kiln_mask_scores(const kiln_attention* job, const kiln_block* block, kiln_panels scores,
+                             vf32* peaks, f32* workspace) {
   const kiln_panels mask = kiln_packed_panels(workspace + KILN_ROOM, KILN_KEYS);
-  kiln_multiply(kiln_at_keys(job, job->key, block), block->keys, queries, block->queries,
-                job->width, scores, 0, workspace, (kiln_ahead){0});
   if (job->mask.at) {
     kiln_operand from = kiln_at_queries(job->mask, block);
     from.at += block->key;
@@ -75,18 +124,15 @@ static void kiln_score(const kiln_attention* job, const kiln_block* block, kiln_
 }
 
 // From [width][query] to the block's rows of `to`.
-static void kiln_write_queries(const kiln_attention* job, const kiln_block* block, kiln_panels from,
-                               kiln_heads to, int adds, f32* stage) {
+KILN_SPECIALIZED void kiln_write_queries(const kiln_attention* job, kiln_type type,
+                                         const kiln_block* block, kiln_panels from, kiln_heads to,
+                                         int adds, f32* stage) {
   for (i64 q = 0; q < block->queries; ++q) {
     if (q % KILN_PANEL == 0)
       kiln_transpose(kiln_column(from, q), from.row_step, job->width, KILN_PANEL, stage,
                      KILN_WIDEST_HEAD);
-    f32* row = kiln_row(to, block->batch, block->head, block->query + q);
-    const f32* own = stage + q % KILN_PANEL * KILN_WIDEST_HEAD;
-    i64 d = 0;
-    for (; d + KILN_LANES <= job->width; d += KILN_LANES)
-      store_f32(row + d, adds ? load_f32(row + d) + load_f32(own + d) : load_f32(own + d));
-    for (; d < job->width; ++d) row[d] = adds ? row[d] + own[d] : own[d];
+    kiln_write_row(type, kiln_typed_row(type, to, block->batch, block->head, block->query + q),
+                   stage + q % KILN_PANEL * KILN_WIDEST_HEAD, job->width, 1, adds);
   }
 }
 
@@ -100,9 +146,45 @@ static inline vf32 kiln_finite_peak(vf32 peak) {
   return select_f32(peak == -__builtin_inff(), splat_f32(0), peak);
 }
 
+// Turns a vector of each key's scores into words of weights, and gives their total.
+KILN_SPECIALIZED vf32 kiln_weigh_queries(kiln_type type, f32* scores, i64 keys, vf32 peak) {
+  vf32 total = splat_f32(0);
+#if KILN_HAS_PAIRS
+  for (i64 k = 0; type == kiln_type_pairs && k < keys; k += 2) {
+    const vf32 first = vexp_f32(load_f32(scores + k * KILN_PANEL) - peak);
+    const vf32 second =
+        k + 1 < keys ? vexp_f32(load_f32(scores + (k + 1) * KILN_PANEL) - peak) : splat_f32(0);
+    store_f32(scores + k / 2 * KILN_PANEL, kiln_pair(first, second));
+    total += first + second;
+  }
+#endif
+  for (i64 k = 0; type != kiln_type_pairs && k < keys; ++k, scores += KILN_PANEL) {
+    const vf32 weight = vexp_f32(load_f32(scores) - peak);
+    store_f32(scores, weight);
+    total += weight;
+  }
+  return total;
+}
+
+// Gives the block's values with a row for each of their columns.
+KILN_SPECIALIZED kiln_operand kiln_turned_values(const kiln_attention* job, kiln_type type,
+                                                 const kiln_block* block, f32* room) {
+  const void* at =
+      kiln_typed_row(type, job->value, block->batch, block->head / job->group, block->key);
+#if KILN_HAS_PAIRS
+  if (type == kiln_type_pairs) {
+    const i64 pitch = (job->width + KILN_LANES - 1) & -KILN_LANES;
+    kiln_pack_pairs(at, job->value.row_step, job->width, block->keys,
+                    kiln_plain_panels(room, pitch));
+    return (kiln_operand){room, 1, pitch};
+  }
+#endif
+  return kiln_turned(kiln_as_words(type, at, job->value.row_step, block->keys, job->width, room));
+}
+
 // An item is a block of one head's queries.
-__attribute__((noinline)) static void kiln_attend_block(const kiln_attention* job, i64 item,
-                                                        f32* workspace) {
+KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type type, i64 item,
+                                        f32* workspace) {
   const i64 blocks = (job->queries + KILN_QUERIES - 1) / KILN_QUERIES;
   kiln_block block = {item / blocks / job->heads, item / blocks % job->heads,
                       item % blocks * KILN_QUERIES};
@@ -115,25 +197,28 @@ __attribute__((noinline)) static void kiln_attend_block(const kiln_attention* jo
       totals[KILN_QUERIES / KILN_LANES];
   for (int v = 0; v < KILN_QUERIES / KILN_LANES; ++v)
     before[v] = peaks[v] = splat_f32(-__builtin_inff()), totals[v] = splat_f32(0);
-  kiln_pack(kiln_at_queries(job->query, &block), block.queries, job->width, queries);
+  f32* const room = workspace + 5 * KILN_ROOM;
+  const void* query = kiln_typed_row(type, job->query, block.batch, block.head, block.query);
+  kiln_pack(kiln_as_words(type, query, job->query.row_step, block.queries, job->width, room),
+            block.queries, type == kiln_type_pairs ? job->width / 2 : job->width, queries);
   for (; block.key == 0 || block.key < keys; block.key += KILN_KEYS) {
     block.keys = kiln_least(keys - block.key, KILN_KEYS);
-    kiln_score(job, &block, queries, scores, peaks, workspace);
+    const void* key =
+        kiln_typed_row(type, job->key, block.batch, block.head / job->group, block.key);
+    kiln_multiply_words(type,
+                        kiln_as_words(type, key, job->key.row_step, block.keys, job->width, room),
+                        block.keys, queries, block.queries, job->width, scores, 0, workspace);
+    kiln_mask_scores(job, &block, scores, peaks, workspace);
     for (i64 v = 0; v * KILN_LANES < block.queries; ++v) {
       const vf32 peak = kiln_finite_peak(peaks[v]), fading = vexp_f32(before[v] - peak);
-      vf32 total = splat_f32(0);
-      f32* score = kiln_column(scores, v * KILN_LANES);
-      for (i64 k = 0; k < block.keys; ++k, score += KILN_PANEL) {
-        const vf32 weight = vexp_f32(load_f32(score) - peak);
-        store_f32(score, weight);
-        total += weight;
-      }
+      const vf32 total =
+          kiln_weigh_queries(type, kiln_column(scores, v * KILN_LANES), block.keys, peak);
       before[v] = peaks[v];
       totals[v] = totals[v] * fading + total;
       if (block.key != 0) kiln_scale_columns(sums, job->width, v * KILN_LANES, fading);
     }
-    kiln_multiply(kiln_turned(kiln_at_keys(job, job->value, &block)), job->width, scores,
-                  block.queries, block.keys, sums, block.key != 0, workspace, (kiln_ahead){0});
+    kiln_multiply_words(type, kiln_turned_values(job, type, &block, room), job->width, scores,
+                        block.queries, block.keys, sums, block.key != 0, workspace);
   }
   for (i64 v = 0; v * KILN_LANES < block.queries; ++v) {
     const vf32 total = select_f32(totals[v] == 0, splat_f32(1), totals[v]);
@@ -142,7 +227,7 @@ __attribute__((noinline)) static void kiln_attend_block(const kiln_attention* jo
   }
   for (i64 q = 0; job->log_sum.at && q < block.queries; ++q)
     *kiln_row(job->log_sum, block.batch, block.head, block.query + q) = ((const f32*)peaks)[q];
-  if (job->result.at) kiln_write_queries(job, &block, sums, job->result, 0, workspace);
+  if (job->result.at) kiln_write_queries(job, type, &block, sums, job->result, 0, workspace);
 }
 
 // Turns one query's scores into weights that are yet to be divided by their total.
@@ -167,129 +252,74 @@ static inline f32 kiln_weigh_keys(const kiln_attention* job, f32* scores, const 
   return total == 0 ? 1 : total;
 }
 
+typedef void kiln_thin_way(const kiln_thin*);
+
 // An item is one head, whose few queries would not fill a vector. Scores are held as [query][key].
-__attribute__((noinline)) static void kiln_attend_thinly(const kiln_attention* job, i64 item,
-                                                         f32* workspace) {
-  const kiln_block block = {item / job->heads, item % job->heads};
+KILN_SPECIALIZED void kiln_attend_thinly(const kiln_attention* job, kiln_type type,
+                                         kiln_thin_way* along, kiln_thin_way* across, i64 item,
+                                         f32* workspace) {
+  const i64 batch = item / job->heads, head = item % job->heads;
   const i64 pitch = (job->keys + 2 * KILN_LANES) & -KILN_LANES;
   f32 *sums = workspace, *scores = workspace + KILN_ROOM, totals[KILN_FEW];
+  const kiln_operand queries = kiln_as_words(type, kiln_typed_row(type, job->query, batch, head, 0),
+                                             job->query.row_step, job->queries, job->width, sums);
   kiln_clear_sums(scores, pitch, job->queries, job->keys);
-  kiln_thin_along_f32(&(kiln_thin){kiln_at_keys(job, job->key, &block).at, job->key.row_step,
-                                   job->keys, kiln_at_queries(job->query, &block), job->queries,
-                                   job->width, scores, pitch});
+  along(&(kiln_thin){kiln_typed_row(type, job->key, batch, head / job->group, 0), job->key.row_step,
+                     job->keys, queries, job->queries, job->width, scores, pitch});
   for (i64 q = 0; q < job->queries; ++q) {
     totals[q] = kiln_weigh_keys(job, scores + q * pitch,
-                                job->mask.at ? kiln_row(job->mask, block.batch, block.head, q) : 0);
+                                job->mask.at ? kiln_row(job->mask, batch, head, q) : 0);
   }
   kiln_clear_sums(sums, KILN_WIDEST_HEAD, job->queries, job->width);
-  kiln_thin_across_f32(&(kiln_thin){kiln_at_keys(job, job->value, &block).at,
-                                    job->value.row_step,
-                                    job->width,
-                                    {scores, pitch, 1},
-                                    job->queries,
-                                    job->keys,
-                                    sums,
-                                    KILN_WIDEST_HEAD});
-  for (i64 q = 0; q < job->queries; ++q, sums += KILN_WIDEST_HEAD) {
-    f32* row = kiln_row(job->result, block.batch, block.head, q);
-    const f32 share = 1 / totals[q];
-    for (i64 d = 0; d < job->width; ++d) row[d] = sums[d] * share;
+  across(&(kiln_thin){kiln_typed_row(type, job->value, batch, head / job->group, 0),
+                      job->value.row_step,
+                      job->width,
+                      {scores, pitch, 1},
+                      job->queries,
+                      job->keys,
+                      sums,
+                      KILN_WIDEST_HEAD});
+  for (i64 q = 0; q < job->queries; ++q) {
+    kiln_write_row(type, kiln_typed_row(type, job->result, batch, head, q),
+                   sums + q * KILN_WIDEST_HEAD, job->width, 1 / totals[q], 0);
   }
 }
 
-// A backward makes the scores again in tiles, and they must round as they did for `log_sum`.
-KILN_SPECIALIZED void kiln_attend_heads(const kiln_attention* job, i64 item, f32* workspace) {
-  const int is_thin = job->queries <= KILN_FEW / 2 && !job->is_causal && job->keys <= KILN_ROOM &&
-                      job->result.at && !job->log_sum.at;
-  is_thin ? kiln_attend_thinly(job, item, workspace) : kiln_attend_block(job, item, workspace);
-}
+typedef void kiln_attention_way(const kiln_attention*, i64 item, f32* workspace);
 
 // With one query each, as in decoding, the heads of a group make up a block.
-KILN_SPECIALIZED void kiln_attend(const kiln_attention* job, i64 item, f32* workspace) {
-  if (job->queries != 1 || job->is_causal || job->group > KILN_QUERIES)
-    return kiln_attend_heads(job, item, workspace);
-  if (item % job->group != 0) return;
-  kiln_attention block = *job;
-  block.heads /= job->group, block.queries = job->group, block.group = 1;
-  kiln_heads* const by_query[] = {&block.query, &block.mask, &block.result, &block.log_sum};
-  for (int k = 0; k < 4; ++k)
-    by_query[k]->row_step = by_query[k]->head_step, by_query[k]->head_step *= job->group;
-  kiln_attend_heads(&block, item / job->group, workspace);
+KILN_SPECIALIZED void kiln_attend_by(kiln_attention_way* by_blocks, kiln_attention_way* thinly,
+                                     const kiln_attention* given, i64 item, f32* workspace) {
+  kiln_attention job = *given;
+  if (job.queries == 1 && !job.is_causal && job.group <= KILN_QUERIES) {
+    if (item % job.group != 0) return;
+    kiln_heads* const by_query[] = {&job.query, &job.mask, &job.result, &job.log_sum};
+    for (int k = 0; k < 4; ++k)
+      by_query[k]->row_step = by_query[k]->head_step, by_query[k]->head_step *= job.group;
+    item /= job.group, job.heads /= job.group, job.queries = job.group, job.group = 1;
+  }
+  // A backward makes the scores again in tiles, and they must round as they did for `log_sum`.
+  const int is_thin = job.queries <= KILN_FEW && !job.is_causal && job.keys <= KILN_ROOM &&
+                      job.result.at && !job.log_sum.at;
+  (is_thin ? thinly : by_blocks)(&job, item, workspace);
 }
 
-// Adds to the gradients of the block's queries, and of its keys and values in the workspace.
-static inline void kiln_differentiate_block(const kiln_attention* job, const kiln_block* block,
-                                            kiln_panels for_keys, kiln_panels for_values,
-                                            f32* workspace) {
-  const i64 width = job->width, pitch = KILN_QUERIES + 16;
-  const kiln_operand query = kiln_at_queries(job->query, block),
-                     gradient = kiln_at_queries(job->result_gradient, block);
-  const kiln_panels narrow = kiln_packed_panels(workspace + 2 * KILN_ROOM, width + KILN_STRIP);
-  const kiln_panels wide = kiln_packed_panels(workspace + 2 * KILN_ROOM, KILN_QUERIES);
-  const kiln_panels weights = kiln_plain_panels(workspace + 3 * KILN_ROOM, pitch);
-  const kiln_panels slopes = kiln_plain_panels(workspace + 4 * KILN_ROOM, pitch);
-  vf32 unused[KILN_QUERIES / KILN_LANES] = {0};
-  f32 log_sums[KILN_QUERIES] = {0}, means[KILN_QUERIES] = {0};
-  for (i64 q = 0; q < block->queries; ++q) {
-    const f32 *result = kiln_row(job->result, block->batch, block->head, block->query + q),
-              *own = gradient.at + q * gradient.row_step;
-    vf32 sum = splat_f32(0);
-    i64 d = 0;
-    for (; d + KILN_LANES <= width; d += KILN_LANES)
-      sum += load_f32(result + d) * load_f32(own + d);
-    for (; d < width; ++d) means[q] += result[d] * own[d];
-    KILN_EACH_LANE(k) means[q] += sum[k];
-    log_sums[q] = *kiln_row(job->log_sum, block->batch, block->head, block->query + q);
+// Blocks are multiplied as T, and elements are stored as Stored.
+#define KILN_DEFINE_ATTENTION(T, Stored)                                                           \
+  __attribute__((noinline)) static void kiln_attend_block_##T(const kiln_attention* job, i64 item, \
+                                                              f32* workspace) {                    \
+    kiln_attend_block(job, kiln_type_##T, item, workspace);                                        \
+  }                                                                                                \
+  __attribute__((noinline)) static void kiln_attend_thinly_##T(const kiln_attention* job,          \
+                                                               i64 item, f32* workspace) {         \
+    kiln_attend_thinly(job, kiln_type_##Stored, kiln_thin_along_##Stored,                          \
+                       kiln_thin_across_##Stored, item, workspace);                                \
+  }                                                                                                \
+  KILN_SPECIALIZED void kiln_attend_##T(const kiln_attention* job, i64 item, f32* workspace) {     \
+    kiln_attend_by(kiln_attend_block_##T, kiln_attend_thinly_##T, job, item, workspace);           \
   }
-  kiln_pack(query, block->queries, width, narrow);
-  kiln_score(job, block, narrow, weights, unused, workspace);
-  kiln_pack(gradient, block->queries, width, narrow);
-  kiln_multiply(kiln_at_keys(job, job->value, block), block->keys, narrow, block->queries, width,
-                slopes, 0, workspace, (kiln_ahead){0});
-  for (i64 k = 0; k < block->keys; ++k) {
-    for (i64 q = 0; q < block->queries; q += KILN_LANES) {
-      const vf32 weight = vexp_f32(load_f32(weights.at + k * pitch + q) - load_f32(log_sums + q));
-      store_f32(weights.at + k * pitch + q, weight);
-      store_f32(slopes.at + k * pitch + q,
-                weight * (load_f32(slopes.at + k * pitch + q) - load_f32(means + q)) * job->scale);
-    }
-  }
-  kiln_pack(kiln_turned(gradient), width, block->queries, wide);
-  kiln_multiply((kiln_operand){weights.at, pitch, 1}, block->keys, wide, width, block->queries,
-                for_values, 1, workspace, (kiln_ahead){0});
-  kiln_pack(kiln_turned(query), width, block->queries, wide);
-  kiln_multiply((kiln_operand){slopes.at, pitch, 1}, block->keys, wide, width, block->queries,
-                for_keys, 1, workspace, (kiln_ahead){0});
-  if (!job->query_gradient.at) return;
-  kiln_multiply(kiln_turned(kiln_at_keys(job, job->key, block)), width, slopes, block->queries,
-                block->keys, narrow, 0, workspace, (kiln_ahead){0});
-  kiln_write_queries(job, block, narrow, job->query_gradient, block->key != 0, workspace);
-}
 
-// An item is one head of keys, so no two items add to one gradient.
-static inline void kiln_attend_backward(const kiln_attention* job, i64 item, f32* workspace) {
-  const i64 key_heads = job->heads / job->group, key_head = item % key_heads;
-  const i64 pitch = (job->width + KILN_LANES - 1) & -KILN_LANES;
-  const kiln_heads gradients[2] = {job->key_gradient, job->value_gradient};
-  const kiln_panels sums[2] = {kiln_plain_panels(workspace + 5 * KILN_ROOM, pitch),
-                               kiln_plain_panels(workspace + 6 * KILN_ROOM, pitch)};
-  for (kiln_block block = {item / key_heads}; block.key == 0 || block.key < job->keys;
-       block.key += KILN_KEYS) {
-    block.keys = kiln_least(job->keys - block.key, KILN_KEYS);
-    for (int which = 0; which < 2; ++which)
-      __builtin_memset(sums[which].at, 0, KILN_KEYS * pitch * sizeof(f32));
-    for (block.head = key_head * job->group; block.head < (key_head + 1) * job->group;
-         ++block.head) {
-      for (block.query = job->is_causal ? block.key : 0; block.query < job->queries;
-           block.query += KILN_QUERIES) {
-        block.queries = kiln_least(job->queries - block.query, KILN_QUERIES);
-        kiln_differentiate_block(job, &block, sums[0], sums[1], workspace);
-      }
-    }
-    for (int which = 0; which < 2; ++which) {
-      for (i64 k = 0; gradients[which].at && k < block.keys; ++k)
-        __builtin_memcpy(kiln_row(gradients[which], block.batch, key_head, block.key + k),
-                         sums[which].at + k * pitch, job->width * sizeof(f32));
-    }
-  }
-}
+KILN_DEFINE_ATTENTION(f32, f32)
+KILN_DEFINE_ATTENTION(bf16, bf16)
+KILN_DEFINE_ATTENTION(f16, f16)
+KILN_DEFINE_ATTENTION(pairs, bf16)

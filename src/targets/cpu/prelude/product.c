@@ -49,8 +49,11 @@ static inline kiln_panels kiln_plain_panels(f32* at, i64 pitch) {
   return (kiln_panels){at, KILN_PANEL, pitch};
 }
 
-// Rows of an operand that will be needed next. While a tile is computed, it asks for one of them,
-// or for a line of each of every fourth step if they lie side by side.
+static inline f32* kiln_column(kiln_panels x, u64 column) {
+  return x.at + column / KILN_PANEL * x.panel_step + column % KILN_PANEL;
+}
+
+// Rows of an operand that will be needed next. The tiles ask for them while they compute.
 typedef struct {
   const char* at;
   i64 row_bytes;
@@ -58,6 +61,21 @@ typedef struct {
   i64 rows;
   const f32* panels;  // if given, the tiles ask for these first: they lie like the present ones
 } kiln_ahead;
+
+// What one tile asks for: in each turn, the lines at `at` and `apart` from it. Then `at` moves on
+// by `step`, and every fourth time also by `skip`.
+typedef struct {
+  const char* at;
+  i64 apart;
+  i64 step;
+  i64 skip;
+} kiln_asking;
+
+static inline void kiln_ask(kiln_asking* asking, u64 turn) {
+  __builtin_prefetch(asking->at, 0, 2);
+  __builtin_prefetch(asking->at + asking->apart, 0, 2);
+  asking->at += asking->step + (turn % 4 == 3 ? asking->skip : 0);
+}
 
 // to[column * pitch + row] = from[row * step + column]. Zeros fill the last vector of each column.
 __attribute__((noinline)) static void kiln_transpose(const f32* from, i64 step, i64 rows,
@@ -95,10 +113,9 @@ __attribute__((noinline)) static void kiln_pack(kiln_operand from, i64 rows, i64
   for (i64 k = 0; k < depth; ++k, from.at += from.depth_step, to.at += to.row_step) {
     u64 row = 0;
     for (; row + KILN_LANES <= rows; row += KILN_LANES)
-      store_f32(to.at + row / KILN_PANEL * to.panel_step + row % KILN_PANEL,
-                load_f32(from.at + row));
+      store_f32(kiln_column(to, row), load_f32(from.at + row));
     if (row == rows) continue;
-    f32* last = to.at + row / KILN_PANEL * to.panel_step + row % KILN_PANEL;
+    f32* last = kiln_column(to, row);
     store_f32(last, splat_f32(0));
     for (; row < rows; ++row) *last++ = from.at[row];
   }
@@ -116,7 +133,7 @@ static void kiln_pack_strips(kiln_operand from, i64 rows, i64 depth, f32* strips
 }
 
 // One step of a tile, `u` steps after the one at `k`.
-#define KILN_STEP(ROWS, VECTORS, u, k)                             \
+#define KILN_STEP(ADD, ROWS, VECTORS, u, k)                        \
   {                                                                \
     vf32 loaded[VECTORS];                                          \
     KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) loaded[v] =    \
@@ -124,73 +141,80 @@ static void kiln_pack_strips(kiln_operand from, i64 rows, i64 depth, f32* strips
     KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                 \
       const vf32 element = splat_f32(row[r][k + (u) * step]);      \
       KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) tile[r][v] = \
-          kiln_multiply_add(element, loaded[v], tile[r][v]);       \
+          ADD(element, loaded[v], tile[r][v]);                     \
     }                                                              \
   }
 
+typedef void kiln_tile(const kiln_operand* strip, i64 rows, const f32* panel, i64 given_step,
+                       i64 depth, f32* sums, i64 pitch, const kiln_asking* given);
+
 // Constant steps are worth unrolling for. A row past `rows` repeats the last, into room that the
 // sums have for it. A negative pitch says to add to the sums.
-#define KILN_DEFINE_TILE(name, ROWS, VECTORS, STEP, PANEL_STEP, TURN)                         \
-  static void name(const kiln_operand* strip, i64 rows, const f32* panel, i64 given_step,     \
-                   i64 depth, f32* sums, i64 pitch, const char* ahead, i64 ahead_step) {      \
-    const f32* row[ROWS];                                                                     \
-    vf32 tile[ROWS][VECTORS];                                                                 \
-    KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                            \
-      row[r] = strip->at + (TURN > 1 ? r : kiln_least(r, rows - 1)) *                         \
-                               (STEP == KILN_STRIP && TURN > 1 ? 1 : strip->row_step);        \
-      KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) tile[r][v] = splat_f32(0);              \
-    }                                                                                         \
-    const i64 step = STEP, panel_step = PANEL_STEP;                                           \
-    for (; TURN > 1 && depth >= TURN; depth -= TURN, panel += TURN * panel_step) {            \
-      __builtin_prefetch(ahead, 0, 2);                                                        \
-      __builtin_prefetch(ahead + KILN_LINE, 0, 2);                                            \
-      ahead += ahead_step;                                                                    \
-      KILN_UNROLLED for (int u = 0; u < TURN; ++u) KILN_STEP(ROWS, VECTORS, u, 0)             \
-          KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                      \
-        row[r] += TURN * step;                                                                \
-        if (STEP == 1) __asm__("" : "+r"(row[r])); /* An index would cost each load more. */  \
-      }                                                                                       \
-    }                                                                                         \
-    for (i64 k = 0; k != depth * step; k += step, panel += panel_step)                        \
-      KILN_STEP(ROWS, VECTORS, 0, k)                                                          \
-    if (pitch < 0) {                                                                          \
-      pitch = -pitch;                                                                         \
-      KILN_EACH_SUM(ROWS, VECTORS) tile[r][v] += load_f32(sums + r * pitch + v * KILN_LANES); \
-    }                                                                                         \
-    KILN_EACH_SUM(ROWS, VECTORS) store_f32(sums + r * pitch + v * KILN_LANES, tile[r][v]);    \
+#define KILN_DEFINE_TILE(name, ADD, ROWS, VECTORS, STEP, PANEL_STEP, TURN)                      \
+  static void name(const kiln_operand* strip, i64 rows, const f32* panel, i64 given_step,       \
+                   i64 depth, f32* sums, i64 pitch, const kiln_asking* given) {                 \
+    const f32* row[ROWS];                                                                       \
+    vf32 tile[ROWS][VECTORS];                                                                   \
+    KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                              \
+      row[r] = strip->at + (TURN > 1 ? r : kiln_least(r, rows - 1)) *                           \
+                               (STEP == KILN_STRIP && TURN > 1 ? 1 : strip->row_step);          \
+      KILN_UNROLLED for (int v = 0; v < VECTORS; ++v) tile[r][v] = splat_f32(0);                \
+    }                                                                                           \
+    const i64 step = STEP, panel_step = PANEL_STEP;                                             \
+    kiln_asking asking = *given;                                                                \
+    u64 turn = 0;                                                                               \
+    for (; TURN > 1 && turn < (u64)depth / TURN; ++turn, panel += TURN * panel_step) {          \
+      kiln_ask(&asking, turn);                                                                  \
+      KILN_UNROLLED for (int u = 0; u < TURN; ++u) KILN_STEP(ADD, ROWS, VECTORS, u, 0)          \
+          KILN_UNROLLED for (int r = 0; r < ROWS; ++r) {                                        \
+        row[r] += TURN * step;                                                                  \
+        if (STEP == 1) __asm__("" : "+r"(row[r])); /* An index would cost each load more. */    \
+      }                                                                                         \
+    }                                                                                           \
+    for (i64 k = 0, done = turn * TURN; done < depth; ++done, k += step, panel += panel_step) { \
+      if (TURN == 1 && done % KILN_TURN == 0) kiln_ask(&asking, (u64)done / KILN_TURN);         \
+      KILN_STEP(ADD, ROWS, VECTORS, 0, k)                                                       \
+    }                                                                                           \
+    if (pitch < 0) {                                                                            \
+      pitch = -pitch;                                                                           \
+      KILN_EACH_SUM(ROWS, VECTORS) tile[r][v] += load_f32(sums + r * pitch + v * KILN_LANES);   \
+    }                                                                                           \
+    KILN_EACH_SUM(ROWS, VECTORS) store_f32(sums + r * pitch + v * KILN_LANES, tile[r][v]);      \
   }
 #define KILN_EACH_SUM(ROWS, VECTORS) \
   KILN_UNROLLED for (int r = 0; r < ROWS; ++r) KILN_UNROLLED for (int v = 0; v < VECTORS; ++v)
 
-#if KILN_PANEL_VECTORS == 4
-#define KILN_EACH_WIDTH(F, ROWS) F(ROWS, 1) F(ROWS, 2) F(ROWS, 3) F(ROWS, 4)
-#else
-#define KILN_EACH_WIDTH(F, ROWS) F(ROWS, 1) F(ROWS, 2)
-#endif
-#define KILN_EACH_EDGE(F) KILN_EACH_WIDTH(F, 3) KILN_EACH_WIDTH(F, 6)
-#define KILN_NAME_EDGE(ROWS, VECTORS) kiln_edge_##ROWS##_##VECTORS,
-#define KILN_DEFINE_EDGE(ROWS, VECTORS) \
-  KILN_DEFINE_TILE(kiln_edge_##ROWS##_##VECTORS, ROWS, VECTORS, strip->depth_step, given_step, 1)
+typedef struct {
+  kiln_tile* of_rows;
+  kiln_tile* of_strip;
+  kiln_tile* edges[2 * KILN_PANEL_VECTORS];  // of half a strip, and then of a whole one
+} kiln_tiles;
 
-KILN_EACH_EDGE(KILN_DEFINE_EDGE)
-KILN_DEFINE_TILE(kiln_tile_of_rows, KILN_STRIP, KILN_PANEL_VECTORS, 1, KILN_PANEL, KILN_TURN)
-KILN_DEFINE_TILE(kiln_tile_of_strip, KILN_STRIP, KILN_PANEL_VECTORS, KILN_STRIP, KILN_PANEL,
-                 KILN_TURN)
+// Gives what tile number `tile` of a slab should ask for.
+static inline kiln_asking kiln_share_of(const kiln_ahead* ahead, i64 tile, const void* idle) {
+  const i64 rows_a_tile = 8, last_byte = (ahead->rows - 1) * ahead->row_bytes;
+  if (ahead->row_bytes >= ahead->step_bytes && tile * rows_a_tile < ahead->rows) {
+    return (kiln_asking){ahead->at + tile * rows_a_tile * ahead->row_bytes, ahead->row_bytes,
+                         2 * ahead->row_bytes,
+                         4 * KILN_TURN * ahead->step_bytes - rows_a_tile * ahead->row_bytes};
+  }
+  // Where rows lie side by side, a tile takes two lines of every fourth step.
+  const i64 first_byte = tile / KILN_TURN * 2 * KILN_LINE;
+  if (ahead->row_bytes < ahead->step_bytes && first_byte < last_byte + KILN_LINE) {
+    return (kiln_asking){ahead->at + tile % KILN_TURN * ahead->step_bytes + first_byte, KILN_LINE,
+                         KILN_TURN * ahead->step_bytes};
+  }
+  return (kiln_asking){idle};
+}
 
 // Sets `sums`, or adds to them. They need room for whole strips and vectors, as `strips` does.
-__attribute__((noinline)) static void kiln_multiply(kiln_operand left, i64 rows, kiln_panels right,
-                                                    i64 columns, i64 depth, kiln_panels sums,
-                                                    int adds, f32* strips, kiln_ahead ahead) {
-  typedef __typeof__(kiln_tile_of_rows)* kiln_tile;
-  static const kiln_tile edges[] = {KILN_EACH_EDGE(KILN_NAME_EDGE)};
+__attribute__((noinline)) static void kiln_multiply_by(const kiln_tiles* tiles, kiln_operand left,
+                                                       i64 rows, kiln_panels right, i64 columns,
+                                                       i64 depth, kiln_panels sums, int adds,
+                                                       f32* strips, kiln_ahead ahead) {
   const i64 panels = (columns + KILN_PANEL - 1) / KILN_PANEL;
   if (rows <= 0 || panels <= 0) return;
-  const int is_across = ahead.row_bytes < ahead.step_bytes;
-  const i64 last_byte = (ahead.rows - 1) * ahead.row_bytes;
-  const i64 asks = is_across && ahead.rows > 0
-                       ? KILN_TURN * ((last_byte + KILN_LINE - 1) / KILN_LINE + 1)
-                       : ahead.rows;
-  i64 strip_step = KILN_STRIP * left.row_step, asked = 0;
+  i64 strip_step = KILN_STRIP * left.row_step;
   if (left.depth_step != 1) {
     kiln_pack_strips(left, rows, depth, strips);
     left = (kiln_operand){strips, 1, KILN_STRIP};
@@ -199,26 +223,46 @@ __attribute__((noinline)) static void kiln_multiply(kiln_operand left, i64 rows,
   for (i64 strip = 0; rows > 0;
        ++strip, rows -= KILN_STRIP, left.at += strip_step, sums.at += KILN_STRIP * sums.row_step) {
     for (i64 p = 0; p < panels; ++p) {
-      const char* wanted = (const char*)left.at;
-      if (asked < asks) {
-        wanted = ahead.at + (is_across ? asked % KILN_TURN * ahead.step_bytes +
-                                             kiln_least(asked / KILN_TURN * KILN_LINE, last_byte)
-                                       : asked * ahead.row_bytes);
-      }
-      i64 wanted_step = asked++ < asks ? KILN_TURN * ahead.step_bytes : 0;
+      kiln_asking asking = kiln_share_of(&ahead, strip * panels + p, left.at);
       const i64 floats_a_step = 2 * KILN_LINE / KILN_TURN / sizeof(f32);
       if (ahead.panels && strip * floats_a_step < KILN_PANEL) {
-        wanted = (const char*)(ahead.panels + p * right.panel_step + strip * floats_a_step * depth);
-        wanted_step = 2 * KILN_LINE;
+        const f32* wanted = ahead.panels + p * right.panel_step + strip * floats_a_step * depth;
+        asking = (kiln_asking){(const char*)wanted, KILN_LINE, 2 * KILN_LINE};
       }
       const i64 vectors =
           (kiln_least(columns - p * KILN_PANEL, KILN_PANEL) + KILN_LANES - 1) / KILN_LANES;
-      kiln_tile tile = edges[(rows > 3) * KILN_PANEL_VECTORS + vectors - 1];
+      kiln_tile* tile = tiles->edges[(rows > 3) * KILN_PANEL_VECTORS + vectors - 1];
       if (rows >= KILN_STRIP && vectors == KILN_PANEL_VECTORS && right.row_step == KILN_PANEL)
-        tile = left.depth_step == 1 ? kiln_tile_of_rows : kiln_tile_of_strip;
+        tile = left.depth_step == 1 ? tiles->of_rows : tiles->of_strip;
       tile(&left, rows, right.at + p * right.panel_step, right.row_step, depth,
-           sums.at + p * sums.panel_step, adds ? -sums.row_step : sums.row_step, wanted,
-           wanted_step);
+           sums.at + p * sums.panel_step, adds ? -sums.row_step : sums.row_step, &asking);
     }
   }
 }
+
+#if KILN_PANEL_VECTORS == 4
+#define KILN_EACH_WIDTH(F, ...) \
+  F(__VA_ARGS__, 1) F(__VA_ARGS__, 2) F(__VA_ARGS__, 3) F(__VA_ARGS__, 4)
+#else
+#define KILN_EACH_WIDTH(F, ...) F(__VA_ARGS__, 1) F(__VA_ARGS__, 2)
+#endif
+#define KILN_EACH_EDGE(F, ...) KILN_EACH_WIDTH(F, __VA_ARGS__, 3) KILN_EACH_WIDTH(F, __VA_ARGS__, 6)
+#define KILN_NAME_EDGE(name, ROWS, VECTORS) name##_edge_##ROWS##_##VECTORS,
+#define KILN_DEFINE_EDGE(name, ADD, ROWS, VECTORS)                                        \
+  KILN_DEFINE_TILE(name##_edge_##ROWS##_##VECTORS, ADD, ROWS, VECTORS, strip->depth_step, \
+                   given_step, 1)
+
+// Defines `name` as kiln_multiply_by with tiles that multiply and add by ADD.
+#define KILN_DEFINE_TILES(name, ADD)                                                              \
+  KILN_EACH_EDGE(KILN_DEFINE_EDGE, name, ADD)                                                     \
+  KILN_DEFINE_TILE(name##_rows, ADD, KILN_STRIP, KILN_PANEL_VECTORS, 1, KILN_PANEL, KILN_TURN)    \
+  KILN_DEFINE_TILE(name##_strip, ADD, KILN_STRIP, KILN_PANEL_VECTORS, KILN_STRIP, KILN_PANEL,     \
+                   KILN_TURN)                                                                     \
+  static inline void name(kiln_operand left, i64 rows, kiln_panels right, i64 columns, i64 depth, \
+                          kiln_panels sums, int adds, f32* strips, kiln_ahead ahead) {            \
+    static const kiln_tiles tiles = {                                                             \
+        name##_rows, name##_strip, {KILN_EACH_EDGE(KILN_NAME_EDGE, name)}};                       \
+    kiln_multiply_by(&tiles, left, rows, right, columns, depth, sums, adds, strips, ahead);       \
+  }
+
+KILN_DEFINE_TILES(kiln_multiply, kiln_multiply_add)

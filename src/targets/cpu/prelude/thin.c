@@ -17,12 +17,15 @@ typedef struct {
   i64 pitch;
 } kiln_thin;
 
-typedef enum { kiln_type_f32, kiln_type_bf16, kiln_type_f16 } kiln_type;
+// With pairs, both operands are words, and steps and depths count those.
+typedef enum { kiln_type_f32, kiln_type_bf16, kiln_type_f16, kiln_type_pairs } kiln_type;
 
-KILN_SPECIALIZED i64 kiln_bytes(kiln_type type) { return type == kiln_type_f32 ? 4 : 2; }
+KILN_SPECIALIZED i64 kiln_bytes(kiln_type type) {
+  return type == kiln_type_bf16 || type == kiln_type_f16 ? 2 : 4;
+}
 
 KILN_SPECIALIZED vf32 kiln_vector_at(kiln_type type, const void* from) {
-  return type == kiln_type_f32    ? load_f32(from)
+  return kiln_bytes(type) == 4    ? load_f32(from)
          : type == kiln_type_bf16 ? load_bf16(from)
                                   : load_f16(from);
 }
@@ -30,6 +33,19 @@ KILN_SPECIALIZED vf32 kiln_vector_at(kiln_type type, const void* from) {
 KILN_SPECIALIZED f32 kiln_element_at(kiln_type type, const void* from) {
   if (type == kiln_type_f32) return *(const f32*)from;
   return type == kiln_type_bf16 ? widen_bf16(*(const u16*)from) : widen_f16(*(const u16*)from);
+}
+
+KILN_SPECIALIZED vf32 kiln_add_products(kiln_type type, vf32 a, vf32 b, vf32 sum) {
+#if KILN_HAS_PAIRS
+  if (type == kiln_type_pairs) return kiln_multiply_add_pairs(a, b, sum);
+#endif
+  return kiln_multiply_add(a, b, sum);
+}
+
+KILN_SPECIALIZED f32 kiln_product_at(kiln_type type, const void* many, const f32* few) {
+  if (type != kiln_type_pairs) return kiln_element_at(type, many) * *few;
+  const u16 *a = many, *b = (const u16*)few;
+  return widen_bf16(a[0]) * widen_bf16(b[0]) + widen_bf16(a[1]) * widen_bf16(b[1]);
 }
 
 static inline void kiln_clear_sums(f32* sums, i64 pitch, i64 count, i64 rows) {
@@ -61,13 +77,13 @@ KILN_SPECIALIZED void kiln_dot_tile(const kiln_thin* job, kiln_type type, int he
                                     i64 row, i64 apart, i64 first, i64 ahead) {
   const i64 bytes = kiln_bytes(type), whole = job->depth & -KILN_LANES;
   const char* many[4];
-  const f32* few[4];
-  vf32 tile[12];
+  const f32* few[KILN_FEW];
+  vf32 tile[3 * KILN_FEW];
   KILN_UNROLLED for (int r = 0; r < height; ++r) many[r] =
       (const char*)job->many + kiln_least(row + r * apart, job->rows - 1) * job->step * bytes;
   KILN_UNROLLED for (int t = 0; t < width; ++t) few[t] =
       job->few.at + kiln_least(first + t, job->count - 1) * job->few.row_step;
-  KILN_UNROLLED for (int k = 0; k < height * width; ++k) tile[k] = splat_f32(0);
+  KILN_EACH_SUM(height, width) tile[v * height + r] = splat_f32(0);
   for (i64 k = 0; k < whole; k += KILN_LANES) {
     vf32 loaded[4];
     KILN_UNROLLED for (int r = 0; r < height; ++r) {
@@ -77,10 +93,10 @@ KILN_SPECIALIZED void kiln_dot_tile(const kiln_thin* job, kiln_type type, int he
     KILN_UNROLLED for (int t = 0; t < width; ++t) {
       const vf32 factor = load_f32(few[t] + k);
       KILN_UNROLLED for (int r = 0; r < height; ++r) tile[t * height + r] =
-          kiln_multiply_add(loaded[r], factor, tile[t * height + r]);
+          kiln_add_products(type, loaded[r], factor, tile[t * height + r]);
     }
   }
-  kiln_four totals[3];
+  kiln_four totals[3 * KILN_FEW / 4];
   KILN_UNROLLED for (int k = 0; k < height * width / 4; ++k) totals[k] =
       kiln_add_lanes(tile + 4 * k);
   KILN_UNROLLED for (int t = 0; t < width; ++t) {
@@ -111,14 +127,16 @@ KILN_SPECIALIZED void kiln_thin_along(const kiln_thin* job, kiln_type type) {
   const i64 bytes = kiln_bytes(type), row_bytes = job->step * bytes;
   if (job->count <= 2)
     kiln_dot_streams(job, type, 4, 2);
-  else
+  else if (job->count <= 4 || KILN_PANEL_VECTORS < 4)
     kiln_dot_streams(job, type, 3, 4);
+  else
+    kiln_dot_streams(job, type, 3, 8);
   for (i64 k = job->depth & -KILN_LANES; k < job->depth; ++k) {
     for (i64 row = 0; row < job->rows; ++row) {
-      const f32 element =
-          kiln_element_at(type, (const char*)job->many + row * row_bytes + k * bytes);
+      const char* element = (const char*)job->many + row * row_bytes + k * bytes;
       for (i64 t = 0; t < job->count; ++t)
-        job->sums[t * job->pitch + row] += element * job->few.at[t * job->few.row_step + k];
+        job->sums[t * job->pitch + row] +=
+            kiln_product_at(type, element, job->few.at + t * job->few.row_step + k);
     }
   }
 }
@@ -173,3 +191,4 @@ KILN_SPECIALIZED void kiln_thin_across(const kiln_thin* job, kiln_type type) {
 KILN_DEFINE_BOTH_WAYS(f32)
 KILN_DEFINE_BOTH_WAYS(bf16)
 KILN_DEFINE_BOTH_WAYS(f16)
+KILN_DEFINE_THIN(along, pairs)

@@ -86,8 +86,16 @@ static inline vi32 lane_numbers(void) { return (vi32){KILN_LIST(KILN_NUMBER)}; }
     return wide;                                                                      \
   }
 KILN_DEFINE_WIDENING_LOAD(u8, "vpmovzxbd")
+KILN_DEFINE_WIDENING_LOAD(i8, "vpmovsxbd")
 KILN_DEFINE_WIDENING_LOAD(u16, "vpmovzxwd")
+KILN_DEFINE_WIDENING_LOAD(i16, "vpmovsxwd")
 #else
+static inline vi32 kiln_load_widened_i8(const i8* from) {
+  return __builtin_convertvector(__builtin_convertvector(load_i8(from), vi16), vi32);
+}
+static inline vi32 kiln_load_widened_i16(const i16* from) {
+  return __builtin_convertvector(load_i16(from), vi32);
+}
 static inline vi32 kiln_load_widened_u8(const u8* from) {
   return __builtin_convertvector(__builtin_convertvector(load_u8(from), vu16), vi32);
 }
@@ -157,6 +165,41 @@ KILN_DEFINE_SELECT(f32, vi32, mask)
 KILN_DEFINE_SELECT(i64, vi64, __builtin_convertvector(mask, vi64))
 KILN_DEFINE_SELECT(f64, vi64, __builtin_convertvector(mask, vi64))
 
+// As for single integers, a count that is negative or past the width shifts everything out.
+#if KILN_AVX
+#define KILN_DEFINE_SHIFT(name, instruction)                           \
+  static inline vi32 name(vi32 x, vi32 count) {                        \
+    __asm__(instruction " %2, %1, %0" : "=v"(x) : "v"(x), "v"(count)); \
+    return x;                                                          \
+  }
+KILN_DEFINE_SHIFT(vshift_left_i32, "vpsllvd")
+KILN_DEFINE_SHIFT(vshift_right_i32, "vpsravd")
+#else
+static inline vi32 vshift_left_i32(vi32 x, vi32 count) {
+  return (vi32)((vu32)x << (vu32)(count & 31)) & ((vu32)count < 32);
+}
+static inline vi32 vshift_right_i32(vi32 x, vi32 count) {
+  return x >> ((count | ((vu32)count > 31)) & 31);
+}
+#endif
+
+// Reads a table of 16 floats at the low four bits of each index. With 16 lanes, `low` is all of it.
+static inline vf32 kiln_look_up(vi32 index, vf32 low, vf32 high) {
+#if KILN_AVX && KILN_LANES >= 8
+  __asm__("vpermps %1, %2, %0" : "=v"(low) : "v"(low), "v"(index));
+#if KILN_LANES == 8
+  __asm__("vpermps %1, %2, %0" : "=v"(high) : "v"(high), "v"(index));
+  low = __builtin_ia32_blendvps256(low, high, (vf32)((vu32)index << 28));
+#endif
+  return low;
+#else
+  vf32 found = low;
+  KILN_EACH_LANE(k)
+  found[k] = (index[k] & 15 & -KILN_LANES ? high : low)[index[k] & (KILN_LANES - 1)];
+  return found;
+#endif
+}
+
 // Bit k of the result is lane k of the mask.
 static inline int kiln_mask_bits(vi32 mask) {
 #if KILN_AVX && KILN_LANES == 16
@@ -186,7 +229,7 @@ typedef union {
   u32 bits;
 } kiln_float;
 
-static inline u32 kiln_bits_of(f32 value) { return (kiln_float){.value = value}.bits; }
+static inline u32 f32_to_bits(f32 value) { return (kiln_float){.value = value}.bits; }
 static inline f32 kiln_float_of(u32 bits) { return (kiln_float){.bits = bits}.value; }
 
 #define KILN_QUIET_BIT 0x400000
@@ -194,10 +237,10 @@ static inline f32 kiln_float_of(u32 bits) { return (kiln_float){.bits = bits}.va
 
 static inline f32 widen_bf16(u16 half) { return kiln_float_of((u32)half << 16); }
 static inline u16 narrow_bf16(f32 x) {
-  return (kiln_bits_of(x) | (x != x ? KILN_QUIET_BIT : 0)) >> 16;
+  return (f32_to_bits(x) | (x != x ? KILN_QUIET_BIT : 0)) >> 16;
 }
 static inline f32 round_bf16(f32 x) {
-  u32 bits = kiln_bits_of(x);
+  u32 bits = f32_to_bits(x);
   return x != x ? __builtin_nanf("") : kiln_float_of(KILN_ROUND_TO_TOP_HALF(bits));
 }
 
@@ -228,20 +271,20 @@ static inline u16 narrow_f16(f32 x) {
 static inline f32 widen_f16(u16 half) {
   u32 magnitude = half & 0x7fff;
   u32 bits = (magnitude << 13) + KILN_F16_REBIAS;
-  if (magnitude < 0x400) bits = kiln_bits_of((i32)magnitude * 0x1p-24f);
+  if (magnitude < 0x400) bits = f32_to_bits((i32)magnitude * 0x1p-24f);
   if (magnitude >= 0x7c00) bits |= 0x7f800000;
   if (magnitude > 0x7c00) bits |= KILN_QUIET_BIT;
   return kiln_float_of(bits | (u32)(half & 0x8000) << 16);
 }
 static inline u16 narrow_f16(f32 x) {
   f32 magnitude = __builtin_fabsf(x);
-  u32 bits = kiln_bits_of(magnitude);
+  u32 bits = f32_to_bits(magnitude);
   u32 half = (bits - KILN_F16_REBIAS + 0xfff + (bits >> 13 & 1)) >> 13;
   // Just above 0.5, float32 values are spaced like float16 subnormals, so the sum rounds.
-  if (magnitude < 0x1p-14f) half = kiln_bits_of(magnitude + 0.5f) & 0x7ff;
+  if (magnitude < 0x1p-14f) half = f32_to_bits(magnitude + 0.5f) & 0x7ff;
   if (magnitude >= 0x1p16f) half = 0x7c00;
   if (x != x) half = 0x7e00 | (bits >> 13 & 0x3ff);
-  return half | (kiln_bits_of(x) >> 16 & 0x8000);
+  return half | (f32_to_bits(x) >> 16 & 0x8000);
 }
 #endif
 

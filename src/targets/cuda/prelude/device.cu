@@ -21,6 +21,7 @@ struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 };
 
 KILN_INLINE f32 f32_from_bits(u32 bits) { return __uint_as_float(bits); }
+KILN_INLINE u32 f32_to_bits(f32 x) { return __float_as_uint(x); }
 KILN_INLINE f64 f64_from_bits(u64 bits) { return __longlong_as_double(bits); }
 KILN_INLINE f32 rsqrt_f32(f32 x) { return rsqrtf(x); }
 KILN_INLINE f64 rsqrt_f64(f64 x) { return rsqrt(x); }

@@ -1,0 +1,295 @@
+#include "targets/cpu/decoder.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "loop/axes.h"
+
+namespace kiln::cpu {
+namespace {
+
+using ir::Op;
+using loop::Code;
+using loop::Instruction;
+using loop::Kernel;
+using loop::kNone;
+
+constexpr int64_t kTableSize = 16;
+constexpr int64_t kMostHeld = 4;  // values for each row
+constexpr int kSeveral = -2;
+
+bool applies(const Instruction& own, Op op) { return own.code == Code::kApply && own.op == op; }
+
+int before_rounding(const Kernel& kernel, int value) {
+  const Instruction& widened = kernel.body[value];
+  if (!applies(widened, Op::kCast)) return value;
+  const Instruction& rounded = kernel.body[widened.arguments[0]];
+  const bool rounds = applies(rounded, Op::kCast) && is_half(rounded.dtype) &&
+                      kernel.body[rounded.arguments[0]].dtype == DType::kF32;
+  return rounds ? rounded.arguments[0] : value;
+}
+
+}  // namespace
+
+Decoder::Decoder(const DecodedAxes& arranged, bool skips_rounding, int lanes,
+                 loop::SourceWriter& out)
+    : unit_{arranged.kernel.context, arranged.kernel.device, arranged.kernel.axes},
+      out_(out),
+      lanes_(lanes),
+      along_(arranged.along) {
+  const Kernel& kernel = arranged.kernel;
+  const loop::ProductAxes roles(kernel, loop::Sweeps(kernel));
+  const auto is_outer = [&](int axis) { return std::ranges::count(arranged.unit, axis) == 0; };
+  std::ranges::copy_if(roles.rows[arranged.factor], std::back_inserter(outer_rows_), is_outer);
+  std::ranges::copy_if(roles.depth, std::back_inserter(outer_depth_), is_outer);
+  const Expr width = kernel.context->constant(lanes);
+  unit_.axes[along_].variable = kernel.context->index(sym::Role::kAxis, along_, width);
+  unit_.axes[along_].extent = width;
+
+  const int value = kernel.body[roles.sum].arguments[arranged.factor];
+  unroll(arranged, skips_rounding ? before_rounding(kernel, value) : value);
+  tabulate();
+  sweeps_.emplace(unit_);
+  source_ = source_load(unit_, *sweeps_, goals_[0].value);
+  runs_along_depth() ? choose_spread() : choose_held();
+  constants_.resize(unit_.body.size());
+}
+
+void Decoder::unroll(const DecodedAxes& arranged, int value) {
+  const Kernel& kernel = arranged.kernel;
+  for (const int axis : arranged.unit)
+    (kernel.axes[axis].reduced ? steps_ : rows_) *= kernel.axes[axis].extent->value;
+  for (int64_t row = 0; row < rows_; row += runs_along_depth() ? 1 : lanes_) {
+    for (int64_t step = 0; step < steps_; step += runs_along_depth() ? lanes_ : 1) {
+      Exprs axes;
+      for (const loop::Axis& axis : unit_.axes) axes.push_back(axis.variable);
+      std::array rest{row, step};
+      for (const int axis : arranged.unit | std::views::reverse) {
+        int64_t& own = rest[kernel.axes[axis].reduced ? 1 : 0];
+        const int64_t extent = kernel.axes[axis].extent->value;
+        axes[axis] = axes[axis] * (axis == along_ ? 1 : 0) + own % extent;
+        own /= extent;
+      }
+      goals_.push_back({row, step, folding_.copy(kernel, value, axes)});
+    }
+  }
+}
+
+// By id: the one small integer through which alone a value differs from lane to lane. It is kNone
+// for a value that does not differ, and kSeveral for any other.
+std::vector<int> Decoder::find_small_integers() const {
+  std::vector<int> through;
+  for (const Instruction& own : unit_.body) {
+    const int id = static_cast<int>(through.size());
+    int found = own.expr && own.expr.uses(unit_.axes[along_].variable) ? kSeveral : kNone;
+    for (const int other : loop::dependencies(own)) {
+      if (through[other] != kNone)
+        found = found == kNone || found == through[other] ? through[other] : kSeveral;
+    }
+    const bool is_small = own.dtype == DType::kI32 &&
+                          loop::Interval{0, kTableSize - 1}.contains(folding_.interval(id).value());
+    through.push_back(found == kSeveral && is_small ? id : found);
+  }
+  return through;
+}
+
+void Decoder::tabulate() {
+  if (2 * lanes_ < kTableSize) return;
+  const std::vector<int> through = find_small_integers();
+  const loop::Sweeps sweeps(unit_);
+  std::vector<bool> is_needed(through.size());
+  for (const Goal& goal : goals_) is_needed[goal.value] = true;
+  std::vector<int> chosen;
+  for (int id = static_cast<int>(through.size()); id-- > 0;) {
+    if (!is_needed[id]) continue;
+    if (through[id] >= 0 && unit_.body[id].dtype == DType::kF32) {
+      const std::vector<int> steps = sweeps.needed(
+          {id}, [&](int other) { return other == through[id] || through[other] == kNone; });
+      const bool gathers =
+          std::ranges::any_of(steps, [&](int step) { return unit_.body[step].is_access(); });
+      // A table of two vectors takes more instructions than a little arithmetic does.
+      if (gathers || lanes_ == kTableSize) {
+        chosen.push_back(id);
+        continue;
+      }
+    }
+    for (const int other : loop::dependencies(unit_.body[id])) is_needed[other] = true;
+  }
+  for (const int id : chosen | std::views::reverse) add_lookup(id, through[id]);
+}
+
+void Decoder::add_lookup(int value, int index) {
+  Exprs axes;
+  for (const loop::Axis& axis : unit_.axes) axes.push_back(axis.variable);
+  const auto [lo, hi] = folding_.interval(index).value();
+  Lookup lookup{value, index};
+  for (int64_t first = 0; first < kTableSize; first += lanes_) {
+    // Entries that the index never has repeat those that it does.
+    const Expr entry = (axes[along_] + (first - lo)) % (hi + 1 - lo) + lo;
+    lookup.table.push_back(folding_.copy(unit_, value, axes, {{index, folding_.index(entry)}}));
+  }
+  // A lookup ignores the index's higher bits, so they need not be cleared.
+  if (const Instruction& own = unit_.body[index]; applies(own, Op::kAnd)) {
+    const Instruction& mask = unit_.body[own.arguments[1]];
+    if (mask.code == Code::kConstant && mask.scalar.bits == hi && lo == 0 &&
+        kTableSize % (hi + 1) == 0)
+      lookup.index = own.arguments[0];
+  }
+  lookups_.push_back(std::move(lookup));
+}
+
+std::vector<int> Decoder::written() const {
+  std::vector<int> order;
+  std::vector<bool> is_done(unit_.body.size());
+  const auto add = [&](const std::vector<int>& goals) {
+    for (const int id : sweeps_->needed(goals, [&](int other) { return is_done[other]; })) {
+      order.push_back(id);
+      is_done[id] = true;
+    }
+  };
+  for (const Lookup& lookup : lookups_) {
+    add({lookup.index});
+    add(lookup.table);
+    order.push_back(lookup.value);
+    is_done[lookup.value] = true;
+  }
+  for (const Goal& goal : goals_) add({goal.value});
+  return order;
+}
+
+void Decoder::choose_spread() {
+  if (outer_depth_.size() != 1) return;
+  const int axis = outer_depth_[0];
+  if (unit_.axes[axis].extent->lo < lanes_) return;
+  const auto runs_along_units = [&](int id) {
+    const Instruction& own = unit_.body[id];
+    if (own.code == Code::kApply || own.code == Code::kConstant) return own.dtype != DType::kI64;
+    const Expr step = loop::stride_along(own.expr, unit_.axes[axis].variable);
+    return own.code == Code::kLoad && loop::dependencies(own).empty() && step &&
+           (step.is(0) || step.is(1));
+  };
+  for (const int user : written()) {
+    if (!sweeps_->depends_on(user, along_)) continue;
+    for (const int id : loop::dependencies(unit_.body[user])) {
+      const Instruction& own = unit_.body[id];
+      const bool is_worth_it = own.code == Code::kApply && own.dtype == DType::kF32 &&
+                               !sweeps_->depends_on(id, along_) && sweeps_->depends_on(id, axis);
+      if (is_worth_it && std::ranges::count(spread_, id) == 0 &&
+          std::ranges::all_of(sweeps_->needed({id}, [](int) { return false; }), runs_along_units))
+        spread_.push_back(id);
+    }
+  }
+}
+
+void Decoder::choose_held() {
+  if (outer_depth_.empty()) return;
+  const int fastest = outer_depth_.back();
+  const auto changes_with_rows = [&](int id) {
+    return std::ranges::any_of(outer_rows_,
+                               [&](int axis) { return sweeps_->depends_on(id, axis); });
+  };
+  for (const int user : written()) {
+    if (!sweeps_->depends_on(user, fastest)) continue;
+    for (const int id : loop::dependencies(unit_.body[user])) {
+      const Instruction& own = unit_.body[id];
+      if (own.code == Code::kApply && (own.dtype == DType::kF32 || own.dtype == DType::kI32) &&
+          sweeps_->depends_on(id, along_) && changes_with_rows(id) &&
+          !sweeps_->depends_on(id, fastest) && std::ranges::count(held_, id) == 0)
+        held_.push_back(id);
+    }
+  }
+  if (std::ssize(held_) * lanes_ > kMostHeld * rows_) held_.clear();
+}
+
+void Decoder::declare_held(int64_t most_rows) {
+  for (const int id : held_)
+    out_.line('v', unit_.body[id].dtype, " held", id, '[', most_rows / rows_, "];");
+}
+
+void Decoder::hold(const std::string& slot) {
+  Statements::Names names = constants_;
+  statements(along_).write_needed(held_, names);
+  for (const int id : held_)
+    out_.line("held", id, '[', slot, "] = ", statements(along_).as_vector(id, names), ';');
+}
+
+void Decoder::write_constants() {
+  const auto is_constant = [&](int id) {
+    for (int axis = 0; axis < std::ssize(unit_.axes); ++axis) {
+      if (axis != along_ && sweeps_->depends_on(id, axis)) return false;
+    }
+    return std::ranges::count(lookups_, id, &Lookup::value) == 0 &&
+           std::ranges::none_of(loop::dependencies(unit_.body[id]),
+                                [&](int other) { return constants_[other].empty(); });
+  };
+  out_.line("const i64 a", along_, " = 0;");
+  Statements vectors = statements(along_);
+  for (const int id : written()) {
+    if (is_constant(id)) vectors.write(id, constants_);
+  }
+}
+
+void Decoder::declare_spread(int slots, int64_t most_steps) {
+  for (const int id : spread_)
+    out_.line("f32 spread", id, '[', slots, "][", most_steps / steps_ + 2 * int64_t{lanes_}, "];");
+}
+
+// The last vector steps back to stay inside the axis, and an array has room for that in front.
+void Decoder::spread(std::string_view slot, const std::string& first, const std::string& stop) {
+  if (spread_.empty()) return;
+  const int axis = outer_depth_[0];
+  out_.block(cat("for (i64 u = ", first, "; u < ", stop, "; u += ", lanes_, ')'), [&] {
+    out_.line("const i64 a", axis, " = KILN_MIN(u, ", out_.index(unit_.axes[axis].extent - lanes_),
+              ");");
+    Statements vectors = statements(axis);
+    Statements::Names names(unit_.body.size());
+    vectors.write_needed(spread_, names);
+    for (const int id : spread_)
+      out_.line("store_f32(spread", id, '[', slot, "] + ", lanes_, " + a", axis, " - ", first, ", ",
+                names[id], ");");
+  });
+}
+
+std::vector<Decoder::Piece> Decoder::write_unit(std::string_view slot, const std::string& first) {
+  Statements vectors = statements(along_);
+  Statements::Names names = constants_;
+  for (const int id : held_) names[id] = cat("held", id, '[', slot, ']');
+  for (const int id : spread_)
+    names[id] =
+        cat("spread", id, '[', slot, "][", lanes_, " + a", outer_depth_[0], " - ", first, ']');
+  for (const auto& [value, index, table] : lookups_) {
+    if (!names[value].empty()) continue;
+    vectors.write_needed({index}, names);
+    vectors.write_needed(table, names);
+    names[value] = cat('t', value);
+    out_.line("const vf32 ", names[value], " = kiln_look_up(", names[index], ", ",
+              vectors.as_vector(table.front(), names), ", ", vectors.as_vector(table.back(), names),
+              ");");
+  }
+  std::vector<Piece> pieces;
+  for (const auto& [row, step, value] : goals_) {
+    vectors.write_needed({value}, names);
+    pieces.push_back({row, step, vectors.as_vector(value, names)});
+  }
+  return pieces;
+}
+
+std::vector<std::string> Decoder::source_addresses() {
+  std::vector<std::string> addresses;
+  for (const int id : source_ != kNone ? written() : std::vector<int>()) {
+    const Instruction& own = unit_.body[id];
+    if (own.code == Code::kLoad && own.buffer == unit_.body[source_].buffer &&
+        loop::dependencies(own).empty())
+      addresses.push_back(cat("(const char*)(", statements(along_).address(id, {}), ')'));
+  }
+  return addresses;
+}
+
+Expr Decoder::source_step(const loop::Axes& outer) const {
+  if (source_ == kNone || outer.empty()) return {};
+  const Instruction& load = unit_.body[source_];
+  const Expr step = loop::stride_along(load.expr, unit_.axes[outer.back()].variable);
+  return step ? step * bytes_of(load.dtype) : step;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,155 @@
+"""Products over packed weights, which a CPU decodes as it multiplies."""
+
+import kiln
+import pytest
+import quantized
+import torch
+import torch.nn.functional as F
+from harness import Counts, Machine, observe, randn
+from quantized import FORMATS, Awq, Gptq, Halves, Int8, NormalFloat
+
+CPU = Machine("cpu")
+each_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.__name__)
+
+
+def assert_near(actual, exact):
+    """Within a few roundings of the largest element."""
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5) * exact.abs().max().item()
+    torch.testing.assert_close(actual.double(), exact, rtol=0, atol=tolerance)
+
+
+def check(layer, *inputs, **options):
+    compiled, weight = CPU.capture(layer, **options), layer.weight().double()
+    observe(compiled, inputs[:1])
+    before = kiln.stats()
+    for x in inputs:
+        exact = x.detach().double().requires_grad_(x.requires_grad)
+        actual, expected = observe(compiled, [x]), observe(lambda y: y @ weight.t(), [exact])
+        assert_near(actual["results"][0], expected["results"][0])
+        for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
+            torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=theirs.abs().max() / 32)
+    counts = Counts.since(before)
+    assert counts.compiled_runs >= len(inputs) and not counts.fallbacks, counts
+    return compiled
+
+
+def stores_weights(compiled, x):
+    """Only a product, or a kernel for the few zero points, may read packed values."""
+    report = kiln.explain(compiled)(x)
+    names = [name for program in report.programs for name in program.sources]
+    return sum(not name.startswith("kiln_product") for name in names)
+
+
+@each_format
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_one_row(kind, dtype):
+    layer, x = kind(1024, 384, dtype, 64), randn(1, 1024, dtype=dtype)
+    assert stores_weights(check(layer, x), x) == (2 if kind is Gptq else 0)
+
+
+@each_format
+def test_any_number_of_rows_and_their_gradient(kind):
+    layer = kind(1664, 256, torch.bfloat16, 32)
+    check(
+        layer,
+        *(randn(n, 1664, dtype=torch.bfloat16, grad=True) for n in (70, 3, 8, 9, 200)),
+        dynamic=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs", "group", "rows", "dtype"),
+    [
+        (Int8, 4203, 37, 1, 1, torch.bfloat16),
+        (Int8, 4240, 37, 1, 5, torch.bfloat16),
+        (Int8, 48, 5, 1, 100, torch.float16),
+        (Halves, 4352, 45, 256, 1, torch.float16),
+        (Halves, 4160, 45, 32, 2, torch.float32),
+        (Halves, 96, 50, 6, 20, torch.bfloat16),
+        (NormalFloat, 96, 70, 64, 3, torch.bfloat16),
+        (Gptq, 64, 40, 16, 1, torch.float16),
+        (Awq, 66, 1152, 3, 1, torch.float32),
+        (Awq, 99, 128, 33, 60, torch.bfloat16),
+    ],
+)
+def test_sizes_that_fill_no_vector_or_block(kind, inputs, outputs, group, rows, dtype):
+    check(kind(inputs, outputs, dtype, group), randn(rows, inputs, dtype=dtype))
+
+
+@pytest.mark.parametrize("kind", [Int8, Halves])
+def test_freezing_keeps_the_weights_packed(kind):
+    layer, x = kind(2048, 512, torch.bfloat16, 32), randn(4, 2048, dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert not stores_weights(check(layer, x, freezing=True), x)
+
+
+def test_the_backward_decodes_the_weights_again():
+    layer = Halves(256, 128, torch.float32, 32)
+    compiled = check(layer, x := randn(20, 256, grad=True))
+    saved = compiled(x).grad_fn.saved_tensors
+    assert max(tensor.nbytes for tensor in saved) <= layer.codes.nbytes
+
+
+def test_a_group_out_of_range_is_an_error():
+    layer, x = Gptq(128, 64, torch.float32, 32), randn(1, 128)
+    compiled = check(layer, x)
+    layer.groups[77] = 4
+    with pytest.raises(IndexError):
+        compiled(x)
+
+
+def test_each_token_reads_its_own_experts():
+    def experts(x, chosen):
+        return torch.bmm(x, (codes[chosen] * scales[chosen]).mT)
+
+    codes = quantized.codes(6, 80, 128, dtype=torch.int8).data
+    scales = torch.rand(6, 80, 1) / 100
+    chosen = torch.tensor([5, 0, 5])
+    counts = CPU.check(experts, randn(3, 1, 128), chosen, route="capture", tolerance=1e-4)
+    assert counts.kernel_steps == 1
+
+
+@pytest.mark.parametrize("level", ["x86-64", "x86-64-v3"])
+@pytest.mark.parametrize("kind", [Halves, NormalFloat, Awq])
+def test_narrower_vectors_in_a_package(kind, level, tmp_path):
+    levels, own = kiln._native.cpu_levels()
+    if level not in levels[:own]:
+        pytest.skip(f"this processor lacks {level}")
+    layer, x = kind(512, 128, torch.bfloat16, 32), randn(5, 512, dtype=torch.bfloat16)
+    shapes = ({0: torch.export.Dim("rows", min=1, max=64)},)
+    kiln.export(layer, x, path=tmp_path / "layer.kiln", target=level, dynamic_shapes=shapes)
+    package = kiln.load(tmp_path / "layer.kiln")
+    for rows in (1, 5, 50):
+        x = randn(rows, 512, dtype=torch.bfloat16)
+        assert_near(package(x), x.double() @ layer.weight().double().t())
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 96), (8, 4096), (3, 1100)])
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.int8, -128), (torch.uint8, 255)])
+def test_integer_products_are_exact(rows, depth, dtype, largest):
+    if dtype is torch.uint8 and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch multiplies only signed integers")
+    x = torch.full((rows, depth), largest, dtype=dtype)
+    weight = quantized.codes(48, depth, dtype=torch.int8).data
+    weight[0], x[0, 0] = -127, 1
+    CPU.check(lambda x, w: torch._int_mm(x, w.t()), x, weight, route="capture", tolerance=0)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_atens_product_with_int8_weights(rows):
+    layer, x = Int8(256, 64, torch.bfloat16, 1), randn(rows, 256, dtype=torch.bfloat16)
+    layer.forward = lambda x: torch._weight_int8pack_mm(x, layer.codes, layer.scales[:, 0])
+    check(layer, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("rows", [1, 32])
+def test_float8_products(rows, dtype):
+    def products(x, scale, bias):
+        rounded = (x / scale).to(torch.float8_e4m3fn)
+        scaled = torch._scaled_mm(rounded, weight.t(), scale, scale * 3, bias, out_dtype=x.dtype)
+        return scaled, F.linear(x, weight.to(x.dtype) * scale)
+
+    weight, scale = randn(64, 128).to(dtype), torch.tensor(0.02)
+    given = randn(rows, 128), scale, randn(64)
+    CPU.check(products, *given, route="capture", tolerance=1e-4)

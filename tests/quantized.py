@@ -1,0 +1,124 @@
+"""Linear layers over packed weights, in plain PyTorch, laid out as the common formats are."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def codes(*shape, dtype=torch.uint8):
+    limits = torch.iinfo(dtype)
+    return nn.Buffer(torch.randint(limits.min, limits.max + 1, shape, dtype=dtype))
+
+
+def scales(*shape, dtype, size):
+    return nn.Buffer(((torch.rand(shape) + 0.5) * size).to(dtype))
+
+
+class Quantized(nn.Module):
+    """`weight` gives [outputs, inputs] in the type of the scales."""
+
+    def forward(self, x):
+        return F.linear(x, self.weight())
+
+
+class Int8(Quantized):
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(outputs, inputs, dtype=torch.int8)
+        self.scales = scales(outputs, 1, dtype=dtype, size=0.002)
+
+    def weight(self):
+        return self.codes.to(self.scales.dtype) * self.scales
+
+
+class Halves(Quantized):
+    """The two halves of each group share their bytes."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(outputs, inputs // group, group // 2)
+        self.scales = scales(outputs, inputs // group, 1, dtype=dtype, size=0.03)
+
+    def weight(self):
+        levels = torch.cat([self.codes & 15, self.codes >> 4], -1).to(self.scales.dtype) - 8
+        return (levels * self.scales).flatten(1)
+
+
+class Signed(Quantized):
+    """Shifts extend each nibble's sign. A row's two halves share its bytes."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(outputs, inputs // 2, dtype=torch.int8)
+        self.scales = scales(outputs, 1, dtype=dtype, size=0.03)
+
+    def weight(self):
+        return torch.cat([(self.codes << 4) >> 4, self.codes >> 4], 1) * self.scales
+
+
+class Crumbs(Quantized):
+    """Four codes share a byte, and each group has an offset."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(outputs, inputs // 4)
+        self.scales = scales(outputs, inputs // group, 1, dtype=dtype, size=0.1)
+        self.offsets = scales(outputs, inputs // group, 1, dtype=dtype, size=-0.15)
+
+    def weight(self):
+        levels = torch.stack([self.codes // 4**k % 4 for k in range(4)], -1)
+        return (levels.view(*self.scales.shape[:2], -1) * self.scales + self.offsets).flatten(1)
+
+
+class NormalFloat(Quantized):
+    """Neighbours share a byte, and a code is a position in a table, as in NF4."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.shape = outputs, inputs
+        self.codes = codes(outputs * inputs // 2)
+        self.table = nn.Buffer(torch.randn(16).sort().values.to(dtype))
+        self.scales = scales(outputs * inputs // group, 1, dtype=dtype, size=0.1)
+
+    def weight(self):
+        places = torch.stack([self.codes >> 4, self.codes & 15], -1).long()
+        return (self.table[places].view(len(self.scales), -1) * self.scales).view(self.shape)
+
+
+class Gptq(Quantized):
+    """Eight inputs share a word. Each input names its group, whose zero points are packed too."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(inputs // 8, outputs, dtype=torch.int32)
+        self.zeros = codes(inputs // group, outputs // 8, dtype=torch.int32)
+        self.scales = scales(inputs // group, outputs, dtype=dtype, size=0.02)
+        self.groups = nn.Buffer((torch.randperm(inputs) // group).int())
+        self.shifts = nn.Buffer(torch.arange(0, 32, 4, dtype=torch.int32))
+
+    def weight(self):
+        zeros = ((self.zeros[:, :, None] >> self.shifts).to(torch.int8) & 15).flatten(1) + 1
+        levels = ((self.codes[:, None] >> self.shifts[:, None]).to(torch.int8) & 15).flatten(0, 1)
+        return (self.scales[self.groups] * (levels - zeros[self.groups])).t()
+
+
+class Awq(Quantized):
+    """Eight outputs share a word, the even ones first."""
+
+    def __init__(self, inputs, outputs, dtype, group):
+        super().__init__()
+        self.codes = codes(inputs, outputs // 8, dtype=torch.int32)
+        self.zeros = codes(inputs // group, outputs // 8, dtype=torch.int32)
+        self.scales = scales(inputs // group, outputs, dtype=dtype, size=0.02)
+        self.shifts = nn.Buffer(torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], dtype=torch.int32) * 4)
+
+    def unpacked(self, words):
+        return ((words[:, :, None] >> self.shifts) & 15).flatten(1)
+
+    def weight(self):
+        group = len(self.codes) // len(self.zeros)
+        levels = self.unpacked(self.codes) - self.unpacked(self.zeros).repeat_interleave(group, 0)
+        return (levels * self.scales.repeat_interleave(group, 0)).t()
+
+
+FORMATS = Int8, Halves, Signed, Crumbs, NormalFloat, Gptq, Awq
