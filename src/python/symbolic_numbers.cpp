@@ -177,6 +177,11 @@ void bind_arithmetic(nb::class_<Number>& node) {
       return calculate(is_max ? Arithmetic::kMax : Arithmetic::kMin, a, b);
     });
   }
+  node.def("sym_sum", [](const Number& a, const std::vector<Number>& terms) {
+    Expr total = operand(a, constant(a, Kind::kInt, 0));
+    for (const Number& term : terms) total = total + operand(a, term);
+    return beside(a, Kind::kInt, total);
+  });
   node.def("neg", [](const Number& a) {
     return a.kind == Kind::kFloat ? calculate(Arithmetic::kNegate, a)
                                   : beside(a, Kind::kInt, -operand(a, a));

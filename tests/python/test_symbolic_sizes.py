@@ -43,6 +43,7 @@ ONE_PROGRAM = {
     "type": lambda x: (x * (2 if type(x.shape[0]) is int else 3), type(x.shape[0])),
     "isinstance": lambda x: x * isinstance(x.shape[0], int) + isinstance(x.shape[0] / 2, float),
     "math": lambda x: x / math.sqrt(x.shape[0]) + math.ceil(x.shape[0] / 3) + max(x.shape[0], 8),
+    "sum of sizes": lambda x: x.new_ones(torch.sym_sum([x.shape[0], 3, x.numel()])),
     "copied size": lambda x: x + copy.deepcopy(x.shape[0]),
     "as a tensor": lambda x: (
         x * torch.tensor(x.shape[0]) + torch.as_tensor([x.shape[0] / 2]).item()
