@@ -162,9 +162,19 @@ class Observer final : public CallListener {
   int64_t entries_ = 0;
 };
 
+// Muted code of Kiln's may have to call code that is not its own.
+nb::object call_observed(nb::handle function, const nb::args& args, const nb::kwargs& kwargs) {
+  const int depth = std::exchange(muted_depth, 0);
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+  muted_depth = depth;
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 }  // namespace
 
 void bind_observer(nb::module_& module) {
+  module.def("call_observed", call_observed);
   nb::class_<Observer> observer(module, "Observer", collectable<Observer>());
   observer
       .def(nb::init<nb::object, nb::object, nb::object>(), nb::arg(), nb::arg(), nb::arg().none())

@@ -20,6 +20,7 @@ from kiln._guards.set_aside import SetAside
 from kiln._guards.state import State
 from kiln._guards.uses import Chain, Import, Uses, uses_of
 from kiln._private import natives as pytorch
+from kiln._private.registrations import calling_ops, find_kernel
 
 # What they lead to is beyond the guards' reach.
 _LEAD_OUTSIDE = frozenset(("__globals__", "next_functions", "f_back", "f_globals", "f_locals"))
@@ -34,6 +35,7 @@ class CodeReader:
         self.set_aside = SetAside(state)
         # For the code that has started, by its globals: what depends on the frame's variables.
         self._chains_with_keys: dict[tuple[types.CodeType, int], list[Chain]] = {}
+        self._kernels: set[tuple[types.CodeType, tuple[str, ...]]] = set()
 
     def enter(self, frame: types.FrameType) -> bool:
         """Says whether it must be told of each later start of that code too."""
@@ -42,7 +44,7 @@ class CodeReader:
             # It names a dozen tables, which would then be guarded in every other module.
             self.state.read_names(["call_super_init"])
             return True
-        uses = uses_of(code)
+        uses, is_kernel = uses_of(code), self._watch_kernel(frame)
         key = code, id(frame.f_globals)
         if key not in self._chains_with_keys:
             self._chains_with_keys[key] = [
@@ -64,11 +66,23 @@ class CodeReader:
         self.meet_new_objects()
         depends_on_frame = uses.computed or self._chains_with_keys[key] or reads_functions
         is_followed = self.doubts.follow(frame) | self.set_aside.follow(frame)
-        return is_followed or bool(depends_on_frame or is_import)
+        return is_followed or bool(depends_on_frame or is_import or is_kernel)
 
     def meet_new_objects(self) -> None:
         self.outsiders.meet_new()
         self.state.meet_new_objects()
+
+    def _watch_kernel(self, frame: types.FrameType) -> bool:
+        """Says whether it is a kernel of an op, which only the dispatcher may hold."""
+        code, names = frame.f_code, calling_ops(frame)
+        if not names or not places.is_the_users(code.co_filename):
+            return False
+        if (code, names) not in self._kernels and (kernel := find_kernel(code, names)):
+            self.state.ask_again(kernel.registration)
+            for function in kernel.functions:
+                self.state.watch(function)
+        self._kernels.add((code, names))
+        return True
 
     def _read(self, frame: types.FrameType, uses: Uses) -> None:
         state, code = self.state, frame.f_code

@@ -189,7 +189,11 @@ def decomposition(op: OpOverload) -> Callable[..., Any] | None:
         return None
     if has(_Key.CPU) or has(_Key.CUDA):
         return None
-    return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+    if op.namespace == "aten":
+        return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+    # The guards must see a kernel in Python, and `decompose` shows them which op it belongs to.
+    # That would prefer a kernel that only tracing uses.
+    return None if _Key.CompositeImplicitAutograd in op.py_kernels else op.decompose
 
 
 # A module's call goes to this attribute, unless it is None.

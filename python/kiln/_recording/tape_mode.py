@@ -103,6 +103,8 @@ class TapeMode(eager.Mode):
             return self._wait(op, args[0])
         if op.is_distributed and op.is_opaque and not op.is_collective:
             tape.refuse(Refusal(f"it calls {op.signature.name}"))
+        if op.decomposition and op.is_custom:
+            return self._within(_native.call_observed, (op.decomposition, *args), kwargs)
         if op.decomposition:
             return self._within(op.decomposition, args, kwargs)
         tape.is_all_pointwise &= op.signature.is_pointwise
