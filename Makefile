@@ -44,6 +44,7 @@ test-python: build
 	$(PYTEST) -m "not long" $(ARGS)
 
 test-long: build
+	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null || test "$$(id -u)" != 0 || { apt-get update -qq && apt-get install -qq --no-install-recommends g++-aarch64-linux-gnu qemu-user >/dev/null; } || echo "Without QEMU and a cross-compiler, the tests for Arm are skipped."
 	$(PYTEST) -m long $(ARGS)
 
 sanitize: $(VENV)/.ready

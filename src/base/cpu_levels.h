@@ -14,15 +14,15 @@ struct CpuLevel {
   std::string_view name;  // as -march takes it
   int vector_bytes;
   int vector_registers;
+  std::string_view family;  // as its compilers' names begin
 };
 
-// Level k is row k - 1. Each includes those before it.
-#if defined(__x86_64__)
-inline constexpr std::array<CpuLevel, 4> kCpuLevels{
-    {{"x86-64", 16, 16}, {"x86-64-v2", 16, 16}, {"x86-64-v3", 32, 16}, {"x86-64-v4", 64, 32}}};
-#else
-inline constexpr std::array<CpuLevel, 1> kCpuLevels{{{"armv8-a", 16, 32}}};
-#endif
+// Level k is row k - 1. Each includes those of its family before it.
+inline constexpr std::array<CpuLevel, 5> kCpuLevels{{{"x86-64", 16, 16, "x86_64"},
+                                                     {"x86-64-v2", 16, 16, "x86_64"},
+                                                     {"x86-64-v3", 32, 16, "x86_64"},
+                                                     {"x86-64-v4", 64, 32, "x86_64"},
+                                                     {"armv8-a", 16, 32, "aarch64"}}};
 
 // Whether this processor has AVX-512's dot products of bfloat16.
 inline bool multiplies_bfloat16() {
@@ -57,8 +57,12 @@ inline int detect_cpu_level() {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512cd");
   return has_avx512 ? 4 : 3;
 #else
-  return 1;
+  return 5;
 #endif
+}
+
+inline bool is_own_family(const CpuLevel& level) {
+  return level.family == kCpuLevels.at(detect_cpu_level() - 1).family;
 }
 
 }  // namespace kiln

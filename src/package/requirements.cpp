@@ -169,9 +169,8 @@ size_t choose_build(const Package& package) {
   const auto levels = std::span(kCpuLevels).first(detect_cpu_level());
   for (size_t k = package.builds.size(); k-- > 0;) {
     std::set<Device> devices = devices_with_kernels(package.builds[k]);
-    if (devices.erase(Device()) != 0 &&
-        std::ranges::count(levels, package.builds[k].cpu_level, &CpuLevel::name) == 0)
-      continue;
+    const auto level = std::ranges::find(levels, package.builds[k].cpu_level, &CpuLevel::name);
+    if (devices.erase(Device()) != 0 && (level == levels.end() || !is_own_family(*level))) continue;
     for (const Device device : devices) check_gpu(device, package.gpu_architecture);
     return k;
   }

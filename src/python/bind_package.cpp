@@ -137,11 +137,21 @@ void bind_package(nb::module_& module) {
   });
   module.def("has_cpu_kernels",
              [](const Compiled& compiled) { return package::has_cpu_kernels(compiled.program()); });
-  module.def("cpu_levels", [] {
+  const auto names_of_levels = [](bool are_own) {
     Texts names;
-    names.reserve(kCpuLevels.size());
-    for (const CpuLevel& level : kCpuLevels) names.emplace_back(level.name);
-    return std::pair(names, detect_cpu_level());
+    for (const CpuLevel& level : kCpuLevels) {
+      if (is_own_family(level) == are_own) names.emplace_back(level.name);
+    }
+    return names;
+  };
+  module.def("cpu_levels", [=] {
+    const Texts names = names_of_levels(true);
+    const auto own = std::ranges::find(names, kCpuLevels.at(detect_cpu_level() - 1).name);
+    return std::pair(names, own - names.begin() + 1);
+  });
+  module.def("foreign_cpu_levels", [=] { return names_of_levels(false); });
+  module.def("number_of_cpu_level", [](const std::string& name) {
+    return std::ranges::find(kCpuLevels, name, &CpuLevel::name) - kCpuLevels.begin() + 1;
   });
 }
 

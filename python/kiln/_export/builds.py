@@ -26,21 +26,22 @@ def _architecture_of(cuda_index: int | None) -> int:
 def choose_targets(target: str | Sequence[str] | None, gpus: set[int]) -> tuple[list[int], int]:
     """Gives the CPU levels in rising order, and the GPU architecture or 0."""
     levels, own = _native.cpu_levels()
-    chosen = set()
+    known, chosen = [*levels, *_native.foreign_cpu_levels()], set()
     architecture = _architecture_of(max(gpus)) if gpus else 0
     for name in [target] if isinstance(target, str) else target or ():
-        if name in levels or name == "native":
-            chosen.add(levels.index(name) + 1 if name in levels else own)
+        if name in known or name == "native":
+            chosen.add(name if name in known else levels[own - 1])
         elif not re.fullmatch(r"sm_\d{2,3}", name):
-            known = ", ".join(levels)
+            names = ", ".join(known)
             raise ValueError(
-                f"Kiln has no target {name!r}. It knows {known}, native, and such as sm_90."
+                f"Kiln has no target {name!r}. It knows {names}, native, and such as sm_90."
             )
         elif not gpus:
             raise ValueError(f"the target {name} is a GPU, and the model has no tensor on one")
         else:
             architecture = int(name.removeprefix("sm_"))
-    return sorted(chosen or {min(own, _SAFE_CPU_LEVEL), len(levels)}), architecture
+    chosen = chosen or {levels[min(own, _SAFE_CPU_LEVEL) - 1], levels[-1]}
+    return sorted(map(_native.number_of_cpu_level, chosen)), architecture
 
 
 @dataclasses.dataclass

@@ -38,12 +38,10 @@ constexpr std::string_view kFlags =
     "-fno-math-errno -fno-trapping-math -fno-tree-vectorize";
 
 std::string machine_flags(int level) {
-  const std::string_view name = level != 0 ? kCpuLevels.at(level - 1).name : "native";
-#if defined(__x86_64__)
-  return cat("-march=", name, " -mprefer-vector-width=512");
-#else
+  const CpuLevel& own = kCpuLevels.at((level != 0 ? level : detect_cpu_level()) - 1);
+  const std::string_view name = level != 0 ? own.name : "native";
+  if (own.family == "x86_64") return cat("-march=", name, " -mprefer-vector-width=512");
   return cat(level != 0 ? "-march=" : "-mcpu=", name);
-#endif
 }
 
 std::vector<std::string> words(const std::string& text) {
@@ -81,11 +79,11 @@ std::string describe_failure(int status) {
 }
 
 // What the compiler writes for this source, given these further flags.
-std::string translate(const std::string& source, std::string_view flags) {
+std::string translate(const std::string& source, std::string_view flags,
+                      const std::string& chosen = c_compiler_command()) {
   const TemporaryFolder folder;
   folder.write("kernels.c", source);
   folder.write("log", "");
-  const std::string chosen = c_compiler_command();
   // CC may hold flags after the program, or be one path with spaces in it.
   std::vector<std::string> command =
       access(chosen.c_str(), X_OK) == 0 ? std::vector{chosen} : words(chosen);
@@ -127,7 +125,12 @@ std::string c_compiler_command() {
 }
 
 std::string compile_c(const std::string& source, int level) {
-  return while_building([&] { return translate(source, machine_flags(level) + " -shared -lm"); });
+  const std::string flags = machine_flags(level) + " -shared -lm";
+  if (level == 0 || is_own_family(kCpuLevels.at(level - 1)))
+    return while_building([&] { return translate(source, flags); });
+  // Debian, Fedora and others give their cross-compilers this name.
+  const std::string command = cat(kCpuLevels.at(level - 1).family, "-linux-gnu-gcc");
+  return while_building([&] { return translate(source, flags, command); });
 }
 
 // The predefined macros give the version, and every instruction set that -march=native turns on.
