@@ -94,5 +94,5 @@ int shim_any_lane(const i32* mask) { return any_lane(load_i32(mask)); }
 void shim_load_bool(const u8* from, i32* mask) { store_i32(mask, load_bool(from)); }
 void shim_store_bool(const i32* mask, u8* to) { store_bool(to, load_i32(mask)); }
 void shim_transpose(const void* from, i64 stride, void* tile) {
-  transpose_f32(from, stride, tile, KILN_LANES);
+  transpose_f32(from, stride, KILN_LANES, tile, KILN_LANES);
 }

@@ -26,6 +26,7 @@ using Names = Statements::Names;
 
 constexpr int64_t kElementBlock = 4096;
 constexpr int64_t kTileBlock = 256;
+constexpr int64_t kFewestTileRows = 4;
 constexpr int kPrefetchBytes = 2048;
 // From this length, a row pays for several accumulators, and a column for prefetching.
 constexpr int64_t kLongRow = 128;
@@ -65,7 +66,7 @@ class Generator {
     const bool reduces = parallel_ < std::ssize(kernel_.axes);
     std::vector<int64_t> blocks(parallel_, 1);
     if (!reduces && uses_vectors()) find_tiles();
-    if (tile_axis_ != kNone) blocks[tile_axis_] = lanes_;
+    if (tile_axis_ != kNone) blocks[tile_axis_] = tile_rows_;
     if (axis_ != kNone && axis_ < parallel_) {
       blocks[axis_] = reduces ? column_block() : (tile_axis_ != kNone ? kTileBlock : kElementBlock);
     }
@@ -172,7 +173,12 @@ class Generator {
 
   void find_tiles() {
     const int across = loop::transposed_axis(kernel_);
-    if (across == kNone || extent(across)->hi < lanes_) return;
+    if (across == kNone) return;
+    // A short axis, such as a convolution's taps, makes one tile that is not square.
+    if (extent(across)->hi < lanes_) {
+      tile_rows_ = extent(across).constant().value_or(0);
+      if (tile_rows_ < kFewestTileRows) return;
+    }
     tile_axis_ = across;
     for (int id = 0; id < std::ssize(kernel_.body); ++id) {
       const Instruction& load = kernel_.body[id];
@@ -183,15 +189,21 @@ class Generator {
     }
   }
 
-  void fill_tile(int id, Expr stride, const Names& names) {
+  // Declares the tile, and gives the type of its elements.
+  DType fill_tile(int id, Expr stride, const Names& names) {
     const DType dtype = kernel_.body[id].dtype;
+    const DType held = is_half(dtype) ? DType::kF32 : dtype;
     const std::string from = vectors_.address(id, names);
-    if (bytes_of(dtype) == 4) {
-      return out_.line("transpose_f32((const f32*)(", from, "), ", out_.index(stride),
-                       ", (f32*)tile", id, ", ", lanes_, ");");
+    out_.line(loop::memory_type(held), " tile", id, '[', lanes_ * lanes_, "];");
+    if (bytes_of(held) == 4) {
+      out_.line("transpose_", is_half(dtype) ? dtype : DType::kF32, "((const void*)(", from, "), ",
+                out_.index(stride), ", ", tile_rows_, ", (f32*)tile", id, ", ", lanes_, ");");
+    } else {
+      out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", tile_rows_,
+                "; ++j) tile", id, "[j * ", lanes_, " + k] = (", from, ")[k * (",
+                out_.index(stride), ") + j];");
     }
-    out_.line("for (int k = 0; k < ", lanes_, "; ++k) for (int j = 0; j < ", lanes_, "; ++j) tile",
-              id, "[j * ", lanes_, " + k] = (", from, ")[k * (", out_.index(stride), ") + j];");
+    return held;
   }
 
   template <typename Body>
@@ -200,20 +212,18 @@ class Generator {
     const std::string across =
         cat("for (i64 a", j, " = lo", j, "; a", j, " < hi", j, "; ++a", j, ')');
     out_.line("i64 done = lo", axis_, ';');
-    const std::string head = cat("for (; hi", j, " - lo", j, " == ", lanes_, " && done + ", lanes_,
-                                 " <= hi", axis_, "; done += ", lanes_, ')');
+    const std::string head = cat("for (; hi", j, " - lo", j, " == ", tile_rows_, " && done + ",
+                                 lanes_, " <= hi", axis_, "; done += ", lanes_, ')');
     out_.block(head, [&] {
       out_.line("const i64 a", axis_, " = done, a", j, " = lo", j, ';');
       Names inner = names;
       for (const auto& [id, stride] : tiled_loads_) {
-        const DType dtype = kernel_.body[id].dtype;
-        out_.line(loop::memory_type(dtype), " tile", id, '[', lanes_ * lanes_, "];");
-        fill_tile(id, stride, names);
+        const DType dtype = fill_tile(id, stride, names);
         inner[id] = cat("load_", dtype, "(tile", id, " + (a", j, " - lo", j, ") * ", lanes_, ')');
       }
       out_.block(across, [&] { body(vectors_, inner); });
     });
-    if (!has_tail() && sym::is_multiple(extent(j), lanes_)) return;
+    if (!has_tail() && sym::is_multiple(extent(j), tile_rows_)) return;
     out_.block(across, [&] {
       out_.block(cat("for (i64 a", axis_, " = done; a", axis_, " < hi", axis_, "; ++a", axis_, ')'),
                  [&] { body(scalars_, names); });
@@ -426,6 +436,7 @@ class Generator {
   Statements vectors_;
   Statements scalars_;
   int tile_axis_ = kNone;
+  int64_t tile_rows_ = lanes_;
   std::vector<std::pair<int, Expr>> tiled_loads_;  // with their strides along the vector axis
 };
 

@@ -262,7 +262,11 @@ void Statements::store(int id, const Names& names) {
   if (varies(id) && lanes_.is_contiguous(id)) {
     const std::string where = address(id, names);
     const std::array both{cat("load_", store.dtype, '(', where, ')'), as_vector(value, names)};
-    return out_.line("store_", store.dtype, '(', where, ", ",
+    const Instruction& stored = kernel_.body[value];
+    const bool is_rounded = store.dtype == DType::kBF16 && !store.accumulates &&
+                            stored.code == Code::kApply && stored.op == Op::kCast &&
+                            is_float(kernel_.body[stored.arguments[0]].dtype);
+    return out_.line(is_rounded ? "store_rounded_" : "store_", store.dtype, '(', where, ", ",
                      store.accumulates ? vector_op(fold, store.dtype, store.dtype, both) : both[1],
                      ");");
   }

@@ -91,7 +91,7 @@ __attribute__((noinline)) static void kiln_transpose(const f32* from, i64 step, 
                   k < lanes ? load_f32(from + k * step + column) : splat_f32(0));
       }
       transpose_f32(lanes < KILN_LANES ? edge : from + column,
-                    lanes < KILN_LANES ? KILN_LANES : step, to + column * pitch, pitch);
+                    lanes < KILN_LANES ? KILN_LANES : step, KILN_LANES, to + column * pitch, pitch);
     }
     for (; column < columns; ++column) {
       store_f32(to + column * pitch, splat_f32(0));

@@ -250,6 +250,10 @@ static inline vf32 load_bf16(const u16* from) {
 static inline void store_bf16(u16* to, vf32 x) {
   store_u16(to, (vu16)kiln_pack_i16(((vi32)x | ((x != x) & KILN_QUIET_BIT)) >> 16));
 }
+// For what vround_bf16 gave, whose NaN is quiet already.
+static inline void store_rounded_bf16(u16* to, vf32 x) {
+  store_u16(to, (vu16)kiln_pack_i16((vi32)x >> 16));
+}
 static inline vf32 vround_bf16(vf32 x) {
   return select_f32(x != x, splat_f32(__builtin_nanf("")), (vf32)KILN_ROUND_TO_TOP_HALF((vu32)x));
 }
@@ -466,10 +470,9 @@ KILN_DEFINE_ARITHMETIC(f64, vi64, )
     to[k + KILN_LANES / 2] = KILN_SHUFFLE(from[2 * k], from[2 * k + 1], KILN_ODD_##ITEMS); \
   }
 
-// tile[j * pitch + k] = from[k * stride + j], bit for bit.
-static inline void transpose_f32(const f32* from, i64 stride, f32* tile, i64 pitch) {
-  vf32 rows[5][KILN_LANES];  // Before the first round, and after each.
-  KILN_UNROLLED KILN_EACH_LANE(k) rows[0][k] = load_f32(from + k * stride);
+// `rows` has room for them before the first round, and after each. It stores `count` columns.
+static inline __attribute__((always_inline)) void kiln_turn(vf32 rows[5][KILN_LANES], int count,
+                                                            f32* tile, i64 pitch) {
   KILN_DEAL(rows[0], rows[1], ELEMENTS)
 #if KILN_LANES >= 4
   KILN_DEAL(rows[1], rows[2], ELEMENTS)
@@ -481,5 +484,27 @@ static inline void transpose_f32(const f32* from, i64 stride, f32* tile, i64 pit
   KILN_DEAL(rows[3], rows[4], BLOCKS)
 #endif
   enum { rounds = __builtin_ctz(KILN_LANES) };
-  KILN_UNROLLED KILN_EACH_LANE(k) store_f32(tile + k * pitch, rows[rounds][k]);
+  KILN_UNROLLED for (int k = 0; k < count; ++k) store_f32(tile + k * pitch, rows[rounds][k]);
 }
+
+// tile[j * pitch + k] = from[k * stride + j], for each j below `count`. Narrow floats are widened,
+// and floats keep their bits. A short row is read with what follows it, unless the tile ends there.
+#define KILN_DEFINE_TRANSPOSITION(T, Stored)                                             \
+  static inline void transpose_##T(const Stored* from, i64 stride, int count, f32* tile, \
+                                   i64 pitch) {                                          \
+    vf32 rows[5][KILN_LANES];                                                            \
+    KILN_UNROLLED KILN_EACH_LANE(k) {                                                    \
+      if (count + (KILN_LANES - 1 - k) * stride >= KILN_LANES || count == KILN_LANES) {  \
+        rows[0][k] = load_##T(from + k * stride);                                        \
+      } else {                                                                           \
+        Stored whole[KILN_LANES] = {0};                                                  \
+        __builtin_memcpy(whole, from + k * stride, count * sizeof(Stored));              \
+        rows[0][k] = load_##T(whole);                                                    \
+      }                                                                                  \
+    }                                                                                    \
+    kiln_turn(rows, count, tile, pitch);                                                 \
+  }
+
+KILN_DEFINE_TRANSPOSITION(f32, f32)
+KILN_DEFINE_TRANSPOSITION(bf16, u16)
+KILN_DEFINE_TRANSPOSITION(f16, u16)
