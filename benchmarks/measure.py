@@ -67,9 +67,9 @@ def compile_with(compiler: str, forward: Forward) -> Forward:
 class Bench:
     """A workload under eager and the compilers started so far, and the figures taken of each."""
 
-    def __init__(self, name: str, device: str) -> None:
-        self.cuda = device == "cuda"
-        self.work = workloads.build(name, device)
+    def __init__(self, name: str, device: str, dtype: torch.dtype | None = None) -> None:
+        self.name, self.cuda = name, device == "cuda"
+        self.work = workloads.build(name, device, dtype)
         self.forwards: dict[str, Forward] = {"eager": self.work.forward}
         self.figures: dict[str, results.Figures] = {runner: {} for runner in results.RUNNERS}
         self.step("eager")  # No compiler should pay for setting up PyTorch's libraries.
@@ -129,14 +129,17 @@ class Bench:
         """The gradients in training, and otherwise the result."""
         result = self.step(runner)
         parts = [p.grad for p in self.work.model.parameters() if p.grad is not None] or [result]
-        return torch.cat([part.detach().float().flatten() for part in parts])
+        return torch.cat([part.detach().double().flatten() for part in parts])
 
     def record_errors(self) -> None:
-        expected = self.outcome("eager")
+        """Training can magnify rounding, so there eager's own error is taken too."""
+        references = {"error": self.outcome("eager")}
+        if self.work.train and next(self.work.model.parameters()).dtype == torch.float32:
+            references["true_error"] = Bench(self.name, "cpu", torch.float64).outcome("eager")
         for runner in self.forwards:
-            if runner != "eager":
-                error = (self.outcome(runner) - expected).norm() / expected.norm()
-                self.figures[runner]["error"] = error.item()
+            actual = self.outcome(runner)
+            for key, expected in references.items():
+                self.figures[runner][key] = ((actual - expected).norm() / expected.norm()).item()
 
     def record_run_times(self) -> None:
         """Interleaved, so that a slow spell of the machine falls on every runner alike.
@@ -193,9 +196,12 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
             kiln.update(warm_s=bench.start("kiln"), warm_stats=kiln_stats())
         bench.record_peak_memory("kiln")
         kiln.update(settled_stats=kiln_stats())
-        if stage != "quick":
+        if stage == "race":
             bench.start(results.BACKEND)
-            bench.start("inductor")
+        if stage != "quick":
+            seconds = bench.start("inductor")
+            if stage == "run_time":
+                inductor.update(cold_s=seconds)
             if bench.cuda:
                 bench.start(results.GRAPHS)
         bench.seconds("kiln", 4)  # Dynamo patches nn.Module, which costs one more recording.
@@ -214,10 +220,11 @@ def main() -> None:
     parser.add_argument("workload")
     parser.add_argument("stage", choices=[*results.STAGES, "quick", "run_time"])
     parser.add_argument("--lock", type=int, required=True, help="descriptor of the machine's lock")
+    parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--profile", action="store_true")
     args = parser.parse_args()
 
-    bench = Bench(args.workload, args.device)
+    bench = Bench(args.workload, args.device, torch.bfloat16 if args.bfloat16 else None)
     run_stage(bench, args.stage, args.lock)
     machine = describe_machine(args.device, next(bench.work.model.parameters()).dtype)
     key = results.Key(args.run, args.device, args.workload, args.stage)

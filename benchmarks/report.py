@@ -36,6 +36,11 @@ def gain_over(peer: str, key: str, runner: str = "kiln") -> Value:
     return ratio
 
 
+def gain_over_faster(result: Result) -> float | None:
+    gains = (gain_over(peer, "ms")(result) for peer in ("eager", "inductor", GRAPHS))
+    return min(filter(None, gains), default=None)
+
+
 def own_compile_seconds(result: Result) -> float | None:
     stats = result.figures["kiln"].get("stats")
     return sum(own_stages(stats["compile_seconds"]).values()) if stats else None
@@ -76,6 +81,14 @@ TABLES = {
         Column("Inductor error", figure("inductor", "error"), "{:.1e}", has_mean=False),
         Column("Kiln error", figure("kiln", "error"), "{:.1e}", has_mean=False),
     ],
+}
+RUN_TIME = {
+    "Run time": [
+        *TABLES["Run time"][:5],
+        Column("Over the faster", gain_over_faster, "{:.2f}x"),
+        Column("Cold start's speed-up", gain_over("inductor", "cold_s"), "{:.1f}x"),
+        *TABLES["Peak memory and error"][-2:],
+    ]
 }
 
 
@@ -129,6 +142,10 @@ def problems(result: Result) -> list[str]:
     error, inductor_error = kiln["error"], result.figures["inductor"].get("error")
     if not math.isfinite(error):
         found.append(f"error is {error}")
+    elif "true_error" in kiln:
+        ours, eagers = kiln["true_error"], result.figures["eager"]["true_error"]
+        if ours > 2 * eagers and error >= 1e-4:
+            found.append(f"it is {ours:.1e} away from float64, and eager only {eagers:.1e}")
     # Without Inductor's figure there is no telling how much rounding a workload amplifies.
     elif inductor_error is not None and not (error < 1e-4 or error <= 1.5 * inductor_error):
         found.append(f"error is {error:.1e}, against Inductor's {inductor_error:.1e}")

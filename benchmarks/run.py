@@ -1,7 +1,8 @@
 """Runs the reference workloads under eager, Inductor and Kiln, and updates docs/performance.md.
 
-Exits non-zero if Kiln's error is neither under 1e-4 nor within 1.5 times Inductor's, or if
-anything but a matrix product, a convolution or attention falls back to PyTorch.
+Exits non-zero if anything but a matrix product, a convolution or attention falls back to PyTorch,
+or if Kiln's error is too large. From 1e-4 up, float32 gradients must be at most twice as far from
+float64's as eager's are, and any other error at most 1.5 times Inductor's.
 """
 
 import argparse
@@ -39,13 +40,16 @@ def parse_arguments() -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--report-only", action="store_true", help="only read the results file")
     mode.add_argument("--quick", action="store_true", help="only Kiln and eager; writes no docs")
-    mode.add_argument("--run-time", action="store_true", help="only that table; writes no docs")
+    mode.add_argument("--run-time", action="store_true", help="only one table; writes no docs")
+    parser.add_argument("--bfloat16", action="store_true", help="on the CPU, with one of those two")
     parser.add_argument("--profile", action="store_true", help="with --quick: profile a Kiln step")
     args = parser.parse_args()
     if unknown := [name for name in args.workloads if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     if args.profile and not args.quick:
         parser.error("--profile needs --quick")
+    if args.bfloat16 and not (args.quick or args.run_time):
+        parser.error("--bfloat16 needs --quick or --run-time")
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if args.jobs > 1 and args.device == "cpu":
@@ -75,8 +79,7 @@ def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
                 continue
             key = results.Key(run, args.device, workload, stage)
             command = [sys.executable, str(HERE / "measure.py"), str(args.results), *key]
-            if args.profile:
-                command.append("--profile")
+            command += ["--profile"] * args.profile + ["--bfloat16"] * args.bfloat16
             began = time.perf_counter()
             status = run_sharing_machine(command, environment)
             print(f"{workload} {stage}: {time.perf_counter() - began:.0f} s", file=sys.stderr)
@@ -101,8 +104,7 @@ def publish(args: argparse.Namespace) -> int:
     latest = {name: recorded[name] for name in WORKLOADS if name in recorded}
     if not latest:
         sys.exit(f"{args.results} holds no results for {args.device}")
-    titles = ["Run time"] if args.run_time else report.TABLES
-    tables = report.render(latest, {title: report.TABLES[title] for title in titles})
+    tables = report.render(latest, report.RUN_TIME if args.run_time else report.TABLES)
     print(tables, flush=True)
     if not (args.quick or args.run_time):
         report.write_section(PAGE, args.device, tables)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import decoding_loop
 import demo
 import fine_tune
 import gpt2_generate
@@ -14,7 +15,16 @@ import transformers as hf
 from harness import Counts, pretrained
 
 
-@pytest.mark.parametrize("example", [demo, train_transformer, gpt2_generate, resnet18_classify])
+@pytest.mark.parametrize(
+    "example",
+    [
+        demo,
+        train_transformer,
+        gpt2_generate,
+        resnet18_classify,
+        pytest.param(decoding_loop, marks=pytest.mark.long),
+    ],
+)
 def test_example_agrees_with_eager(example):
     if hasattr(example, "MODEL"):
         pretrained(example.MODEL.removeprefix("hf_hub:"))

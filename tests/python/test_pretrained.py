@@ -1,11 +1,13 @@
 """Pretrained models, through the libraries that people use them with, and one line added."""
 
 import random
+from pathlib import Path
 
 import kiln
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from harness import Counts, pretrained
 
@@ -104,3 +106,34 @@ def test_trainer_with_lora_and_checkpointing(reentrant, tmp_path):
         ]
 
     torch.testing.assert_close(*with_both(job), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_a_quantized_model_keeps_its_perplexity():
+    quantization = pytest.importorskip("torchao.quantization")
+    name = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    ids = hf.AutoTokenizer.from_pretrained(name)(" ".join(text.split()), return_tensors="pt")
+    ids = ids.input_ids[:, :600]
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+
+    def logits(forward):
+        """A prompt, and then single steps, which other kernels serve."""
+        first = forward(ids[:, :-9])
+        steps = (
+            forward(token, past_key_values=first.past_key_values)
+            for token in ids[:, -9:-1].split(1, 1)
+        )
+        return torch.cat([first.logits, *(step.logits for step in steps)], 1)[0].float()
+
+    compiled = kiln.compile(model)
+    logits(compiled)
+    before = kiln.stats()
+    actual, counts, expected = logits(compiled), Counts.since(before), logits(model)
+    assert counts.compiled_runs == 9 and not counts.fallbacks, counts
+    ours, eagers = (F.cross_entropy(each, ids[0, 1:]).exp().item() for each in (actual, expected))
+    assert ours == pytest.approx(eagers, rel=0.005)
+    exact = logits(model.float())
+    assert (actual - exact).norm() <= 1.1 * (expected - exact).norm()
