@@ -151,6 +151,7 @@ const Registry& registry();
   X(pooling)                \
   X(products)               \
   X(random)                 \
+  X(recurrence)             \
   X(reductions)             \
   X(resampling)             \
   X(sorting)                \

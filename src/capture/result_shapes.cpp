@@ -7,7 +7,7 @@ namespace {
 
 // "aten.t_.default" has the rule of "t".
 std::string_view rule_name(std::string_view name) {
-  if (!name.starts_with("aten.")) return "";
+  if (!name.starts_with("aten.") && !name.starts_with("kiln.")) return "";
   name.remove_prefix(name.find('.') + 1);
   name = name.substr(0, name.find('.'));
   return name.ends_with('_') && !name.ends_with("__") ? name.substr(0, name.size() - 1) : name;

@@ -184,6 +184,12 @@ Rules<SizeRule> make_rules() {
               a.pin(a.sizes(0).back());
               return Shape{a.sizes(0)[0], a.example(0).sizes[1]};
             });
+  rules.add("recur", [](ShapeArgs& a) {
+    const Shape state{a.sizes(0)[1], a.sizes(1)[1]};
+    a.same(a.sizes(3), state);
+    a.same(a.sizes(4), state);
+    return Shapes{{a.sizes(0)[0], state[0], state[1]}, state};
+  });
   rules.add("_grouped_mm", grouped_product);
   add_indexing_rules(rules);
   add_layer_rules(rules);

@@ -25,6 +25,8 @@ enum class Role : uint8_t {
   kOutput,  // the forward op's first result
   kLogSum,  // the log-sum-exp of each query's scores
   kOffsets,
+  kHidden,
+  kCell,
   kGradient,  // of the forward op's first result
 };
 
@@ -32,7 +34,7 @@ struct RoleTraits {
   std::string_view name;
 };
 
-inline constexpr std::array<RoleTraits, 16> kRoles{{{"left"},
+inline constexpr std::array<RoleTraits, 18> kRoles{{{"left"},
                                                     {"right"},
                                                     {"addend"},
                                                     {"alpha"},
@@ -47,6 +49,8 @@ inline constexpr std::array<RoleTraits, 16> kRoles{{{"left"},
                                                     {"output"},
                                                     {"log_sum"},
                                                     {"offsets"},
+                                                    {"hidden"},
+                                                    {"cell"},
                                                     {"gradient"}}};
 
 struct OperandRole {
@@ -77,6 +81,10 @@ enum class Heavy : uint8_t {
   kAttention,
   // The gradients of the query, the keys and the values. It has the same parameters.
   kAttentionBackward,
+  // The hidden state after each step, and the last cell state. The input is what each step adds to
+  // the gates, and the weight and the bias feed the hidden state back into those. The parameters
+  // are the kind of cell, and 1 or -1 for the way through time.
+  kRecurrence,
   // The input's first values once it is sorted, and their positions. The parameters are the
   // dimension, whether the largest come first, and whether eager keeps equal values in order.
   kSort,
@@ -93,7 +101,7 @@ struct HeavyTraits {
   size_t least_parameters;
 };
 
-inline constexpr std::array<HeavyTraits, 9> kHeavies{
+inline constexpr std::array<HeavyTraits, 10> kHeavies{
     {{"none", set_of(), 0},
      {"matrix_product", set_of(Role::kLeft, Role::kRight), 0},
      {"quantized_product", set_of(Role::kLeft, Role::kRight), 1},
@@ -104,6 +112,8 @@ inline constexpr std::array<HeavyTraits, 9> kHeavies{
      {"attention_backward",
       set_of(Role::kGradient, Role::kQuery, Role::kKey, Role::kValue, Role::kOutput, Role::kLogSum),
       3},
+     {"recurrence", set_of(Role::kInput, Role::kWeight, Role::kBias, Role::kHidden, Role::kCell),
+      2},
      {"sort", set_of(Role::kInput), 3}}};
 
 constexpr const HeavyTraits& traits(Heavy heavy) { return kHeavies[static_cast<size_t>(heavy)]; }

@@ -203,3 +203,22 @@ def test_a_sliding_window_and_the_count_in_its_cache(export):
         ours, eagers = (own(torch.arange(2 * length).view(2, -1)) for own in (loaded, model))
         torch.testing.assert_close(tensors_in(ours), tensors_in(eagers))
         assert ours.past_key_values.get_seq_length() == length
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        (nn.GRU, {"num_layers": 2, "bias": False}),
+        (nn.RNN, {"bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_a_recurrent_network_takes_any_length(kind, options, export):
+    model = kind(12, 37, **options).eval()
+    shapes = ({0: Dim("rows", min=2, max=900), 1: Dim("columns", min=2, max=900)},)
+    package, summary = export(model, randn(3, 5, 12), dynamic_shapes=shapes)
+    assert not summary.needs_libtorch and summary.variants == 1
+    for sizes in ((2, 2), (300, 11), (9, 70)):
+        x = randn(*sizes, 12)
+        torch.testing.assert_close(package(x), model(x), check_stride=True)

@@ -9,6 +9,8 @@ import torch
 from torch.utils import _python_dispatch, _pytree
 
 OpOverload = torch._ops.OpOverload
+# Their ops have no effect that their schemas do not show.
+BUILTIN_NAMESPACES = "aten", "prims", "kiln"
 storage_address = torch._C._storage_id  # type: ignore[attr-defined]
 free_weak_reference = torch.UntypedStorage._free_weak_ref
 is_copy_on_write = torch._C._is_cow_tensor
@@ -43,7 +45,7 @@ class Signature(NamedTuple):
 @functools.cache
 def signature(op: OpOverload) -> Signature:
     schema = op._schema
-    is_builtin = op.namespace in ("aten", "prims")
+    is_builtin = op.namespace in BUILTIN_NAMESPACES
     arguments = schema.arguments  # Each read makes the list anew.
     names = [argument.name for argument in arguments]
     return Signature(

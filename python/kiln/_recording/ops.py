@@ -50,7 +50,7 @@ class Op:
         self.name = name = overload.overloadpacket.__name__
         self.parameters = eager.parameters_of(overload)
         self.defaults = tuple(default for _, default in self.signature.parameters)
-        self.is_custom = overload.namespace not in ("aten", "prims")
+        self.is_custom = overload.namespace not in core.BUILTIN_NAMESPACES
         self.is_distributed = overload.namespace in distributed.NAMESPACES
         self.is_collective = self.is_distributed and distributed.is_collective(name)
         # Such a one writes to its first operand without saying so, and returns its work.

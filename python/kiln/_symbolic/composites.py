@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kiln._private import symbolic
-from kiln._symbolic import numbers
+from kiln._symbolic import numbers, recurrence
 
 _aten = torch.ops.aten
 
@@ -74,4 +74,4 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 @functools.cache
 def overrides() -> symbolic.Overrides:
-    return symbolic.Overrides(KERNELS, symbolic.KEY_FOR_COMPOSITES)
+    return symbolic.Overrides(KERNELS | recurrence.kernels(), symbolic.KEY_FOR_COMPOSITES)

@@ -125,6 +125,19 @@ Results attention(const HeavyOp& op) {
   return {values.begin(), values.end()};
 }
 
+Results recurrence(const HeavyOp& op) {
+  std::vector<Argument> arguments;
+  for (const Role role : {Role::kInput, Role::kWeight, Role::kBias, Role::kHidden, Role::kCell})
+    arguments.push_back(select::contiguous_operand(op.tensor(role)));
+  for (const Expr parameter : op.parameters())
+    arguments.push_back({.kind = Argument::Kind::kInt, .expr = parameter});
+  select::ResultTypes types{op.result(0), op.result(1)};
+  for (auto& type : types)
+    type.value().layout.strides = contiguous_strides(type.value().layout.sizes);
+  const std::vector<ir::Value> values = op.call_kernel(std::move(arguments), types);
+  return {values.begin(), values.end()};
+}
+
 }  // namespace
 
 Results choose(const HeavyOp& op) {
@@ -142,6 +155,8 @@ Results choose(const HeavyOp& op) {
     case Heavy::kAttention:
     case Heavy::kAttentionBackward:
       return attention(op);
+    case Heavy::kRecurrence:
+      return recurrence(op);
     case Heavy::kSort:
       return sort_by_kernel(op, sym::kInfinity, kMostQuicklySorted);
     default:

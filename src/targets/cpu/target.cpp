@@ -9,6 +9,7 @@
 #include "targets/cpu/c_compiler.h"
 #include "targets/cpu/generate.h"
 #include "targets/cpu/grouped_product.h"
+#include "targets/cpu/recurrence.h"
 #include "targets/cpu/select.h"
 #include "targets/cpu/selection.h"
 
@@ -22,6 +23,7 @@ extern const std::string_view pairs;
 extern const std::string_view thin;
 extern const std::string_view attention;
 extern const std::string_view attention_backward;
+extern const std::string_view recurrence;
 extern const std::string_view selection;
 }  // namespace kiln::preludes
 
@@ -71,6 +73,7 @@ class CpuTarget final : public Target {
     if (const auto* kernel = std::get_if<loop::Kernel>(&schedule.steps[first]))
       return {cpu::generate(*kernel, traits)};
     const ir::Node& call = *std::get<const ir::Node*>(schedule.steps[first]);
+    if (call.heavy == ir::Heavy::kRecurrence) return {generate_recurrence(call, traits)};
     if (call.heavy == ir::Heavy::kGroupedProduct) return {generate_grouped_product(call, traits)};
     return {
         (call.heavy == ir::Heavy::kSort ? generate_selection : generate_attention)(call, traits)};
@@ -85,7 +88,7 @@ class CpuTarget final : public Target {
                preludes::scalar_math, preludes::scalar, preludes::float8,
                has_products
                    ? cat(preludes::product, preludes::pairs, preludes::thin, preludes::attention,
-                         preludes::attention_backward, preludes::selection)
+                         preludes::attention_backward, preludes::recurrence, preludes::selection)
                    : "");
   }
 
