@@ -10,6 +10,7 @@ import sys
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import kiln
 import torch
@@ -24,7 +25,8 @@ MACHINES = ("cpu", "emulator", "cuda")
 # tools/sanitize_gpu.py puts child processes under a sanitizer, and keeps threads from racecheck.
 LAUNCHER = shlex.split(os.environ.get("KILN_TEST_LAUNCHER", ""))
 THREADS = 1 if "KILN_TEST_ONE_THREAD" in os.environ else 16
-PRODUCT = r"aten\.(mm|addmm|bmm|baddbmm)\.default"
+HAS_AMX = "amx_tile" in Path("/proc/cpuinfo").read_text()
+PRODUCT = r"aten\.(mm|addmm|bmm|baddbmm|_grouped_mm)\.default"
 LAYER = r"aten\.(convolution|_scaled_dot_product_\w+?)(_backward)?\.default"
 
 # With few multiprocessors, small tensors get the launch shapes that large ones get on a real GPU.
@@ -64,7 +66,7 @@ class Counts:
 
     def unexpected_fallbacks(self, machine, dtypes=()):
         """All but those that the manual leaves to PyTorch's libraries, for these types there."""
-        is_own_type = set(dtypes).isdisjoint((torch.float64, torch.bfloat16))
+        is_own_type = torch.float64 not in dtypes and not (HAS_AMX and torch.bfloat16 in dtypes)
         expected = {
             "cpu": "" if is_own_type else f"{PRODUCT}|{LAYER}",
             "cuda": f"{PRODUCT}|{LAYER}" if torch.float64 in dtypes else LAYER,

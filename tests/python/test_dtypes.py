@@ -39,6 +39,14 @@ def test_integers_wrap_as_in_eager(machine, dtype):
     machine.check(arithmetic, x.clone(), y.clone())
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.int8], ids=str
+)
+def test_short_rows_are_transposed(machine, dtype):
+    given = [(randn(3, 48, length) * 20).to(dtype) for length in (4, 9, 15, 40)]
+    machine.check(lambda *all_: [x.mT.contiguous() for x in all_], *given, tolerance=0)
+
+
 def test_booleans(machine):
     def logic(x, y):
         return x & ~y, x ^ y, x + y, x == y, x.any(1), y.all(0), x.sum(), torch.where(x, 2.0, 3.0)

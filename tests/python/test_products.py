@@ -26,7 +26,8 @@ def check(function, *args, kernels=None, calls=(), tolerance=1e-5):
                 scale = max(theirs.abs().max().item(), 1) if theirs.numel() else 0
                 torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance * scale)
     counts = Counts.since(before)
-    assert counts.compiled_runs > len(calls) and not counts.fallbacks, counts
+    assert counts.compiled_runs > len(calls), counts
+    assert not counts.unexpected_fallbacks(CPU, [args[0].dtype]), counts
     assert kernels is None or counts.kernel_steps == kernels, counts
 
 
@@ -125,6 +126,49 @@ def test_rows_that_are_few_in_some_calls(dtype):
     first, second = randn(75, 43, dtype=dtype), randn(75, 50, dtype=dtype)
     given = [(randn(rows, 43, dtype=dtype, grad=True),) for rows in (3, 2, 8, 9, 200, 5)]
     check(function, *given[0], calls=given[1:], tolerance=max(1e-5, 4 * torch.finfo(dtype).eps))
+
+
+def narrow(draw, *shape):
+    return harness.laid_out(draw, *shape, dtype=torch.bfloat16).requires_grad_()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_products_of_bfloat16(seed):
+    draw = random.Random(seed)
+    rows, inner, columns = draw.choices([2, 7, 8, 33, 64, 131, 520, 1601, 4230], k=3)
+    operands = narrow(draw, min(rows, 600), inner), narrow(draw, inner, columns)
+    check(torch.mm, *operands, tolerance=2**-7)
+
+
+def test_an_odd_depth_of_bfloat16_reads_nothing_beyond_itself():
+    x, y = (torch.full((70, 50), torch.nan, dtype=torch.bfloat16) for _ in range(2))
+    x[:, :41], y[:41] = randn(70, 41), randn(41, 50)
+    check(lambda x, y: (x @ y, x[:3] @ x.t(), y.t() @ y), x[:, :41], y[:41], tolerance=2**-8)
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (19, 1), (32, 1)])
+def test_convolutions_of_bfloat16(channels, stride):
+    draw = random.Random(channels)
+    operands = (
+        narrow(draw, 2, channels, 13, 11),
+        randn(24, channels, 3, 3, dtype=torch.bfloat16, grad=True),
+    )
+    check(lambda x, w: F.conv2d(x, w, stride=stride, padding=1), *operands, tolerance=2**-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "group"), [(1, 203, 72, 7), (70, 401, 64, 1), (9, 33, 7, 2)]
+)
+def test_attention_of_narrow_floats(queries, keys, width, group, dtype):
+    def heads(count, rows):
+        return randn(2, rows, count, width, dtype=dtype, grad=queries == 70).transpose(1, 2)
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=queries == 9, enable_gqa=True)
+
+    operands = heads(2 * group, queries), heads(2, keys), heads(2, keys)
+    check(attend, *operands, tolerance=2 * torch.finfo(dtype).eps)
 
 
 def test_what_follows_a_product_is_in_its_kernel():

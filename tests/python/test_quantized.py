@@ -1,5 +1,8 @@
 """Products over packed weights, which a CPU decodes as it multiplies."""
 
+import operator
+import random
+
 import kiln
 import pytest
 import quantized
@@ -74,6 +77,44 @@ def test_any_number_of_rows_and_their_gradient(kind):
 )
 def test_sizes_that_fill_no_vector_or_block(kind, inputs, outputs, group, rows, dtype):
     check(kind(inputs, outputs, dtype, group), randn(rows, inputs, dtype=dtype))
+
+
+INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+OPERATORS = "add sub mul and_ or_ xor lshift rshift floordiv mod"
+
+
+def random_step(draw):
+    number, dtype = draw.choice([1, 2, 3, 4, 7, 8, 15, 16, 33, 127]), draw.choice(INTEGERS)
+    op = getattr(operator, draw.choice(OPERATORS.split()))
+    return draw.choice(
+        [
+            lambda x, codes: op(x, number),
+            lambda x, codes: op(x, number) & 15,
+            lambda x, codes: x.to(dtype),
+            lambda x, codes: torch.where(x > number, x - 16, ~x),
+            lambda x, codes: (x ^ codes).clamp(max=number),
+            lambda x, codes: (x >> (codes & number)) - (x << (codes & 3)),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_arithmetic_on_codes_is_exact(seed):
+    def weights(codes, steps):
+        x = codes
+        for step in steps:
+            x = step(x, codes)
+        return x.to(rounding).float() * 0.5
+
+    draw = random.Random(seed)
+    rounding = draw.choice([torch.float32, torch.bfloat16])
+    chains = [[random_step(draw) for _ in range(draw.randint(1, 4))] for _ in range(12)]
+    sources = [quantized.codes(40, 64, dtype=draw.choice(INTEGERS[:3])).data for _ in chains]
+
+    def products(x):
+        return [F.linear(x, weights(*given)) for given in zip(sources, chains, strict=True)]
+
+    CPU.check(products, torch.eye(64), route="capture", tolerance=0, kernels=len(chains))
 
 
 @pytest.mark.parametrize("kind", [Int8, Halves])
