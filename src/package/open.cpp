@@ -55,7 +55,8 @@ std::vector<std::shared_ptr<const void>> own_weights(const Package& package) {
   for (const Weight& weight : package.weights) {
     std::shared_ptr<const void>& owner = by_address[weight.data.data()];
     if (!owner) {
-      owner.reset(weight.data.data(),
+      const void* start = weight.data.data();
+      owner.reset(start,
                   [file = package.file, data = weight.data](const void*) { free_pages(data); });
     }
     owners.push_back(owner);

@@ -42,10 +42,10 @@ def _recur(
 
 @functools.cache
 def _library() -> torch.library.Library:
-    library = torch.library.Library("kiln", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("kiln", "FRAGMENT")
     operands = "Tensor gates, Tensor weight, Tensor bias, Tensor hidden, Tensor cell"
-    library.define(f"recur({operands}, int kind, int way) -> (Tensor, Tensor)")  # type: ignore[no-untyped-call]
-    library.impl("recur", _recur, "CPU")  # type: ignore[no-untyped-call]
+    library.define(f"recur({operands}, int kind, int way) -> (Tensor, Tensor)")
+    library.impl("recur", _recur, "CPU")
     return library
 
 
