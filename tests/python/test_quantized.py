@@ -127,8 +127,8 @@ def test_freezing_keeps_the_weights_packed(kind):
 def test_the_backward_decodes_the_weights_again():
     layer = Halves(256, 128, torch.float32, 32)
     compiled = check(layer, x := randn(20, 256, grad=True))
-    saved = compiled(x).grad_fn.saved_tensors
-    assert max(tensor.nbytes for tensor in saved) <= layer.codes.nbytes
+    result = compiled(x)
+    assert max(tensor.nbytes for tensor in result.grad_fn.saved_tensors) <= layer.codes.nbytes
 
 
 def test_a_group_out_of_range_is_an_error():
@@ -173,7 +173,12 @@ def test_integer_products_are_exact(rows, depth, dtype, largest):
     x = torch.full((rows, depth), largest, dtype=dtype)
     weight = quantized.codes(48, depth, dtype=torch.int8).data
     weight[0], x[0, 0] = -127, 1
-    CPU.check(lambda x, w: torch._int_mm(x, w.t()), x, weight, route="capture", tolerance=0)
+    compiled, before = CPU.capture(lambda x, w: torch._int_mm(x, w.t())), kiln.stats()
+    compiled(x, weight)
+    # Eager is no reference, since its library saturates on processors without VNNI.
+    assert compiled(x, weight).equal((x.long() @ weight.long().t()).int())
+    counts = Counts.since(before)
+    assert counts.compiled_runs == 1 and not counts.fallbacks, counts
 
 
 @pytest.mark.parametrize("rows", [1, 40])

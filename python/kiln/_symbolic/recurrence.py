@@ -69,7 +69,9 @@ def _network(kind: str, x: Tensor, state: Any, weights: Sequence[Tensor], *optio
         outputs = []
         for k, way in enumerate(ways, layer * len(ways)):
             inward, around, *biases = (own.float() for own in weights[k * each : (k + 1) * each])
-            gates = F.linear(x, inward, biases[0] if biases else None)
+            # On PyTorch 2.11, a product of three dimensions would pin their sizes.
+            rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+            gates = F.linear(rows, inward, *biases[:1]).view(*x.shape[:2], inward.shape[0])
             bias = biases[1] if biases else around.new_zeros(around.shape[0])
             start = hidden[k].float(), cell[k].float()
             states, last = torch.ops.kiln.recur(

@@ -40,8 +40,7 @@ ir::Node scaled_product(const Args& a) {
 }
 
 ir::Node grouped_product(const Args& a) {
-  if (a.has(3)) throw Unsupported{"it has a bias"};
-  if (!a.has(2)) return matrix_product(a, 0);
+  if (a.has(3) || !a.has(2)) throw Unsupported{"it has a bias, or no offsets"};
   return a.heavy(Heavy::kGroupedProduct,
                  {{Role::kLeft, 0}, {Role::kRight, 1}, {Role::kOffsets, 2}});
 }
