@@ -132,14 +132,18 @@ class Bench:
         return torch.cat([part.detach().double().flatten() for part in parts])
 
     def record_errors(self) -> None:
-        """Training can magnify rounding, so there eager's own error is taken too."""
-        references = {"error": self.outcome("eager")}
-        if self.work.train and next(self.work.model.parameters()).dtype == torch.float32:
-            references["true_error"] = Bench(self.name, "cpu", torch.float64).outcome("eager")
+        """Where training magnifies rounding, eager's own error is taken too."""
+        self._record_error("error", self.outcome("eager"))
+        is_magnified = self.figures["kiln"]["error"] >= 1e-4 and self.work.train
+        if is_magnified and next(self.work.model.parameters()).dtype == torch.float32:
+            self._record_error(
+                "true_error", Bench(self.name, "cpu", torch.float64).outcome("eager")
+            )
+
+    def _record_error(self, key: str, expected: torch.Tensor) -> None:
         for runner in self.forwards:
-            actual = self.outcome(runner)
-            for key, expected in references.items():
-                self.figures[runner][key] = ((actual - expected).norm() / expected.norm()).item()
+            distance = (self.outcome(runner) - expected).norm()
+            self.figures[runner][key] = (distance / expected.norm()).item()
 
     def record_run_times(self) -> None:
         """Interleaved, so that a slow spell of the machine falls on every runner alike.
@@ -180,7 +184,9 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
     elif stage == "inductor_warm":
         inductor.update(warm_s=bench.start("inductor"))
         bench.record_peak_memory("inductor")
-    elif stage == "whole_output" and bench.work.whole_output:
+    elif stage == "whole_output":
+        if bench.work.whole_output is None:
+            return
         bench.forwards["eager"] = bench.work.forward = bench.work.whole_output
         bench.record_peak_memory("eager", "whole_peak_mib")
         bench.start("kiln")

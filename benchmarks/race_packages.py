@@ -39,11 +39,12 @@ COLUMNS = [
 ]
 FILES = {"inductor": "model.pt2", "onnxruntime": "model.onnx", "kiln": "model.kiln"}
 PEERS = {"inductor": "AOTInductor", "onnxruntime": "ONNX Runtime"}
+FIRST_SECONDS = [
+    report.Column(f"First: {title} s", report.figure(runner, "first_s"), "{:.3f}")
+    for runner, title in (PEERS | {"kiln": "Kiln"}).items()
+]
 FIRST_RESULT = [
-    *(
-        report.Column(f"{title} s", report.figure(runner, "first_s"), "{:.3f}")
-        for runner, title in (PEERS | {"kiln": "Kiln"}).items()
-    ),
+    *FIRST_SECONDS,
     *(
         report.Column(f"Over {title}", report.gain_over(runner, "first_s"), "{:.1f}x")
         for runner, title in PEERS.items()
@@ -195,9 +196,9 @@ def main() -> int:
                 continue
             measured[name] = result
             print(name, *filter(None, result.figures.values()), file=sys.stderr)
-    table = report.render(measured, {"Packages": COLUMNS, "First result": FIRST_RESULT})
-    print(table)
+    print(report.render(measured, {"Packages": COLUMNS, "First result": FIRST_RESULT}))
     if not args.quick and list(measured) == NAMES:
+        table = report.render(measured, {"Packages": [*COLUMNS, *FIRST_SECONDS]})
         report.write_section(PAGE, f"{args.device} packages", table)
     return 0 if len(measured) == len(jobs) else 1
 

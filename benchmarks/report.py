@@ -90,6 +90,24 @@ RUN_TIME = {
         *TABLES["Peak memory and error"][-2:],
     ]
 }
+# The page has one table for each device, where the command prints four.
+PAGE_TABLE = {
+    "Workload": [
+        *TABLES["Run time"][:5],
+        Column("Over eager", gain_over("eager", "ms"), "{:.2f}x"),
+        Column("Over Inductor", gain_over("inductor", "ms"), "{:.2f}x"),
+        TABLES["Run time"][-1],
+        Column("Cold: Inductor s", figure("inductor", "cold_s"), "{:.1f}"),
+        Column("Back end s", figure(BACKEND, "cold_s"), "{:.1f}"),
+        Column("Kiln s", figure("kiln", "cold_s"), "{:.2f}"),
+        Column("Warm: Inductor s", figure("inductor", "warm_s"), "{:.1f}"),
+        Column("Kiln s", figure("kiln", "warm_s"), "{:.2f}"),
+        Column("Eager MiB", figure("eager", "peak_mib"), "{:.0f}"),
+        Column("Inductor MiB", figure("inductor", "peak_mib"), "{:.0f}"),
+        Column("Kiln MiB", figure("kiln", "peak_mib"), "{:.0f}"),
+        *TABLES["Peak memory and error"][-2:],
+    ]
+}
 
 
 def cells(column: Column, results: list[Result]) -> list[str]:
@@ -131,7 +149,7 @@ def write_section(page: Path, device: str, text: str) -> None:
         old += f"\n{begin}\n{end}\n"
     before, after = old[: old.index(begin)], old[old.index(end) :]
     page.parent.mkdir(exist_ok=True)
-    page.write_text(f"{before}{begin}\n\n{text}\n\n{after}")
+    page.write_text(f"{before}{begin}\n{text}\n{after}")
 
 
 def problems(result: Result) -> list[str]:

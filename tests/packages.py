@@ -5,8 +5,25 @@ from pathlib import Path
 import founding
 import kiln
 import torch
+from harness import Counts
 
 FIXTURES = Path(__file__).parent / "fixtures"
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def check_at(loaded, function, calls):
+    before, calls = kiln.stats(), list(calls)
+    for args in calls:
+        torch.testing.assert_close(loaded(*args), function(*args), rtol=1e-4, atol=1e-4)
+    assert Counts.since(before).compiled_runs == len(calls)
 
 
 class Tally(torch.nn.Module):
@@ -33,6 +50,15 @@ class Counter(torch.nn.Module):
     def forward(self, x):
         self.rows += len(x)
         return x @ (2 * self.weight).T + self.rows
+
+
+def halved_if_positive(x):
+    """tests/fixtures/halving-v2.kiln holds it, for two elements."""
+
+    def halved():
+        return torch.while_loop(lambda y: y.abs().max() > 1, lambda y: (y / 2,), (x,))[0]
+
+    return torch.cond(x.sum() > 0, halved, lambda: -x)
 
 
 def export_spectral(path, device):

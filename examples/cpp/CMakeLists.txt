@@ -13,6 +13,10 @@ add_executable(generate generate.cpp)
 target_compile_features(generate PRIVATE cxx_std_17)
 target_link_libraries(generate PRIVATE kiln::runtime Threads::Threads)
 
+add_executable(generate_with_cache generate_with_cache.cpp)
+target_compile_features(generate_with_cache PRIVATE cxx_std_17)
+target_link_libraries(generate_with_cache PRIVATE kiln::runtime)
+
 if(TARGET kiln::torch)
   add_executable(run_with_torch run_with_torch.cpp)
   target_link_libraries(run_with_torch PRIVATE kiln::torch)

@@ -14,7 +14,7 @@
 #define KILN_API __attribute__((visibility("default")))
 
 /* It grows with each addition. Nothing is taken away, and no struct changes its layout. */
-#define KILN_API_VERSION 2
+#define KILN_API_VERSION 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -92,6 +92,9 @@ typedef struct {
 
 /* `host` may be null if the package needs none, and must outlive the model. */
 KILN_API KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** model);
+/* The same, with all that was exported on a GPU moved to the one that has this index. */
+KILN_API KilnError* kiln_model_load_on_gpu(const char* path, const KilnHost* host, int cuda_index,
+                                           KilnModel** model);
 /* Its instances and their results stay usable. */
 KILN_API void kiln_model_free(KilnModel* model);
 /* These two copy new weights, named as in the module's state_dict, for all of its instances. Calls

@@ -37,6 +37,12 @@ class Model {
     model_.reset(loaded, kiln_model_free);
   }
 
+  Model(const std::string& path, const KilnHost* host, int cuda_index) {
+    KilnModel* loaded = nullptr;
+    throw_if(kiln_model_load_on_gpu(path.c_str(), host, cuda_index, &loaded));
+    model_.reset(loaded, kiln_model_free);
+  }
+
   size_t input_count() const { return kiln_model_input_count(get()); }
   size_t output_count() const { return kiln_model_output_count(get()); }
   const KilnPort& input(size_t position) const { return at(kiln_model_input(get(), position)); }

@@ -136,6 +136,7 @@ const Registry& registry();
   X(adaptive_pooling)       \
   X(arithmetic)             \
   X(attention)              \
+  X(bags)                   \
   X(convolution)            \
   X(factories)              \
   X(foreach)                \

@@ -75,7 +75,12 @@ class TraceImporter {
   Geometry layout_of(int version) { return translate(trace().versions[version].layout, current_); }
 
   Exprs locate_in(const Geometry& base, const Geometry& window) {
-    return locate(base, window, [&](const Condition& condition) { numbers_.assume(condition); });
+    return locate(base, window, [&](const Condition& condition) {
+      const bool pins = condition.relation == Condition::Relation::kZero;
+      if (pins && trace().symbols.holds_for_any_data() && !solution_.is_given(condition.expr))
+        throw Refusal("it takes a view that holds only for one value of a size from data");
+      numbers_.assume(condition);
+    });
   }
 
   int64_t pin(Expr e) {

@@ -154,7 +154,35 @@ Shape shuffled(ShapeArgs& a, bool spreads) {
   return sizes;
 }
 
-Shapes counted(ShapeArgs& a) { return replaced(a.example(0).sizes, 0, {Expr()}); }
+// Each of eager's kernels leaves some of the results after the first empty.
+Shapes bagged(ShapeArgs& a) {
+  if (a.rank(1) != 1) throw NoRule();
+  if (a.has(6)) a.same(a.sizes(6), a.sizes(1));
+  const Expr offsets = a.sizes(2)[0];
+  const Expr bags = a.flag(7) ? offsets - 1 : offsets;
+  Shapes results{{bags, a.sizes(0)[1]}};
+  for (size_t k = 1; k < a.result_count(); ++k) {
+    Shape& sizes = results.emplace_back(a.example(k).sizes);
+    if (a.example(k).is_empty() || sizes.empty()) continue;
+    sizes[0] = k == 1 ? a.sizes(1)[0] : sizes[0]->hint == bags->hint ? bags : offsets;
+    if (sizes.size() == 2) sizes[1] = a.sizes(0)[1];
+  }
+  return results;
+}
+
+Shapes counted(ShapeArgs& a) {
+  a.let_all_vary();
+  return replaced(a.example(0).sizes, 0, {Expr()});
+}
+
+// The distinct elements, and then the inverse and the counts if they are asked for.
+Shapes distinct(ShapeArgs& a) {
+  if (a.example(0).rank() != 1 || a.geometry(0).is_empty()) throw NoRule();
+  const auto unless_empty = [&](size_t k, const Shape& sizes) {
+    return a.example(k).is_empty() ? a.example(k).sizes : sizes;
+  };
+  return {Shape{Expr()}, unless_empty(1, a.sizes(0)), unless_empty(2, {Expr()})};
+}
 
 }  // namespace
 
@@ -164,7 +192,8 @@ void add_indexing_rules(Rules<SizeRule>& rules) {
   rules.add("repeat", repeated);
   rules.add("index _unsafe_index", indexed);
   rules.add("index_put _unsafe_index_put _index_put_impl", put_at_indices);
-  rules.add("nonzero masked_select", counted);
+  rules.add("nonzero masked_select bincount repeat_interleave", counted);
+  rules.add("_unique2 unique_consecutive", distinct);
   rules.add("gather", [](ShapeArgs& a) {
     lies_within(a, a.sizes(2), a.sizes(0), a.dim(1, std::max(a.rank(0), 1)));
     return a.sizes(2);
@@ -179,6 +208,12 @@ void add_indexing_rules(Rules<SizeRule>& rules) {
   rules.add("take", [](ShapeArgs& a) { return a.sizes(1); });
   rules.add("isin", [](ShapeArgs& a) { return a.is_tensor(0) ? a.sizes(0) : Shape(); });
   rules.add("bucketize", [](ShapeArgs& a) { return a.is_tensor(0) ? a.sizes(0) : Shape(); });
+  rules.add("searchsorted", [](ShapeArgs& a) {
+    if (!a.is_tensor(1)) return Shape();
+    if (a.rank(0) > 1)
+      a.same(replaced(a.sizes(0), a.rank(0) - 1), replaced(a.sizes(1), a.rank(1) - 1));
+    return a.sizes(1);
+  });
   rules.add("masked_scatter", [](ShapeArgs& a) { return a.broadcast(a.sizes(0), a.sizes(1)); });
   rules.add("embedding", [](ShapeArgs& a) {
     Shape result = a.sizes(1);
@@ -189,6 +224,10 @@ void add_indexing_rules(Rules<SizeRule>& rules) {
     a.same(a.sizes(1), replaced(a.sizes(0), a.rank(0) - 1));
     return Shape{a.size(2), a.sizes(0).back()};
   });
+  rules.add("_embedding_bag _embedding_bag_forward_only", bagged);
+  rules.add("_embedding_bag_backward",
+            [](ShapeArgs& a) { return Shape{a.size(6), a.sizes(0)[1]}; });
+  rules.add("_embedding_bag_per_sample_weights_backward", [](ShapeArgs& a) { return a.sizes(2); });
   rules.add("slice_scatter", [](ShapeArgs& a) { return put_slice(a, a.sizes(0), 1); });
   rules.add("slice_backward", [](ShapeArgs& a) { return put_slice(a, a.list(1), 0); });
   rules.add("select_scatter", [](ShapeArgs& a) { return put_selected(a, a.sizes(0), 1); });

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "aten/blocks.h"
+
 namespace kiln::capture {
 namespace {
 
@@ -24,7 +26,8 @@ bool has_symbols(const Operation& operation) {
 Shaping shaping_of(const Operation& operation) {
   Shaping shaping{.call = operation.call,
                   .is_pointwise = operation.is_pointwise,
-                  .has_sizes_from_data = operation.has_sizes_from_data};
+                  .has_sizes_from_data = operation.has_sizes_from_data,
+                  .oracle = operation.oracle};
   for (const Sighting& operand : operation.operands) {
     if (operand.dtype == DType::kBool || operand.dtype == DType::kU8)
       shaping.masks.insert(static_cast<int>(shaping.operands.size()));
@@ -120,7 +123,7 @@ bool Recorder::give_shapes(Operation& operation) {
   for (size_t k = own; k < results.size(); ++k) {
     const Shape& sizes = operation.targets[k - own].geometry.sizes;
     for (size_t dim = 0; is_certain && dim < sizes.size(); ++dim)
-      symbols().decide(equal(sizes[dim], results[k].value().sizes[dim]));
+      symbols().require(equal(sizes[dim], results[k].value().sizes[dim]));
   }
   return is_certain;
 }
@@ -130,6 +133,12 @@ void Recorder::add_view(Operation& operation) {
   Geometries results = examples_of(operation);
   shape_views(symbols(), shaping_of(operation), results);
   take_geometries(operation, results);
+}
+
+void Recorder::follow_blocks(std::string_view op) {
+  if (op == aten::kNextBlock || op == aten::kEndBlocks) versions_before_blocks_.pop_back();
+  if (op == aten::kNextBlock || aten::begins_blocks(op))
+    versions_before_blocks_.push_back(trace_->versions.size());
 }
 
 void Recorder::give_symbol(Argument& number) {
@@ -156,7 +165,10 @@ bool Recorder::add(Operation& operation) {
     if (follows_numbers_ && varies && is_element) give_symbol(*outcome);
     step.outcome = outcome->expr.constant();
     if (!step.outcome) step.number = outcome->expr;
-  } else if (is_symbolic || (follows_sizes_ && varies && operation.has_sizes_from_data)) {
+    if (step.outcome && varies && symbols().holds_for_any_data())
+      symbols().refuse("it decides by the values of a tensor");
+  } else if (is_symbolic || (follows_sizes_ && varies && operation.has_sizes_from_data) ||
+             (symbols().holds_for_any_data() && operation.checks_sizes && varies)) {
     const size_t known_symbols = symbols().all().size();
     const bool is_certain = give_shapes(operation);
     // Other steps may need the sizes that this one binds, without reading its results.
@@ -182,6 +194,7 @@ bool Recorder::add(Operation& operation) {
   const bool checks = step.call.checks = varies && (has_unknown_sizes || operation.outcome);
   step.call.has_effect |= checks;
   if (step.call.has_effect && !operation.is_optional) needed_steps_.push_back(number);
+  follow_blocks(step.call.name);
   trace_->steps.push_back(std::move(step));
   for (size_t k = 0; k < replacements.size(); ++k) overwrite(operation.targets[k], replacements[k]);
   return checks;
@@ -217,6 +230,9 @@ void Recorder::overwrite(const Sighting& target, const Window& source) {
         "it writes to a tensor that Kiln cannot trace back to an argument or to its state",
         trace_->storage_of(old.version).number);
   }
+  if (!versions_before_blocks_.empty() &&
+      std::cmp_less(trace_->storage_of(old.version).first_version, versions_before_blocks_.back()))
+    throw Refusal("a branch or a loop writes to a tensor that it has not made");
   if (old.geometry.may_overlap_itself())
     throw Refusal("it writes to a tensor that overlaps itself");
   Version next = trace_->versions[old.version];
@@ -272,6 +288,7 @@ std::vector<int> Recorder::finish_backward() {
 }
 
 void Recorder::finish(Phase phase) {
+  if (!symbols().refusal().empty()) throw Refusal(symbols().refusal());
   // Each reading has values of its own, so a write through one would not reach the others.
   if (std::ranges::any_of(written_, [&](int64_t storage) { return records_[storage].size() > 1; }))
     throw Refusal("it writes to memory that it also reads as another type");

@@ -34,6 +34,7 @@ struct Operation {
   bool checks_sizes = false;
   bool has_sizes_from_data = false;
   bool is_pointwise = false;
+  SizeOracle oracle;
   // The one number that it gave, and then the symbol for that, if there is one.
   std::optional<Argument> outcome;
 };
@@ -92,6 +93,7 @@ class Recorder {
   Window read(const Sighting& tensor);
   // Returns whether the results' sizes follow from the arguments.
   bool give_shapes(Operation& operation);
+  void follow_blocks(std::string_view op);
   void give_symbol(Argument& number);
   void overwrite(const Sighting& target, const Window& source);
   void mark_live(std::vector<int> versions);
@@ -103,6 +105,8 @@ class Recorder {
   std::map<int, Window> gradients_;
   std::vector<int64_t> written_;
   std::vector<int> needed_steps_;
+  // For each block that is under way, how many versions there were as it began: see aten/blocks.h.
+  std::vector<size_t> versions_before_blocks_;
   bool is_following_ = false;
   bool follows_numbers_ = false;
   bool follows_sizes_ = false;

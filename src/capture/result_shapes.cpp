@@ -44,6 +44,18 @@ std::optional<Shapes> by_rule(Symbols& symbols, const Shaping& op, const Geometr
   }
 }
 
+std::optional<Shapes> by_oracle(const Shaping& op, const Geometries& results) {
+  const std::vector<Shape> told = op.oracle ? op.oracle() : std::vector<Shape>();
+  Shapes shapes;
+  shapes.reserve(results.size());
+  auto next = told.begin();
+  for (const auto& result : results) {
+    if (result && (next == told.end() || !agree(*next, *result))) return std::nullopt;
+    shapes.push_back(result ? *next++ : Shape());
+  }
+  return shapes;
+}
+
 // The one size among the arguments that has this value, or else null.
 Expr guess(const Shaping& op, int64_t value) {
   Exprs alike;
@@ -57,13 +69,21 @@ Expr guess(const Shaping& op, int64_t value) {
   return alike.size() == 1 ? alike[0] : Expr();
 }
 
-Shapes guesses(const Shaping& op, const Geometries& results) {
+// A trace for any data cannot afford a wrong guess, so it takes each size for a new one.
+Shapes guesses(const Shaping& op, const Geometries& results, bool is_for_any_data) {
   Shapes shapes;
   for (const auto& result : results) {
     Shape& sizes = shapes.emplace_back();
     for (int dim = 0; result && dim < result->rank(); ++dim) {
       const bool is_from_data = op.has_sizes_from_data && dim == 0;
-      sizes.push_back(is_from_data ? Expr() : guess(op, result->sizes[dim]->hint));
+      const Expr example = result->sizes[dim];
+      if (is_from_data) {
+        sizes.emplace_back();
+      } else if (is_for_any_data) {
+        sizes.push_back(example->hint < 2 ? example : Expr());
+      } else {
+        sizes.push_back(guess(op, example->hint));
+      }
     }
   }
   return shapes;
@@ -81,8 +101,10 @@ bool shape_results(Symbols& symbols, const Shaping& op, Geometries& results, siz
     shape_views(symbols, op, results);
     return true;
   }
-  const std::optional<Shapes> ruled = by_rule(symbols, op, results);
-  Shapes shapes = ruled ? *ruled : guesses(op, results);
+  std::optional<Shapes> ruled = by_rule(symbols, op, results);
+  if (!ruled) ruled = by_oracle(op, results);
+  Shapes shapes = ruled ? *ruled : guesses(op, results, symbols.holds_for_any_data());
+  const bool finds_nothing = op.has_sizes_from_data && op.operands[0].is_empty();
   bool is_certain = ruled.has_value();
   std::map<int64_t, Expr> fresh;
   for (size_t k = 0; k < (ruled ? results.size() : own); ++k) {
@@ -92,8 +114,10 @@ bool shape_results(Symbols& symbols, const Shaping& op, Geometries& results, siz
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       const int64_t value = result->sizes[dim]->hint;
       is_certain &= static_cast<bool>(sizes[dim]);
-      if (!sizes[dim] && !fresh[value])
-        fresh[value] = symbols.new_size(Symbol::Source::kStep, value);
+      if (!sizes[dim] && (!fresh[value] || (!ruled && symbols.holds_for_any_data()))) {
+        fresh[value] = finds_nothing && value < 2 ? result->sizes[dim]
+                                                  : symbols.new_size(Symbol::Source::kStep, value);
+      }
       sizes[dim] = symbols.settle_size(sizes[dim] ? sizes[dim] : fresh[value]);
     }
     *result = with_sizes(*result, sizes, [&](int dim, Expr least) {

@@ -5,12 +5,16 @@
 
 namespace kiln::capture {
 
+// Gives the sizes of an op's results as someone else works them out, or none.
+using SizeOracle = std::function<std::vector<Shape>()>;
+
 struct Shaping {
   const Call& call;
   std::vector<Geometry> operands;
   std::set<int> masks;  // the operands that are boolean
   bool is_pointwise = false;
   bool has_sizes_from_data = false;
+  SizeOracle oracle;  // It is asked only where Kiln has no rule.
 };
 
 // `results` start as they are in the recorded call. Returns whether they follow from the arguments.

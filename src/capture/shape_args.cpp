@@ -66,7 +66,7 @@ int ShapeArgs::dim(size_t i, int rank) const {
 
 void ShapeArgs::require(const Condition& condition) const {
   if (!condition.holds()) throw NoRule();
-  decide(condition);
+  symbols_.require(condition);
 }
 
 void ShapeArgs::same(std::span<const Expr> a, std::span<const Expr> b) const {
@@ -115,28 +115,49 @@ Exprs replaced(Exprs sizes, int dim, std::initializer_list<Expr> by) {
   return sizes;
 }
 
+namespace {
+
+// These three take the branch of this call, unless that depends on data and must stay open.
+Expr from_front(ShapeArgs& a, Expr position, Expr size) {
+  const Condition is_from_front = at_most(a.number(0), position);
+  if (!a.is_open(is_from_front)) return a.decide(is_from_front) ? position : position + size;
+  return position + size * sym::min(sym::max(-position, a.number(0)), a.number(1));
+}
+
+Expr no_more_than(ShapeArgs& a, Expr value, Expr most) {
+  if (a.is_open(at_most(value, most))) return sym::min(value, most);
+  return a.decide(at_most(value, most)) ? value : most;
+}
+
+Expr no_less_than_zero(ShapeArgs& a, Expr value, const Condition& is_kept) {
+  if (a.is_open(is_kept)) return sym::max(value, a.number(0));
+  return a.decide(is_kept) ? value : a.number(0);
+}
+
+}  // namespace
+
 std::pair<Expr, Expr> slice_of(ShapeArgs& a, Expr size, size_t start, size_t end, size_t step) {
   const Expr zero = a.number(0);
   const auto clamped = [&](size_t i, Expr absent) {
     if (!a.has(i)) return absent;
-    Expr position = a.size(i);
+    const Expr position = a.size(i);
     // Arithmetic on a bound that stands for "no end" would overflow.
     if (position->lo > sym::kInfinity / 2) return size;
-    if (position->hi < -sym::kInfinity / 2) return zero;
-    if (a.decide(at_most(zero, position)))
-      return a.decide(at_most(position, size)) ? position : size;
-    position = position + size;
+    if (position->hi < -sym::kInfinity / 2 || size.is(0)) return zero;
+    const Expr counted = from_front(a, position, size);
+    if (counted == position) return no_more_than(a, position, size);
     // A window that just fits then goes with the shorter sequences, which it also takes whole.
-    return a.decide(less(zero, position)) ? position : zero;
+    const Expr within = no_less_than_zero(a, counted, less(zero, counted));
+    return counted == position + size ? within : sym::min(within, size);
   };
   const Expr first = clamped(start, zero);
   const Expr last = clamped(end, size);
-  return {a.decide(at_most(first, last)) ? ceil_div(last - first, a.integer(step)) : zero, first};
+  return {ceil_div(no_less_than_zero(a, last - first, at_most(first, last)), a.integer(step)),
+          first};
 }
 
 Expr selected(ShapeArgs& a, Expr size, size_t position) {
-  Expr index = a.size(position);
-  if (!a.decide(at_most(a.number(0), index))) index = index + size;
+  const Expr index = from_front(a, a.size(position), size);
   a.require(at_most(a.number(0), index));
   a.require(less(index, size));
   return index;

@@ -55,6 +55,7 @@ class ShapeArgs {
   const Geometry& example(size_t k) const;
 
   bool decide(const Condition& condition) const { return symbols_.decide(condition); }
+  bool is_open(const Condition& condition) const { return symbols_.is_open(condition); }
   void require(const Condition& condition) const;
   void same(Expr a, Expr b) const { require(equal(a, b)); }
   void same(std::span<const Expr> a, std::span<const Expr> b) const;

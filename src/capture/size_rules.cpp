@@ -1,5 +1,6 @@
 // The sizes of what factories, pointwise ops, reductions and products give.
 #include <algorithm>
+#include <cmath>
 
 #include "capture/shape_rules.h"
 
@@ -23,12 +24,20 @@ SizeRule given_at(size_t position) {
   };
 }
 
+// A step such as -1.0 only makes the elements floats.
+int64_t whole_step(ShapeArgs& a) {
+  if (a.at(2).kind != Kind::kFloat) return a.integer(2);
+  const auto step = std::bit_cast<double>(a.pin(a.at(2).expr)->value);
+  if (step != std::trunc(step) || std::abs(step) > kLargestInteger) throw NoRule();
+  return static_cast<int64_t>(step);
+}
+
 Shapes arange(ShapeArgs& a) {
   const bool has_start = a.at(1).expr && a.at(1).kind != Kind::kBool;
   const bool has_step = has_start && a.at(2).expr;
   const Expr start = has_start ? a.size(0) : a.number(0);
   const Expr distance = a.size(has_start ? 1 : 0) - start;
-  const int64_t step = has_step ? a.integer(2) : 1;
+  const int64_t step = has_step ? whole_step(a) : 1;
   return Shape{step > 0 ? ceil_div(distance, step) : ceil_div(-distance, -step)};
 }
 
@@ -82,6 +91,19 @@ Shape grouped_product(ShapeArgs& a) {
   return result;
 }
 
+// Each result is so many times as wide as the state, which is argument `state`.
+Shapes cell(ShapeArgs& a, size_t state, std::initializer_list<int64_t> widths) {
+  const Expr rows = a.sizes(state)[0];
+  for (const Geometry& operand : a.operands()) {
+    a.pin(operand.sizes.back());
+    if (operand.rank() == 2) a.same(operand.sizes[0], rows);
+  }
+  Shapes results;
+  results.reserve(widths.size());
+  for (const int64_t width : widths) results.push_back({rows, a.pin(a.sizes(state)[1]) * width});
+  return results;
+}
+
 Shapes for_each_item(ShapeArgs& a) {
   a.let_all_vary();
   Shapes results(a.result_count());
@@ -124,8 +146,8 @@ Rules<SizeRule> make_rules() {
 
   rules.add(
       "_to_copy clone lift_fresh_copy empty_like zeros_like ones_like rand_like randn_like "
-      "randint_like zero bernoulli native_dropout _softmax _safe_softmax _log_softmax cumsum "
-      "cumprod cummax cummin logcumsumexp sort flip hardswish",
+      "randint_like zero bernoulli uniform native_dropout _softmax _safe_softmax _log_softmax "
+      "cumsum cumprod cummax cummin logcumsumexp sort flip hardswish",
       like_first);
   rules.add("channel_shuffle",
             [](ShapeArgs& a) { return replaced(a.sizes(0), 1, {a.pin(a.sizes(0)[1])}); });
@@ -190,7 +212,17 @@ Rules<SizeRule> make_rules() {
     a.same(a.sizes(4), state);
     return Shapes{{a.sizes(0)[0], state[0], state[1]}, state};
   });
+  rules.add("begin_if begin_while next_block end_blocks", [](ShapeArgs& a) {
+    Shapes results;
+    results.reserve(a.result_count());
+    for (size_t k = 0; k < a.result_count(); ++k) results.push_back(a.operands()[k].sizes);
+    return results;
+  });
   rules.add("_grouped_mm", grouped_product);
+  rules.add("_thnn_fused_lstm_cell", [](ShapeArgs& a) { return cell(a, 2, {1, 1, 4}); });
+  rules.add("_thnn_fused_lstm_cell_backward_impl", [](ShapeArgs& a) { return cell(a, 2, {4, 1}); });
+  rules.add("_thnn_fused_gru_cell", [](ShapeArgs& a) { return cell(a, 2, {1, 5}); });
+  rules.add("_thnn_fused_gru_cell_backward", [](ShapeArgs& a) { return cell(a, 0, {3, 3, 1}); });
   add_indexing_rules(rules);
   add_layer_rules(rules);
   return rules;

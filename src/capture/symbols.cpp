@@ -13,7 +13,10 @@ Expr Symbols::add(const Symbol& symbol, int64_t lo, int64_t hi, int64_t value) {
 }
 
 Expr Symbols::new_size(Symbol::Source source, int64_t value) {
-  return add({source, source == Symbol::Source::kCaller, true}, 2, kLargestInteger, value);
+  const bool is_any = holds_for_any_data_ && source == Symbol::Source::kStep;
+  if (is_any && value < 2) refuse_small_size();
+  return add({source, source == Symbol::Source::kCaller, true}, is_any ? 0 : 2, kLargestInteger,
+             value);
 }
 
 Expr Symbols::new_integer(Symbol::Source source, int64_t value) {
@@ -40,7 +43,42 @@ Expr Symbols::compute(Arithmetic op, Expr left, Expr right) {
   return result;
 }
 
+void Symbols::refuse(const std::string& why) {
+  if (refusal_.empty()) refusal_ = why;
+  throw Refusal(why);
+}
+
+void Symbols::refuse_small_size() {
+  needs_larger_example_ = true;
+  refuse("a size from data is below 2 for the example, which shows only a special case");
+}
+
+bool Symbols::follows_from_conditions(Expr nonnegative) const {
+  return is_nonnegative(nonnegative) ||
+         std::ranges::any_of(conditions_, [&](const Condition& known) {
+           const bool is_equality = known.relation == Relation::kZero;
+           return known.relation != Relation::kNonzero && !is_early(known.expr) &&
+                  (is_nonnegative(nonnegative - known.expr) ||
+                   (is_equality && is_nonnegative(nonnegative + known.expr)));
+         });
+}
+
+bool Symbols::is_open(const Condition& condition) const {
+  if (!holds_for_any_data_) return false;
+  const auto [relation, expr] = condition.holds() ? condition : condition.negated();
+  const Expr e = known(expr);
+  if (is_early(e) || decided_.contains({relation, e->id})) return false;
+  if (relation == Relation::kNonzero) return !follows_from_conditions((e->hint > 0 ? e : -e) - 1);
+  return !follows_from_conditions(e) ||
+         (relation == Relation::kZero && !follows_from_conditions(-e));
+}
+
 bool Symbols::decide(Condition condition) {
+  if (is_open(condition)) refuse("it decides by a size or a number that comes from data");
+  return require(condition);
+}
+
+bool Symbols::require(Condition condition) {
   const bool holds = condition.holds();
   condition.expr = known(condition.expr);
   if (condition.expr.constant()) return holds;
@@ -49,7 +87,7 @@ bool Symbols::decide(Condition condition) {
   // Slices compare both ways, where others ask whether two sizes are equal.
   if (condition.relation == Relation::kNonnegative && condition.expr->hint == 0 &&
       decided_.contains({condition.relation, (-condition.expr)->id}))
-    decide({Relation::kZero, condition.expr});
+    require({Relation::kZero, condition.expr});
   if (condition.relation == Relation::kZero) note_pin(condition.expr);
   return holds;
 }
@@ -79,7 +117,15 @@ Expr Symbols::known(Expr e) const {
 
 Expr Symbols::settle_size(Expr size) {
   if (size.constant()) return size;
-  if (size->hint < 2) return context_->constant(pin(size));
+  if (is_open(less(size, context_->constant(2)))) {
+    if (size->hint < 2) refuse_small_size();
+    require(at_most(context_->constant(0), size));
+    return known(size);
+  }
+  if (size->hint < 2) {
+    if (is_open(equal(size, context_->constant(size->hint)))) refuse_small_size();
+    return context_->constant(pin(size));
+  }
   decide(at_most(context_->constant(2), size));
   return known(size);
 }

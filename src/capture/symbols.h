@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "capture/refusal.h"
 #include "runtime/domain.h"
 #include "sym/layout.h"
 
@@ -44,6 +45,18 @@ class Symbols {
   // What the caller's numbers, sizes and strides must be, in the order that the guards give them.
   const Exprs& given() const { return given_; }
 
+  // For a package, which has no eager to go back to. A size from data may then be 0 or 1, and any
+  // decision that depends on data throws a Refusal.
+  void hold_for_any_data() { holds_for_any_data_ = true; }
+  bool holds_for_any_data() const { return holds_for_any_data_; }
+  // Whether such a trace must not rely on the answer that the condition has in this call.
+  bool is_open(const Condition& condition) const;
+  // The first such Refusal, which the call may have caught.
+  const std::string& refusal() const { return refusal_; }
+  [[noreturn]] void refuse(const std::string& why);
+  // Whether that was for a size from data that is below two in this call.
+  bool needs_larger_example() const { return needs_larger_example_; }
+
   // A constant if the value is out of that range.
   Expr add(const Symbol& symbol, int64_t lo, int64_t hi, int64_t value);
   // Sizes 0 and 1 stay constants, since broadcasting and strides treat them apart.
@@ -56,6 +69,8 @@ class Symbols {
 
   // Whether it holds in this call. Later calls must give the same answer.
   bool decide(Condition condition);
+  // The same where the call would raise an error otherwise, so that data may be held to it.
+  bool require(Condition condition);
   void add_condition(const Condition& condition);
   // Holds it to its value in this call.
   int64_t pin(Expr e);
@@ -70,6 +85,8 @@ class Symbols {
 
  private:
   void note_pin(Expr zero);
+  bool follows_from_conditions(Expr nonnegative) const;
+  [[noreturn]] void refuse_small_size();
 
   std::shared_ptr<sym::Context> context_ = std::make_shared<sym::Context>();
   std::vector<Symbol> all_;
@@ -78,6 +95,9 @@ class Symbols {
   std::set<std::pair<Condition::Relation, uint32_t>> decided_;
   std::set<int64_t> pinned_;
   std::map<std::tuple<Arithmetic, uint32_t, uint32_t>, Expr> computed_;
+  bool holds_for_any_data_ = false;
+  bool needs_larger_example_ = false;
+  std::string refusal_;
 };
 
 // Calls `visitor` on each symbol in `e`.

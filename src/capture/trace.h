@@ -5,27 +5,12 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 
 #include "base/dtype.h"
 #include "capture/geometry.h"
 #include "runtime/call.h"
 
 namespace kiln::capture {
-
-inline constexpr int kNone = -1;
-
-// Thrown for a call that cannot be replayed.
-class Refusal : public std::runtime_error {
- public:
-  explicit Refusal(const std::string& why, int untraced = kNone)
-      : std::runtime_error(why), untraced_(untraced) {}
-  // The number of the storage of unknown provenance, if that is the reason.
-  int untraced() const { return untraced_; }
-
- private:
-  int untraced_;
-};
 
 enum class Provenance : uint8_t {
   kStep,

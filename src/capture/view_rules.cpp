@@ -111,7 +111,9 @@ Views split(ShapeArgs& a) {
   Exprs lengths(a.result_count(), each);
   lengths.back() =
       a.sizes(0)[a.dim(2, a.rank(0))] - each * static_cast<int64_t>(lengths.size() - 1);
-  a.require(at_most(lengths.back(), each));
+  // How many parts there are is no error of the call's, so data must not decide it.
+  if (a.is_open(at_most(a.number(1), lengths.back()))) a.pin(lengths.back());
+  if (!a.decide(at_most(lengths.back(), each))) throw NoRule();
   return parts_of(a, lengths);
 }
 
@@ -122,7 +124,7 @@ Geometry squeezed(ShapeArgs& a) {
   for (int dim = 0; dim < x.rank(); ++dim) {
     const bool is_chosen = !a.has(1) || std::ranges::count(chosen, dim) != 0 ||
                            std::ranges::count(chosen, dim - x.rank()) != 0;
-    if (!is_chosen || !x.sizes[dim].is(1)) kept.push_back(dim);
+    if (!is_chosen || !a.decide(equal(x.sizes[dim], a.number(1)))) kept.push_back(dim);
   }
   return with_dims(x, kept);
 }

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <chrono>
 
+#include "aten/blocks.h"
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "compile/build_id.h"
 #include "compile/program_kernels.h"
 #include "compile/reproducer.h"
+#include "select/wide_products.h"
 
 namespace kiln {
 namespace {
@@ -32,13 +34,38 @@ class Compiler::Job {
         options_(options),
         disk_(compiler.may_use_disk_ ? options.cache_folder : "", options.cache_bytes) {}
 
-  Compilation run(const ir::Graph& imported) {
+  Compilation run(const ir::Graph& imported) { return run(imported, options_.freezes); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Compilation run(const ir::Graph& imported, bool freezes) {
     finished("import", imported, ir::verify_joint);
+    const auto [outer, bodies] = aten::outline_blocks(imported);
+    if (!outer) return run_straight(imported, freezes);
+    Compilation result = run_straight(*outer, freezes);
+    CompiledProgram& whole = result.parts[0].compiled;
+    for (const auto& body : bodies) {
+      CompiledProgram own = std::move(run(*body, false).parts[0].compiled);
+      whole.kernels_compiled += own.kernels_compiled;
+      whole.kernels_reused += own.kernels_reused;
+      whole.program.bodies.push_back(std::move(own.program));
+    }
+    return result;
+  }
+
+  // Takes a graph that has no blocks.
+  Compilation run_straight(const ir::Graph& imported, bool freezes) {
     const TraitsByDevice traits = targets_.traits_for(imported, options_.machine);
     finished("toolchain");
 
+    // A package's example says little about the sizes that it will be run at.
+    const std::unique_ptr<ir::Graph> blocked =
+        options_.purpose.is_for_package ? nullptr : select::split_wide_products(imported, traits);
+    if (blocked) finished("rows", *blocked, ir::verify_joint);
+
     auto [joint, refusals] = select::select_heavy_ops(
-        imported, traits, options_.purpose,
+        blocked ? *blocked : imported, traits, options_.purpose,
         [&](const select::HeavyOp& op) { return targets_.serving(op.device()).choose(op); });
     finished("select", *joint, ir::verify_joint);
 
@@ -56,7 +83,7 @@ class Compiler::Job {
                         .pass = pass,
                         .results = std::move(results),
                         .storing = passes::how_inputs_are_stored(*graph)};
-      if (auto frozen = options_.freezes ? freeze(*graph, part.sources, traits) : std::nullopt) {
+      if (auto frozen = freezes ? freeze(*graph, part.sources, traits) : std::nullopt) {
         part.folding = Folding{to_program(*frozen->folding.graph), frozen->folding.sources,
                                frozen->rest.sources};
         graph = std::move(frozen->rest.graph);
@@ -66,9 +93,6 @@ class Compiler::Job {
     }
     return result;
   }
-
- private:
-  using Clock = std::chrono::steady_clock;
 
   void cut_backward_passes(passes::Split& split, const TraitsByDevice& traits) const {
     for (passes::Part& part : std::exchange(split.parts, {})) {

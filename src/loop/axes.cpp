@@ -208,7 +208,11 @@ bool rows_run_along_memory(const Kernel& kernel) {
   double along = 0;
   for (const auto& [access, distance, bytes] : traffic_of(kernel)) {
     if (distance[last] == 1) along += bytes;
-    if (distance[parallel - 1] == 1) along -= bytes;
+    // A scatter's indices come from along its ordered axis, though its addresses do not name that.
+    const bool repeats = !kernel.has(Code::kReduce) && access->expr.uses(Role::kIndirect) &&
+                         !access->expr.uses(kernel.axes[last].variable);
+    if (distance[parallel - 1] == 1)
+      along -= bytes * static_cast<double>(repeats ? kernel.axes[last].extent->hint : 1);
   }
   return along >= 0;
 }

@@ -73,6 +73,7 @@ struct Instruction {
     return static_cast<int>(std::ranges::find(arguments, kNone) - arguments.begin());
   }
   bool is_access() const { return code == Code::kLoad || code == Code::kStore; }
+  bool applies(ir::Op wanted) const { return code == Code::kApply && op == wanted; }
   // Whether it stores over memory that the kernel may also read.
   bool overwrites() const {
     return code == Code::kStore && (buffer->is_external() || buffer->overwrites != nullptr);

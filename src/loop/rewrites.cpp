@@ -7,26 +7,22 @@
 namespace kiln::loop {
 namespace {
 
-bool applies(const Instruction& instruction, ir::Op op) {
-  return instruction.code == Code::kApply && instruction.op == op;
-}
-
 bool implies(const Kernel& kernel, int mask, int condition) {
   if (mask == kNone || mask == condition) return mask == condition;
   const Instruction& own = kernel.body[mask];
-  return applies(own, ir::Op::kAnd) && (implies(kernel, own.arguments[0], condition) ||
-                                        implies(kernel, own.arguments[1], condition));
+  return own.applies(ir::Op::kAnd) && (implies(kernel, own.arguments[0], condition) ||
+                                       implies(kernel, own.arguments[1], condition));
 }
 
 bool pads_with_zero(const Kernel& kernel, const Instruction& own) {
-  if (!applies(own, ir::Op::kWhere)) return false;
+  if (!own.applies(ir::Op::kWhere)) return false;
   const Instruction& fill = kernel.body[own.arguments[2]];
   return fill.code == Code::kConstant && fill.scalar.bits == 0;
 }
 
 bool is_zero_unless(const Kernel& kernel, int value, int condition) {
   const Instruction& own = kernel.body[value];
-  if (applies(own, ir::Op::kCast)) return is_zero_unless(kernel, own.arguments[0], condition);
+  if (own.applies(ir::Op::kCast)) return is_zero_unless(kernel, own.arguments[0], condition);
   if (pads_with_zero(kernel, own)) return is_zero_unless(kernel, own.arguments[1], condition);
   return own.code == Code::kLoad && implies(kernel, own.mask, condition);
 }
@@ -38,9 +34,9 @@ int exponent_of(const Kernel& kernel, const Instruction& sum) {
   };
   if (!reduces(sum, ir::Reducer::kSum)) return kNone;
   const Instruction& power = kernel.body[sum.arguments[0]];
-  if (!applies(power, ir::Op::kExp)) return kNone;
+  if (!power.applies(ir::Op::kExp)) return kNone;
   const Instruction& shifted = kernel.body[power.arguments[0]];
-  if (!applies(shifted, ir::Op::kSub)) return kNone;
+  if (!shifted.applies(ir::Op::kSub)) return kNone;
   const Instruction& largest = kernel.body[shifted.arguments[1]];
   const int x = shifted.arguments[0];
   return reduces(largest, ir::Reducer::kMax) && largest.arguments[0] == x ? x : kNone;

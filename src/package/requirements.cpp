@@ -85,18 +85,12 @@ std::vector<int64_t> check_inputs(const Package& package, std::span<const Given>
   return values;
 }
 
-template <typename Visitor>
-void for_each_call_to_pytorch(const Program& program, const Visitor& visitor) {
-  for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
-    const auto* call = std::get_if<Call>(&step.action);
-    if (call != nullptr && !builtin::serves(*call)) visitor(*call);
-  }
-}
-
-void add_devices_with_kernels(const Program& program, std::set<Device>& devices) {
-  for (const Step& step : program.steps) {
-    if (const auto* launch = std::get_if<Launch>(&step.action)) devices.insert(launch->device);
-  }
+void add_devices_with_kernels(const Program& whole, std::set<Device>& devices) {
+  for_each_program(whole, [&](const Program& program) {
+    for (const Step& step : program.steps) {
+      if (const auto* launch = std::get_if<Launch>(&step.action)) devices.insert(launch->device);
+    }
+  });
 }
 
 std::set<Device> devices_with_kernels(const Build& build) {
@@ -107,9 +101,11 @@ std::set<Device> devices_with_kernels(const Build& build) {
   return devices;
 }
 
-void check_gpu(Device device, int wanted) {
+void check_gpu(Device device, const Package& package) {
+  const int wanted = package.gpu_architecture;
   const int actual = CudaDevice::get(device).compute_capability();
-  if (actual / 10 != wanted / 10 || actual < wanted) {
+  const bool has_ptx = package.version > 1;
+  if (actual < wanted || (!has_ptx && actual / 10 != wanted / 10)) {
     fail(Fault::kEnvironment, "the package was compiled for sm_", wanted, " GPUs, and ", device,
          " is sm_", actual);
   }
@@ -120,10 +116,15 @@ void check_gpu(Device device, int wanted) {
 void append(std::string& out, ElementType type) {
   constexpr std::array<std::string_view, 7> kFamilies{"int",    "uint",    "float", "handle",
                                                       "bfloat", "complex", "bool"};
-  if (type.code >= std::ssize(kFamilies)) {
+  const auto own = std::ranges::find_if(kDTypes, [&](const DTypeTraits& row) {
+    return ElementType{static_cast<int>(row.encoding), row.bits} == type;
+  });
+  if (own != kDTypes.end()) {
+    out += own->torch_name;
+  } else if (type.code >= std::ssize(kFamilies)) {
     out += cat("DLPack type ", type.code, " of ", type.bits, " bits");
   } else {
-    out += kFamilies[type.code] == "bool" ? "bool" : cat(kFamilies[type.code], type.bits);
+    out += cat(kFamilies[type.code], type.bits);
   }
 }
 
@@ -138,7 +139,7 @@ std::string describe(const Port& port) {
 
 std::set<std::string> pytorch_ops(const Program& program) {
   std::set<std::string> names;
-  for_each_call_to_pytorch(program, [&](const Call& call) { names.insert(call.name); });
+  for_each_host_call(program, [&](const Call& call) { names.insert(call.name); });
   return names;
 }
 
@@ -150,7 +151,7 @@ std::set<std::string> pytorch_ops(const Build& build) {
 
 std::set<int> constants_needed(const Program& program) {
   std::set<int> numbers;
-  for_each_call_to_pytorch(program, [&](const Call& call) {
+  for_each_host_call(program, [&](const Call& call) {
     if (call.function >= 0) numbers.insert(call.function);
     for_each_leaf(call.arguments, [&](const Argument& argument) {
       if (argument.kind == Argument::Kind::kObject) numbers.insert(argument.number);
@@ -171,7 +172,7 @@ size_t choose_build(const Package& package) {
     std::set<Device> devices = devices_with_kernels(package.builds[k]);
     const auto level = std::ranges::find(levels, package.builds[k].cpu_level, &CpuLevel::name);
     if (devices.erase(Device()) != 0 && (level == levels.end() || !is_own_family(*level))) continue;
-    for (const Device device : devices) check_gpu(device, package.gpu_architecture);
+    for (const Device device : devices) check_gpu(device, package);
     return k;
   }
   fail(Fault::kEnvironment, "the package was compiled for ", package.builds[0].cpu_level,
@@ -192,8 +193,7 @@ Choice choose_variant(const Package& package, const Build& build, std::span<cons
        "them.");
 }
 
-Domain domain_of(const Program& program, const Exprs& sizes,
-                 std::span<const Condition> conditions) {
+Domain domain_of(const Program& program, const Exprs& sizes) {
   using Relation = Condition::Relation;
   Domain domain;
   sym::Context& context = *domain.context;
@@ -213,8 +213,6 @@ Domain domain_of(const Program& program, const Exprs& sizes,
     const Expr difference = domain.given[k] - transplant(sizes[k], context, solved);
     if (!difference.is(0)) domain.conditions.push_back({Relation::kZero, difference});
   }
-  for (const auto& [relation, e] : conditions)
-    domain.conditions.push_back({relation, transplant(e, context, solved)});
   for (const int id : program.arguments) {
     if (const Expr number = program.buffers[id].number)
       domain.numbers.push_back(transplant(number, context, solved));

@@ -7,6 +7,11 @@
 
 namespace kiln::package {
 
+// What it means if a check of a package's program fails.
+inline constexpr std::string_view kUnfitData =
+    "a size or a number from the data breaks a condition of the model's, such as a torch._check, "
+    "or that two tensors have one size";
+
 // The ops that only PyTorch can run.
 std::set<std::string> pytorch_ops(const Program& program);
 std::set<std::string> pytorch_ops(const Build& build);
@@ -33,8 +38,7 @@ struct Choice {
 Choice choose_variant(const Package& package, const Build& build, std::span<const Given> inputs);
 // For a program whose inputs have these sizes, in terms of its own. It gives a number for each
 // argument that is one.
-Domain domain_of(const Program& program, const Exprs& sizes,
-                 std::span<const Condition> conditions = {});
+Domain domain_of(const Program& program, const Exprs& sizes);
 
 // For each weight, the position of the tensor that replaces it, or -1. Throws if they do not fit.
 std::vector<int> match_weights(const Package& package, std::span<const std::string> names,

@@ -157,12 +157,14 @@ class Writer {
     const auto note = [&](const Launch& launch) {
       binaries_[launch.binary->id()] = launch.binary.get();
     };
-    for (const Step& step : routine.program.steps) {
-      if (const auto* launch = std::get_if<Launch>(&step.action)) note(*launch);
-    }
-    for (const Segment& segment : routine.program.segments) {
-      if (segment.copier) note(*segment.copier);
-    }
+    for_each_program(routine.program, [&](const Program& own) {
+      for (const Step& step : own.steps) {
+        if (const auto* launch = std::get_if<Launch>(&step.action)) note(*launch);
+      }
+      for (const Segment& segment : own.segments) {
+        if (segment.copier) note(*segment.copier);
+      }
+    });
     const std::string program = kiln::print(routine.program);
     programs += program;
     const auto source_text = [](const Source& source) {

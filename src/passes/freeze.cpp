@@ -17,8 +17,6 @@ using ir::Value;
 // A folded value may be this large, or as large as twice what it is made from.
 constexpr int64_t kSmallBytes = 1 << 20;
 
-int64_t bytes(const Node& node) { return element_count(&node)->hint * bytes_of(node.dtype); }
-
 bool has_fixed_sizes(const Node& node) {
   const auto is_fixed = [](Expr e) { return !e || !e.uses(sym::Role::kSize); };
   for (const Exprs& some :

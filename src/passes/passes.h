@@ -6,6 +6,11 @@
 
 namespace kiln::passes {
 
+// For the example's sizes.
+inline int64_t bytes(const ir::Node& node) {
+  return element_count(&node)->hint * bytes_of(node.dtype);
+}
+
 // Composes views, folds identities and merges equal values.
 void simplify(ir::Graph& graph);
 

@@ -18,7 +18,6 @@ constexpr int64_t kBytesPerTensor = 4096;
 constexpr int64_t kInstructionsPerByte = 16;
 
 int64_t count(const Node& node) { return element_count(&node)->hint; }
-int64_t bytes(const Node& node) { return count(node) * bytes_of(node.dtype); }
 
 // A size is a seed or a number that the forward read, which the backward does not have.
 bool can_recompute(const Node& node) {

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "ir/build.h"
+#include "passes/passes.h"
 #include "passes/split.h"
 
 namespace kiln::passes {
@@ -17,8 +18,6 @@ using ir::Value;
 constexpr int64_t kMostLaterStages = 8;
 // DistributedDataParallel keeps its first bucket this small, to start early.
 constexpr int64_t kFirstBucketBytes = 1 << 20;
-
-int64_t bytes(const Node& node) { return element_count(&node)->hint * bytes_of(node.dtype); }
 
 // By id: the last node that must have run before that value takes only cheap work.
 std::vector<int> find_readiness(const ir::Graph& graph) {

@@ -6,9 +6,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/text.h"
 #include "capture/coverage.h"
-#include "package/requirements.h"
-#include "python/compiled.h"
+#include "runtime/host.h"
 #include "sym/text.h"
 
 namespace kiln::python {
@@ -43,16 +43,6 @@ std::optional<std::vector<int64_t>> find_uncovered(
                                  std::move(domains));
 }
 
-Domain domain_of(const Compiled& compiled, const Texts& sizes, const Texts& texts) {
-  sym::Context& context = *compiled.program().context;
-  std::vector<Condition> conditions;
-  for (const std::string& text : texts) {
-    Scanner in(text);
-    conditions.push_back(sym::parse_condition(in, context));
-  }
-  return package::domain_of(compiled.program(), parse_sizes(sizes, context), conditions);
-}
-
 nb::list list_linear_conditions(const Domain& domain) {
   nb::list all;
   for (const auto& [is_equality, terms, constant] : capture::linear_conditions(domain))
@@ -85,7 +75,6 @@ void bind_domain(nb::module_& module) {
              return self;
            })
       .def("linear_conditions", list_linear_conditions);
-  module.def("domain_of", domain_of);
   module.def("simplify_size", [](const std::string& text, size_t count) {
     sym::Context context;
     return cat(parse_over_any_sizes({text}, count, context)[0]);

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/cpu_levels.h"
+#include "package/placement.h"
 #include "package/requirements.h"
 #include "python/bind_domain.h"
 #include "python/compiled.h"
@@ -120,6 +121,7 @@ void bind_package(nb::module_& module) {
   nb::class_<Package> cls(module, "Package");
   bind_building(cls);
   cls.def_static("open", package::open, nb::call_guard<nb::gil_scoped_release>())
+      .def("move_to_gpu", package::move_to_gpu)
       .def_rw("gpu_architecture", &Package::gpu_architecture)
       .def_rw("structure", &Package::structure)
       .def_rw("unused_names", &Package::unused_names)
@@ -130,6 +132,7 @@ void bind_package(nb::module_& module) {
       .def_prop_ro("first_program", [](const Package& self) {
         return Compiled{.facts = {.program = self.builds.back().variants[0].routine.program}};
       });
+  module.attr("UNFIT_DATA") = std::string(package::kUnfitData);
   module.def("pytorch_ops",
              [](const Compiled& compiled) { return package::pytorch_ops(compiled.program()); });
   module.def("constants_needed", [](const Compiled& compiled) {

@@ -73,8 +73,9 @@ class PythonRecorder {
   }
 
   bool add(const OpTraits& op, nb::handle function, nb::handle arguments, nb::handle results,
-           nb::handle targets) {
+           nb::handle targets, nb::handle oracle) {
     capture::Operation operation = operation_of(op, arguments);
+    if (!oracle.is_none()) operation.oracle = [&] { return shapes_from(oracle()); };
     operation.call.function = constant(function);
     if (nb::isinstance<nb::int_>(results) || nb::isinstance<nb::float_>(results)) {
       operation.outcome = plain_argument(core.symbols().context(), results);
@@ -155,6 +156,16 @@ class PythonRecorder {
     for (const nb::handle argument : arguments)
       operation.call.arguments.push_back(convert(argument, operation.operands));
     return operation;
+  }
+
+  std::vector<Shape> shapes_from(nb::handle lists) {
+    std::vector<Shape> shapes;
+    std::vector<Sighting> no_tensors;
+    for (const nb::handle list : lists) {
+      Shape& shape = shapes.emplace_back();
+      for (const Argument& size : convert(list, no_tensors).items) shape.push_back(size.expr);
+    }
+    return shapes;
   }
 
   void note_shapes(nb::handle results, const capture::Operation& operation) {
@@ -273,13 +284,6 @@ nb::tuple import_traces(
   return nb::make_tuple(std::move(imported.feeds), std::move(imported.domain));
 }
 
-// Where sizes vary: the first op whose results have sizes that only running it can tell, if any.
-std::string first_unruled_op(const capture::Trace& trace) {
-  const auto found = std::ranges::find_if(
-      trace.steps, [](const capture::Step& step) { return step.is_live && step.call.checks; });
-  return found == trace.steps.end() || trace.symbols.all().empty() ? "" : found->call.name;
-}
-
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -315,7 +319,6 @@ void bind_recorder(nb::module_& module) {
            "is_pointwise"_a = false, "waits"_a = false);
   nb::class_<capture::Trace>(module, "Trace")
       .def("domain", [](const capture::Trace& self) { return self.symbols.domain(); })
-      .def_prop_ro("first_unruled_op", first_unruled_op)
       .def("digest", [](const capture::Trace& self, size_t phases) {
         return digest(print(self, std::min(phases, self.phases.size())));
       });
@@ -336,7 +339,7 @@ void bind_recorder(nb::module_& module) {
       .def("add_view", &PythonRecorder::add_view)
       .def("are_views", &PythonRecorder::are_views)
       .def("add", &PythonRecorder::add, "op"_a, "function"_a, "arguments"_a, "results"_a.none(),
-           "targets"_a)
+           "targets"_a, "oracle"_a.none() = nb::none())
       .def("add_outsider",
            [](PythonRecorder& self, nb::handle tensor, Provenance provenance, int number) {
              self.core.add_outsider(self.see(tensor), provenance, number);

@@ -61,14 +61,12 @@ class PythonHost final : public Host {
         library_settings_(services.attr("library_settings")),
         openmp_(openmp_of(nb::cast<std::string>(services.attr("CPU_LIBRARY")))),
         api_(&exchange_api(services.attr("DLPACK_API"))) {
-    for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
-      const auto* call = std::get_if<Call>(&step.action);
-      if (call == nullptr || builtin::serves(*call)) continue;
+    for_each_host_call(program, [&](const Call& call) {
       const nb::object given =
-          call->function >= 0 ? nb::object(constants_[call->function]) : nb::none();
-      const nb::tuple found(services.attr("resolve")(call->name, given, call->writes_out));
-      functions_.try_emplace(key_of(*call), Function{found[0], nb::tuple(found[1])});
-    }
+          call.function >= 0 ? nb::object(constants_[call.function]) : nb::none();
+      const nb::tuple found(services.attr("resolve")(call.name, given, call.writes_out));
+      functions_.try_emplace(key_of(call), Function{found[0], nb::tuple(found[1])});
+    });
   }
 
   void release(void* handle) override { object(handle).dec_ref(); }

@@ -51,6 +51,12 @@ bool is_constant(const Number& a) {
   return a.expr().constant() && (a.reasons.empty() || !a.following->is_on());
 }
 
+bool is_open(const Number& a) {
+  return a.following->is_on() && std::ranges::any_of(a.reasons, [&](const Condition& reason) {
+           return a.following->symbols().is_open(reason);
+         });
+}
+
 // One that has outlived an earlier recording is a constant in this one.
 Expr operand(const Number& a, const Number& b) {
   if (a.following == b.following && b.kind != Kind::kBool) return b.expr();
@@ -129,8 +135,8 @@ bool keep_from_overflowing(const Number& a, const Number& b) {
     if (!is_huge(e)) continue;
     const Expr limit = e.context().constant(capture::kLargestInteger);
     if (e->hint > limit->value || e->hint < -limit->value) return false;
-    a.following->symbols().decide(capture::at_most(e, limit));
-    a.following->symbols().decide(capture::at_most(-limit, e));
+    a.following->symbols().require(capture::at_most(e, limit));
+    a.following->symbols().require(capture::at_most(-limit, e));
   }
   return true;
 }
@@ -229,9 +235,21 @@ void bind_questions(nb::class_<Number>& node) {
   }
   // Each number has a value, so those that may guess take the branch that eager does.
   for (const char* name :
-       {"guard_int", "guard_float", "guard_bool", "guard_or_false", "guard_or_true",
-        "guard_size_oblivious", "expect_true", "int_", "bool_", "pin"})
+       {"guard_int", "guard_float", "guard_bool", "guard_size_oblivious", "int_", "bool_", "pin"})
     node.def(name, [](const Number& a, const nb::args&) { return plain(a.kind, a.pin()); });
+  // These two name the branch that is right for any data.
+  for (const bool general : {false, true}) {
+    node.def(general ? "guard_or_true" : "guard_or_false",
+             [general](const Number& a, const nb::args&) {
+               return is_open(a) ? general : a.pin() != 0;
+             });
+  }
+  node.def("expect_true", [](const Number& a, const nb::args&) {
+    if (a.whole->hint == 0 || !a.following->is_on()) return a.pin() != 0;
+    for (const Condition& reason : a.reasons) a.following->symbols().require(reason);
+    return true;
+  });
+  node.def("is_open", is_open);
   node.def("statically_known_true",
            [](const Number& a, const nb::args&) { return is_constant(a) && a.whole->hint != 0; });
   node.def("maybe_as_int", [](const Number& a) {
@@ -240,7 +258,11 @@ void bind_questions(nb::class_<Number>& node) {
   node.def_prop_ro("hint", [](const Number& a) { return plain(a.kind, a.whole->hint); });
   node.def("is_constant", is_constant);
   node.def("is_symbolic", [](const Number& a) { return !is_constant(a); });
-  node.def("has_hint", [](const Number&) { return true; });
+  // PyTorch leaves out some shortcuts for a number that has none.
+  node.def("has_hint", [](const Number& a) {
+    const Condition is_as_now = capture::equal(a.whole, a.whole.context().constant(a.whole->hint));
+    return !is_open(a) && !(a.following->is_on() && a.following->symbols().is_open(is_as_now));
+  });
   node.def("is_nested_int", [](const Number&) { return false; });
   node.def("clone", [](const Number& a) { return a; });
   for (const char* name : {"str", "_graph_repr"})
@@ -314,6 +336,10 @@ void bind_symbolic_numbers(nb::module_& module) {
   nb::class_<Following>(module, "Following")
       .def("start", [](Following& self) { self.thread = PyThread_get_thread_ident(); })
       .def("stop", [](Following& self) { self.thread = 0; })
+      .def("hold_for_any_data", [](Following& self) { self.symbols().hold_for_any_data(); })
+      .def_prop_ro("needs_larger_example",
+                   [](Following& self) { return self.symbols().needs_larger_example(); })
+      .def_prop_ro("refusal", [](Following& self) { return self.symbols().refusal(); })
       .def_ro("has_strayed", &Following::has_strayed)
       .def_prop_ro("pinned_count", [](Following& self) { return self.symbols().pinned_count(); })
       .def("given_size",

@@ -38,12 +38,14 @@ Bindings::Bindings(const Program& program, Host& host, ScratchPool& pool)
       slots_(program.slots.size()),
       slot_offsets_(program.slots.size()) {}
 
-void Bindings::begin(std::vector<HostValue> arguments) {
-  const std::vector<int>& ids = program_.arguments;
+void Bindings::begin(std::vector<HostValue> arguments, Extents numbers) {
+  const std::span ids = std::span(program_.arguments).subspan(numbers.size());
   if (arguments.size() != ids.size()) {
     fail(Fault::kInput, "the program takes ", ids.size(), " arguments, but got ", arguments.size());
   }
   is_bound_.assign(sizes_.size(), false);
+  for (size_t k = 0; k < numbers.size(); ++k)
+    bind_size(program_.buffers[program_.arguments[k]].number, numbers[k], kCaller);
   described_.clear();
   for (size_t k = 0; k < ids.size(); ++k) {
     bound_[ids[k]].original = std::move(arguments[k]);

@@ -16,7 +16,8 @@ class Bindings {
  public:
   Bindings(const Program& program, Host& host, ScratchPool& pool);
 
-  void begin(std::vector<HostValue> arguments);
+  // The `numbers` are its first arguments, and the host's values are the rest.
+  void begin(std::vector<HostValue> arguments, Extents numbers = {});
   void end();
   // Ends a call that stops early.
   void abandon();

@@ -67,6 +67,14 @@ inline constexpr std::string_view kExpect = "kiln.expect";
 // (left, right, addend or None, workspace, alpha, beta, allows TF32), on a GPU: see Product.
 inline constexpr std::string_view kProduct = "kiln.product";
 
+// These two run a pair of the program's bodies. Their arguments are the number of the first body,
+// and lists of sizes, of their own tensors, and of further tensors. A body takes those in order.
+// kIf has one tensor of its own, which the bodies do not get, and runs the first if that is true.
+inline constexpr std::string_view kIf = "kiln.if";
+// While the first body gives true, the second's results replace the call's own tensors.
+inline constexpr std::string_view kWhile = "kiln.while";
+
+inline bool runs_bodies(const Call& call) { return call.name == kIf || call.name == kWhile; }
 inline bool serves(const Call& call) { return call.name.starts_with("kiln.") && call.function < 0; }
 }  // namespace builtin
 

@@ -20,7 +20,12 @@ std::unique_ptr<StepRunner> Executor::take_runner() {
   return runner;
 }
 
-Executor::Outcome Executor::run_steps(StepRunner& runner, Progress& progress) {
+void Executor::give_back(std::unique_ptr<StepRunner> runner) {
+  const std::scoped_lock lock(mutex_);
+  idle_.push_back(std::move(runner));
+}
+
+int Executor::run_steps(StepRunner& runner, Progress& progress) {
   Bindings& values = runner.values();
   for (int k = 0; k < std::ssize(graphs_); ++k) {
     if (graphs_[k] && !progress.on_step && graphs_[k]->try_replay(values)) continue;
@@ -33,24 +38,38 @@ Executor::Outcome Executor::run_steps(StepRunner& runner, Progress& progress) {
       progress.step = -1;
       if (!runner.take_miss()) continue;
       values.abandon();
-      return {.missed_step = step};
+      return step;
     }
     values.leave_segment();
   }
   if (progress.on_step) progress.on_step(static_cast<int>(program().steps.size()) - 1);
-  Outcome outcome{runner.results()};
-  values.end();
-  return outcome;
+  return -1;
 }
 
 Executor::Outcome Executor::run(std::vector<HostValue> arguments, Progress& progress) {
   // A call that throws takes its runner with it.
   std::unique_ptr<StepRunner> runner = take_runner();
   runner->values().begin(std::move(arguments));
-  Outcome outcome = run_steps(*runner, progress);
-  const std::scoped_lock lock(mutex_);
-  idle_.push_back(std::move(runner));
+  Outcome outcome{.missed_step = run_steps(*runner, progress)};
+  if (outcome.missed_step < 0) {
+    outcome.results = runner->results();
+    runner->values().end();
+  }
+  give_back(std::move(runner));
   return outcome;
+}
+
+std::optional<std::vector<HostValue>> Executor::run_as_body(Extents numbers,
+                                                            std::vector<HostValue> tensors) {
+  std::unique_ptr<StepRunner> runner = take_runner();
+  runner->values().begin(std::move(tensors), numbers);
+  std::optional<std::vector<HostValue>> results;
+  if (Progress progress; run_steps(*runner, progress) < 0) {
+    results = runner->result_tensors();
+    runner->values().end();
+  }
+  give_back(std::move(runner));
+  return results;
 }
 
 }  // namespace kiln

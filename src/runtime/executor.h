@@ -23,6 +23,9 @@ class Executor {
 
   // Takes the arguments over, and lets go of each after its last use.
   Outcome run(std::vector<HostValue> arguments, Progress& progress);
+  // The same for a branch or a loop of another program. It gives nothing if a check fails.
+  std::optional<std::vector<HostValue>> run_as_body(Extents numbers,
+                                                    std::vector<HostValue> tensors);
 
   const Program& program() const { return loaded_.program; }
   Host& host() const { return *loaded_.host; }
@@ -31,7 +34,9 @@ class Executor {
 
  private:
   std::unique_ptr<StepRunner> take_runner();
-  Outcome run_steps(StepRunner& runner, Progress& progress);
+  // Runs all steps but the last, and gives the one whose check failed, or -1.
+  int run_steps(StepRunner& runner, Progress& progress);
+  void give_back(std::unique_ptr<StepRunner> runner);
 
   LoadedProgram loaded_;
   std::vector<std::unique_ptr<SegmentGraphs>> graphs_;

@@ -46,8 +46,7 @@ std::string print(const Launch& launch) {
 
 class Parser {
  public:
-  Parser(std::string_view text, const BinaryLookup& find_binary)
-      : in_(text), find_binary_(find_binary) {
+  Parser(Scanner& in, const BinaryLookup& find_binary) : in_(in), find_binary_(find_binary) {
     program_.context = std::make_shared<sym::Context>();
   }
 
@@ -63,7 +62,13 @@ class Parser {
           program_.segments.emplace_back(Segment{integer_after("from"), integer_after("to")});
       if (in_.accept("copier")) segment.copier = launch();
     }
-    while (in_.peek() != '\0') program_.steps.push_back(step());
+    while (in_.accept("body")) {
+      const Scanner::Nested nested(in_);
+      in_.expect("{");
+      program_.bodies.push_back(Parser(in_, find_binary_).run());
+      in_.expect("}");
+    }
+    while (in_.peek() != '\0' && in_.peek() != '}') program_.steps.push_back(step());
     return std::move(program_);
   }
 
@@ -131,7 +136,7 @@ class Parser {
     return step;
   }
 
-  Scanner in_;
+  Scanner& in_;
   const BinaryLookup& find_binary_;
   Program program_;
 };
@@ -149,6 +154,7 @@ std::string print(const Program& program) {
     text +=
         cat("segment from ", begin, " to ", end, copier ? " copier " + print(*copier) : "", '\n');
   }
+  for (const Program& body : program.bodies) text += cat("body {\n", print(body), "}\n");
   for (const Step& step : program.steps) {
     const auto* launch = std::get_if<Launch>(&step.action);
     text += launch != nullptr ? print(*launch) : cat("call ", std::get<Call>(step.action));
@@ -161,7 +167,10 @@ std::string print(const Program& program) {
 }
 
 Program parse_program(std::string_view text, const BinaryLookup& find_binary) {
-  return Parser(text, find_binary).run();
+  Scanner in(text);
+  Program program = Parser(in, find_binary).run();
+  if (in.peek() != '\0') in.reject("expected the end");
+  return program;
 }
 
 }  // namespace kiln

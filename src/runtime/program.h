@@ -85,7 +85,26 @@ struct Program {
   std::vector<Slot> slots;
   std::vector<Step> steps;        // the last is a call whose arguments are the program's results
   std::vector<Segment> segments;  // cover all steps but the last
+  std::vector<Program> bodies;    // of its branches and loops
 };
+
+// Calls `visitor` on the program, and on each that lies within it.
+template <typename SomeProgram, typename Visitor>
+void for_each_program(SomeProgram& program, const Visitor& visitor) {
+  visitor(program);
+  for (auto& body : program.bodies) for_each_program(body, visitor);
+}
+
+// Calls `visitor` on each call of those that the host must make.
+template <typename Visitor>
+void for_each_host_call(const Program& whole, const Visitor& visitor) {
+  for_each_program(whole, [&](const Program& program) {
+    for (const Step& step : std::span(program.steps).first(program.steps.size() - 1)) {
+      const auto* call = std::get_if<Call>(&step.action);
+      if (call != nullptr && !builtin::serves(*call)) visitor(*call);
+    }
+  });
+}
 
 // A call's is that of its first operand.
 inline Device device_of(const Program& program, const Step& step) {

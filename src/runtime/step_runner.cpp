@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 #include "runtime/arithmetic.h"
+#include "runtime/control_flow.h"
+#include "runtime/elements.h"
+#include "runtime/executor.h"
 
 namespace kiln {
 namespace {
@@ -30,43 +31,23 @@ void* workspace() {
 
 void clear_workspace_tag() { *static_cast<int64_t*>(workspace()) = 0; }
 
-double widen_f16(uint64_t bits) {
-  const int exponent = static_cast<int>(bits >> 10 & 31);
-  const auto fraction = static_cast<double>(bits & 1023);
-  double size = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits >> 15 != 0 ? -size : size;
-}
-
-// An element's bytes, as Host::number_bits would give the Python number.
-int64_t number_bits(uint64_t raw, DType dtype) {
-  if (dtype == DType::kBool) return raw != 0 ? 1 : 0;
-  if (dtype == DType::kF16) return std::bit_cast<int64_t>(widen_f16(raw));
-  if (dtype == DType::kF8E5M2) return std::bit_cast<int64_t>(widen_f16(raw << 8));
-  if (dtype == DType::kF8E4M3) {
-    const uint64_t size = (raw & 0x7f) == 0x7f ? 0x7e00 : (raw & 0x7f) << 7;
-    return std::bit_cast<int64_t>(widen_f16((raw & 0x80) << 8 | size) * 256);
-  }
-  if (dtype == DType::kBF16 || dtype == DType::kF32) {
-    const auto single = static_cast<uint32_t>(dtype == DType::kBF16 ? raw << 16 : raw);
-    return std::bit_cast<int64_t>(static_cast<double>(std::bit_cast<float>(single)));
-  }
-  const int unused = is_signed_integer(dtype) ? 64 - bits_in(dtype) : 0;
-  return static_cast<int64_t>(raw << unused) >> unused;
-}
-
 }  // namespace
 
-LoadedProgram::LoadedProgram(Program loaded, std::unique_ptr<Host> own_host,
+LoadedProgram::LoadedProgram(Program loaded, std::shared_ptr<Host> own_host,
                              std::shared_ptr<ScratchPool> pool)
     : program(std::move(loaded)),
       host(std::move(own_host)),
       scratch(std::move(pool)),
       code(program.steps.size()) {
+  bodies.reserve(program.bodies.size());
+  for (const Program& body : program.bodies)
+    bodies.push_back(std::make_shared<Executor>(LoadedProgram(body, host, scratch), nullptr));
   for (size_t k = 0; k < code.size(); ++k) {
     const auto* launch = std::get_if<Launch>(&program.steps[k].action);
     if (launch == nullptr) {
-      if (std::get<Call>(program.steps[k].action).name != builtin::kProduct) continue;
+      const Call& call = std::get<Call>(program.steps[k].action);
+      if (builtin::runs_bodies(call)) check_bodies(program, call);
+      if (call.name != builtin::kProduct) continue;
       const Device device = program.buffers[program.steps[k].operands[0]].device;
       if (!products.contains(device)) products[device] = std::make_unique<GpuProducts>(device);
       continue;
@@ -92,7 +73,8 @@ void StepRunner::perform(int step) {
         .launch(prepare_launch(step), host_.current_stream(kernel->device));
   }
   const Call& action = std::get<Call>(own.action);
-  return builtin::serves(action) ? serve(own, action) : call(step);
+  if (!builtin::serves(action)) return call(step);
+  return builtin::runs_bodies(action) ? run_bodies(step) : serve(own, action);
 }
 
 HostValue StepRunner::results() {
@@ -102,6 +84,11 @@ HostValue StepRunner::results() {
   HostValue packed = host_.pack(std::get<Call>(last.action), tensors_, values_.sizes());
   views_.clear();
   return packed;
+}
+
+std::vector<HostValue> StepRunner::result_tensors() {
+  for (const int buffer : loaded_.program.steps.back().creates) values_.create(buffer);
+  return share_tensors(static_cast<int>(loaded_.program.steps.size()) - 1);
 }
 
 const GpuLaunch& StepRunner::prepare_launch(int step) {
@@ -156,7 +143,8 @@ void StepRunner::serve(const Step& step, const Call& call) {
   if (call.name == builtin::kProduct) {
     multiply(step, call);
   } else if (call.name == builtin::kRead) {
-    give(0, read_number(step, call.arguments[0]));
+    give(0,
+         read_element(host_, values_.locate(step.operands[0], call.arguments[0].layout, numbers_)));
   } else if (call.name == builtin::kDraw) {
     const auto [seed, offset] = host_.draw({static_cast<int>(number(0))}, number(1));
     give(0, seed);
@@ -170,20 +158,6 @@ void StepRunner::serve(const Step& step, const Call& call) {
   } else if (number(0) == 0) {
     fail(Fault::kInput, call.arguments[1].text);
   }
-}
-
-int64_t StepRunner::read_number(const Step& step, const Argument& tensor) {
-  const Buffer& buffer = loaded_.program.buffers[step.operands[0]];
-  const size_t bytes = bytes_of(buffer.dtype);
-  const void* element = values_.locate(step.operands[0], tensor.layout, numbers_).data;
-  uint64_t raw = 0;
-  if (buffer.device.is_cuda()) {
-    void* stream = host_.current_stream(buffer.device);
-    host_.while_blocked([&] { CudaDevice::get(buffer.device).read(&raw, element, bytes, stream); });
-  } else {
-    std::memcpy(&raw, element, bytes);
-  }
-  return number_bits(raw, buffer.dtype);
 }
 
 void StepRunner::multiply(const Step& step, const Call& call) {
@@ -211,7 +185,19 @@ void StepRunner::call(int step) {
   if (call.writes_out) tensors_.push_back(window(step, own.results[0], std::nullopt, true));
   std::vector<HostValue> results = host_.call(call, tensors_, values_.sizes());
   views_.clear();
-  if (call.writes_out) return;
+  if (!call.writes_out) adopt_results(own, std::move(results));
+}
+
+void StepRunner::run_bodies(int step) {
+  const Step& own = loaded_.program.steps[step];
+  auto results =
+      run_control_flow(loaded_, std::get<Call>(own.action), share_tensors(step), values_.sizes());
+  has_missed_ = !results;
+  if (results) adopt_results(own, std::move(*results));
+}
+
+void StepRunner::adopt_results(const Step& own, std::vector<HostValue> results) {
+  const Call& call = std::get<Call>(own.action);
   if (results.size() < own.results.size()) {
     fail(Fault::kInput, call.name, " returned ", results.size(),
          " results, fewer than it declares");
@@ -222,6 +208,15 @@ void StepRunner::call(int step) {
     if (has_missed_) return;
     values_.adopt(own.results[k], std::move(results[k]), call.name);
   }
+}
+
+std::vector<HostValue> StepRunner::share_tensors(int step) {
+  gather_tensors(step);
+  std::vector<HostValue> shared;
+  shared.reserve(tensors_.size());
+  for (void* tensor : tensors_) shared.push_back(host_.share(tensor));
+  views_.clear();
+  return shared;
 }
 
 void StepRunner::gather_tensors(int step) {

@@ -8,15 +8,18 @@
 
 namespace kiln {
 
+class Executor;
+
 // A program with its kernels loaded, and what its calls share.
 struct LoadedProgram {
-  LoadedProgram(Program loaded, std::unique_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool);
+  LoadedProgram(Program loaded, std::shared_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool);
 
   Program program;
-  std::unique_ptr<Host> host;
+  std::shared_ptr<Host> host;
   std::shared_ptr<ScratchPool> scratch;
   std::vector<void*> code;  // by step
   std::map<Device, std::unique_ptr<GpuProducts>> products;
+  std::vector<std::shared_ptr<Executor>> bodies;
 };
 
 // It is kept from one call to the next, along with the tensors that it has borrowed.
@@ -34,6 +37,7 @@ class StepRunner {
   bool take_miss() { return std::exchange(has_missed_, false); }
   // The arguments of the last step.
   HostValue results();
+  std::vector<HostValue> result_tensors();
 
   // The GPU launch for a step, whose parameters are its operands and then its sizes.
   const GpuLaunch& prepare_launch(int step);
@@ -47,9 +51,11 @@ class StepRunner {
 
   void launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code);
   void serve(const Step& step, const Call& call);
-  int64_t read_number(const Step& step, const Argument& tensor);
   void multiply(const Step& step, const Call& call);
   void call(int step);
+  void run_bodies(int step);
+  void adopt_results(const Step& own, std::vector<HostValue> results);
+  std::vector<HostValue> share_tensors(int step);
   void gather_tensors(int step);
   void* window(int step, int id, const std::optional<Layout>& layout, bool may_borrow);
 

@@ -169,6 +169,8 @@ class Verifier {
 
 }  // namespace
 
-void verify(const Program& program) { Verifier(program).run(); }
+void verify(const Program& program) {
+  for_each_program(program, [](const Program& own) { Verifier(own).run(); });
+}
 
 }  // namespace kiln

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "kiln/kiln.h"
+#include "package/placement.h"
 #include "package/requirements.h"
 #include "standalone/instance.h"
 #include "standalone/safetensors.h"
@@ -74,6 +75,23 @@ KilnPort publish(const kiln::package::Port& port, KilnModel& owner) {
           most.data()};
 }
 
+void load(const char* path, const KilnHost* host, std::optional<int> cuda_index,
+          KilnModel** model) {
+  require(static_cast<const void*>(model), "model");
+  *model = nullptr;
+  require(path, "path");
+  kiln::package::Package package = kiln::package::open(path);
+  if (cuda_index) move_to_gpu(package, *cuda_index);
+  auto made = std::make_unique<KilnModel>();
+  made->model = std::make_shared<Model>(std::move(package));
+  made->model->use_host(host);
+  made->model->load_weights();
+  for (const auto& port : made->model->package.inputs) made->inputs.push_back(publish(port, *made));
+  for (const auto& port : made->model->package.outputs)
+    made->outputs.push_back(publish(port, *made));
+  *model = made.release();
+}
+
 }  // namespace
 
 int kiln_api_version(void) { return KILN_API_VERSION; }
@@ -87,21 +105,12 @@ void kiln_error_free(KilnError* error) {
 }
 
 KilnError* kiln_model_load(const char* path, const KilnHost* host, KilnModel** model) {
-  const auto load = [&] {
-    require(static_cast<const void*>(model), "model");
-    *model = nullptr;
-    require(path, "path");
-    auto made = std::make_unique<KilnModel>();
-    made->model = std::make_shared<Model>(kiln::package::open(path));
-    made->model->use_host(host);
-    made->model->load_weights();
-    for (const auto& port : made->model->package.inputs)
-      made->inputs.push_back(publish(port, *made));
-    for (const auto& port : made->model->package.outputs)
-      made->outputs.push_back(publish(port, *made));
-    *model = made.release();
-  };
-  return guarded(load, path);
+  return guarded([&] { load(path, host, std::nullopt, model); }, path);
+}
+
+KilnError* kiln_model_load_on_gpu(const char* path, const KilnHost* host, int cuda_index,
+                                  KilnModel** model) {
+  return guarded([&] { load(path, host, cuda_index, model); }, path);
 }
 
 void kiln_model_free(KilnModel* model) { delete model; }

@@ -72,7 +72,7 @@ std::vector<Tensor> Instance::run(std::span<const DLTensor> inputs, void* stream
   for (const package::Source& source : sources) arguments.push_back(host.own(content_of(source)));
   Executor::Progress progress;
   const HostValue results = executor.run(std::move(arguments), progress).results;
-  if (!results) fail(Fault::kInput, "an op returned other sizes than it was exported with");
+  if (!results) fail(Fault::kInput, package::kUnfitData);
   return NativeHost::unpack(results);
 }
 

@@ -50,7 +50,9 @@ std::vector<size_t> find_last_uses(const package::Package& package, const packag
 Model::Model(package::Package opened)
     : package(std::move(opened)), build(package.builds[choose_build(package)]) {
   for (const package::Variant& variant : build.variants) {
-    for (const Buffer& buffer : variant.routine.program.buffers) gpu = std::max(gpu, buffer.device);
+    for_each_program(variant.routine.program, [&](const Program& program) {
+      for (const Buffer& buffer : program.buffers) gpu = std::max(gpu, buffer.device);
+    });
   }
 }
 
@@ -73,15 +75,13 @@ void Model::use_host(const KilnHost* given) {
          ". Link kiln::torch, and load it with kiln::torch_host().");
   }
   for (const package::Variant& variant : build.variants) {
-    for (const Step& step : variant.routine.program.steps) {
-      const auto* call = std::get_if<Call>(&step.action);
-      if (call == nullptr || call->name.empty() || builtin::serves(*call)) continue;
-      const void* op = ops[{call->name, call->writes_out}] =
-          host != nullptr ? host->find(call->name.c_str(), call->writes_out ? 1 : 0) : nullptr;
+    for_each_host_call(variant.routine.program, [&](const Call& call) {
+      const void* op = ops[{call.name, call.writes_out}] =
+          host != nullptr ? host->find(call.name.c_str(), call.writes_out ? 1 : 0) : nullptr;
       if (op == nullptr)
-        fail(Fault::kEnvironment, "the host has no op ", call->name,
+        fail(Fault::kEnvironment, "the host has no op ", call.name,
              ". Load the library that defines it first.");
-    }
+    });
   }
 }
 

@@ -13,7 +13,10 @@
 #include "ir/graph.h"
 #include "kiln/kiln.hpp"
 #include "package/header.h"
+#include "package/placement.h"
 #include "package/requirements.h"
+#include "runtime/control_flow.h"
+#include "runtime/gpu_code.h"
 #include "standalone/safetensors.h"
 
 namespace kiln {
@@ -21,6 +24,7 @@ namespace {
 
 constexpr const char* kFixture = KILN_FIXTURES "/tally-v1.kiln";
 constexpr const char* kCounter = KILN_FIXTURES "/counter-v2.kiln";
+constexpr const char* kHalving = KILN_FIXTURES "/halving-v2.kiln";
 
 std::string error_of(const std::function<void()>& body) {
   try {
@@ -220,6 +224,50 @@ TEST(Fuzz, ThePackageReaderRefusesOrAccepts) {
   fuzz_the_reader(kFixture, true);
   fuzz_the_reader(kCounter, true);
   fuzz_the_reader(kCounter, false);
+  fuzz_the_reader(kHalving, true);
+}
+
+TEST(Package, ACallThatDoesNotFitItsBodiesIsRefused) {
+  const Program program = package::open(kHalving).builds[0].variants[0].routine.program;
+  const auto is_branch = [](const Step& step) {
+    const auto* call = std::get_if<Call>(&step.action);
+    return call != nullptr && builtin::runs_bodies(*call);
+  };
+  const Call whole = std::get<Call>(std::ranges::find_if(program.steps, is_branch)->action);
+  EXPECT_EQ(error_of([&] { check_bodies(program, whole); }), "");
+  const std::array<std::function<void(Call&)>, 4> spoilers{
+      [&](Call& call) { call.arguments[0].expr = program.context->constant(1); },
+      [](Call& call) { call.arguments[3].items.pop_back(); },
+      [](Call& call) { call.arguments.pop_back(); },
+      [](Call& call) { call.name = builtin::kWhile; }};
+  for (const auto& spoil_call : spoilers) {
+    Call call = whole;
+    spoil_call(call);
+    EXPECT_NE(error_of([&] { check_bodies(program, call); }), "");
+  }
+}
+
+TEST(Package, AllThatWasOnOneGpuMovesToAnother) {
+  package::Package package = package::open(kHalving);
+  package::Variant& variant = package.builds[0].variants[0];
+  Program& body = variant.routine.program.bodies[0];
+  package.inputs[0].device = body.buffers.back().device = {3};
+  variant.constants.push_back({"device", "cuda:3"});
+  move_to_gpu(package, 1);
+  EXPECT_EQ(package.inputs[0].device, Device{1});
+  EXPECT_EQ(body.buffers.back().device, Device{1});
+  EXPECT_EQ(variant.constants.back().value, "cuda:1");
+  EXPECT_TRUE(package.outputs[0].device.is_host());
+  package.outputs[0].device = {0};
+  EXPECT_NE(error_of([&] { move_to_gpu(package, 2); }).find("uses both"), std::string::npos);
+}
+
+TEST(Package, ANewerGpuIsGivenThePtx) {
+  const std::string both = join_gpu_code("cubin", "ptx", 80);
+  EXPECT_EQ(gpu_code_for(both, 86), "cubin");
+  EXPECT_EQ(gpu_code_for(both, 90), std::string("ptx") + '\0');
+  const std::string only(100, 'c');
+  EXPECT_EQ(gpu_code_for(only, 90), only);
 }
 
 TEST(Fuzz, APackageThatIsCutAnywhereIsRefused) {

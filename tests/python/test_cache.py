@@ -4,19 +4,19 @@ import functools
 import os
 import random
 import signal
+import subprocess
 import time
 import warnings
 
 import kiln
 import pytest
 import torch
-from harness import Counts, randn
+from harness import Counts, randn, run_python
 from kiln import _native
 from kiln._backend import Backend
 from kiln._base.options import Options
 from kiln._programs.compiler import ProgramCompiler
-from torch.fx.experimental.proxy_tensor import make_fx
-from traced_graphs import TracedGraph
+from recorded_programs import RecordedProgram
 
 
 def network(x, activation=torch.tanh):
@@ -32,15 +32,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def trace(function):
-    return make_fx(lambda x: [function(x)], tracing_mode="fake")(X)
-
-
-def run(function=network, graph=None):
+def run(function=network):
     """Compiles as a new process would, remembering nothing, and checks the result."""
     before = kiln.stats()
-    graph = graph or trace(function)
-    [result] = TracedGraph(ProgramCompiler(Options(), _native.Compiler()), graph)([X])
+    [result] = RecordedProgram(ProgramCompiler(Options(), _native.Compiler()), function, [X])(X)
     torch.testing.assert_close(result, function(X))
     counts = Counts.since(before)
     return counts.kernels_compiled, counts.cache_hits
@@ -121,7 +116,7 @@ def test_option_turns_it_off(folder):
 
 
 def test_every_run_is_right_after_200_corruptions(folder):
-    chance, graph = random.Random(0), trace(network)
+    chance = random.Random(0)
     run(lambda x: network(x, torch.cos))
     run()
     misses = 0
@@ -139,7 +134,7 @@ def test_every_run_is_right_after_200_corruptions(folder):
                 [flipped, content[:at], content + b"\n", other.read_bytes(), chance.randbytes(at)]
             )
         )
-        misses += run(graph=graph)[0] > 0
+        misses += run()[0] > 0
     assert misses > 0
 
 
@@ -149,12 +144,11 @@ def test_every_run_is_right_after_50_kills(folder, uncached_compilers):
         function = functools.partial(
             network, activation=functools.partial(torch.mul, other=attempt)
         )
-        graph = trace(function)
-        child = in_child(lambda f=function, g=graph: run(f, g))
+        child = in_child(functools.partial(run, function))
         time.sleep(chance.uniform(0, 0.2))
         os.kill(child, signal.SIGKILL)
         killed += os.waitpid(child, 0)[1] != 0
-        run(function, graph)
+        run(function)
     assert killed > 0
 
 
@@ -197,3 +191,34 @@ def test_folder_that_cannot_be_made(folder):
 def test_read_only_folder(monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", "/proc/sys")  # even root cannot add to it
     assert_one_warning("cannot be written")
+
+
+FIRST_FREE_NAME = r"""
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+char* mkdtemp(char* path) {
+  char* end = path + strlen(path) - 6;
+  for (int number = 0; number < 1000; ++number) {
+    sprintf(end, "%06d", number);
+    if (mkdir(path, 0700) == 0) return path;
+  }
+  return NULL;
+}
+"""
+
+
+def test_a_temporary_folders_name_may_come_again(tmp_path):
+    (source := tmp_path / "names.c").write_text(FIRST_FREE_NAME)
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "names.so"], check=True)
+    program = """
+        import kiln, torch
+        x = torch.randn(9)
+        for function in (lambda x: x.sin() + 1, lambda x: x.cos() * 2):
+            compiled = kiln.compile(function)
+            for _ in range(2):
+                torch.testing.assert_close(compiled(x), function(x))
+        assert kiln.stats()["compiled_runs"] == 2
+    """
+    done = run_python(program, LD_PRELOAD=str(tmp_path / "names.so"), TMPDIR=str(tmp_path))
+    assert done.returncode == 0, done.stderr

@@ -124,7 +124,8 @@ def test_fullgraph_raises_the_cause_until_it_is_mended(use_compiler, monkeypatch
 
 def test_an_architecture_newer_than_nvrtc_gets_ptx():
     source = 'extern "C" __global__ void one(int* x) { *x = 1; }'
-    assert _native.compile_cuda(source, 90).startswith(b"\x7fELF")
+    both = _native.compile_cuda(source, 90)
+    assert both.startswith(b"\x7fELF") and b"\n.target sm_90\n" in both
     [newest] = re.findall(rb"\.target sm_(\d+)", _native.compile_cuda(source, 990))
     assert int(newest) >= 90 and _native.compile_cuda(source, int(newest)).startswith(b"\x7fELF")
 

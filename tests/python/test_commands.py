@@ -9,7 +9,6 @@ import threading
 import kiln
 import pytest
 import torch
-from kiln import _native
 from kiln.__main__ import main
 from kiln._base import progress
 from kiln._base.options import Options
@@ -61,14 +60,13 @@ def test_an_internal_error_leaves_a_reproducer(run, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     compiler = ProgramCompiler(Options())
     unfinished = compiler.importer()
-    unfinished.add_input((_native.DType.float32, -1, [4], [1], 0), False)
     with pytest.raises(kiln.KilnError, match="internal error in Kiln") as caught:
         compiler.build(unfinished, 0)
     fault, _, path = re.split(r"\n(.*)kiln replay ", str(caught.value))
     assert run("replay", path) == (1, f"kiln: {fault}\n")
 
     with open(path, "a") as file:
-        file.write('%1 = return opaque[] cpu (%0) call "" (#0)\n')
+        file.write('%0 = return opaque[] cpu () call "" ()\n')
     assert run("replay", path)[0] == 0
 
 

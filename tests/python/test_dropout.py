@@ -1,4 +1,4 @@
-"""On a GPU, dropout is fused and still draws eager's numbers."""
+"""On a GPU, dropout, uniform numbers and coin flips are fused, and are still eager's."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +54,44 @@ def test_emulated_dropout_follows_the_documented_layout(monkeypatch, count, dtyp
 
     assert mask.tolist() == [is_kept(i) for i in range(count)]
     assert reserved == [4 * math.ceil(count / (4 * threads))]
+
+
+def fraction(seed, offset, threads, i):
+    turn = i // threads
+    word = philox(seed, (i % threads) << 64 | offset // 4 + turn // 4)[turn % 4]
+    return (word + 0.5) / 2**32
+
+
+@pytest.mark.parametrize(
+    ("draw", "transform"),
+    [
+        (lambda x: torch.rand(x.shape), lambda u: u),
+        (lambda x: torch.rand_like(x.T).T, lambda u: u),
+        (lambda x: x.clone().T.uniform_(-2, 3).T, lambda u: 5 * u - 2),
+        (lambda x: x.new_empty(x.shape).bernoulli_(0.3), lambda u: (u < 0.3).float()),
+    ],
+)
+def test_emulated_draws_follow_the_order_in_memory(monkeypatch, draw, transform):
+    seed, offset, threads, reserved = 99, 2**34 + 8, 512, []
+    monkeypatch.setattr(compiler, "_resident_threads", lambda: {-1: threads})
+    monkeypatch.setattr(host, "draw", lambda _, amount: reserved.append(amount) or (seed, offset))
+    before, drawn = kiln.stats(), Machine("emulator").warmed(draw)(randn(50, 51))
+    fractions = torch.tensor([fraction(seed, offset, threads, i) for i in range(50 * 51)])
+    torch.testing.assert_close(drawn, transform(fractions).view(50, 51))
+    assert reserved == [8] and not Counts.since(before).fallbacks
+
+
+def noisy(x):
+    kept = x.new_empty(x.shape[0], 1).bernoulli_(0.8).div_(0.8)
+    return x * kept, torch.rand_like(x), torch.empty_like(x).uniform_(-0.1, 0.7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(7, 3), (1501, 1023)], ids=str)
+def test_other_draws_are_eagers(gpu, shape, dtype):
+    x = randn(*shape, dtype=dtype)
+    for laid_out in (x, x.T):
+        gpu.check(noisy, laid_out, route="capture", tolerance=0)
 
 
 def dropped(x):

@@ -150,8 +150,9 @@ def test_a_package_for_another_machine_is_refused(real_machine, path):
     levels, own = kiln._native.cpu_levels()
     if real_machine.name == "cpu" and own == len(levels):
         pytest.skip("this processor has every level")
-    is_older = real_machine.name == "cuda" and torch.cuda.get_device_capability()[0] < 9
-    target = levels[-1] if real_machine.name == "cpu" else "sm_90" if is_older else "sm_80"
+    if real_machine.name == "cuda" and torch.cuda.get_device_capability()[0] >= 12:
+        pytest.skip("no architecture that NVRTC must know is newer than this GPU")
+    target = levels[-1] if real_machine.name == "cpu" else "sm_120"
     kiln.export(
         Tally().to(real_machine.device),
         randn(2, 4).to(real_machine.device),
@@ -160,6 +161,16 @@ def test_a_package_for_another_machine_is_refused(real_machine, path):
     )
     with pytest.raises(kiln.KilnError, match=f"compiled for {target}"):
         kiln.load(path)
+
+
+@torch.no_grad()
+def test_a_package_runs_on_a_newer_gpu_and_at_any_index(gpu, path):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)).cuda(), randn(3, 8).cuda()
+    kiln.export(model, x, path=path, target="sm_75")
+    last = torch.cuda.device_count() - 1
+    torch.testing.assert_close(kiln.load(path, gpu=last)(x.cuda(last)), model(x).cuda(last))
+    with pytest.raises(kiln.KilnError, match=f"no device cuda:{last + 1}"):
+        kiln.load(path, gpu=last + 1)
 
 
 @torch.no_grad()
@@ -201,10 +212,10 @@ def test_a_write_that_fails_late_leaves_the_file_alone(path, call):
 def test_a_failed_export_leaves_the_file_alone(path):
     class Branching(nn.Module):
         def forward(self, x):
-            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+            return x.sin() if x.sum() > 0 else x.cos()
 
     path.write_text("old")
-    with pytest.raises(kiln.KilnError, match=r"needs Python .* higher_order\.cond"):
+    with pytest.raises(kiln.KilnError, match="decides by the values of a tensor"):
         kiln.export(Branching(), randn(3), path=path)
     with pytest.raises(ValueError, match="no target 'avx'"):
         kiln.export(founding.Spectral(), randn(3, 6), path=path, target="avx")

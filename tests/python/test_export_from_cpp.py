@@ -6,11 +6,13 @@ import subprocess
 from pathlib import Path
 
 import export_generator
+import export_with_cache
 import kiln
+import pytest
 import torch
 import transformers as hf
 from architectures import DECODER, TEXT
-from harness import LAUNCHER, randn
+from harness import LAUNCHER, pretrained, randn
 from packages import Tally, export_spectral
 from torch.export import Dim
 
@@ -147,3 +149,57 @@ def test_examples(real_machine, tmp_path, tmp_path_factory):
     )
     summary = kiln.export(model, x, path=path)
     check("run_alone", model(x), x)
+
+
+def check_generation(model, prompt, folder, programs, features=None, count=16):
+    summaries = export_with_cache.export(model, folder, context=64, target="native")
+    assert not any(summary.needs_libtorch for summary in summaries)
+    words = [folder / "start.kiln", folder / "step.kiln", str(count), ",".join(map(str, prompt))]
+    if features is not None:
+        features.cpu().numpy().tofile(folder / "features")
+        words.append(f"{folder}/features:{'x'.join(map(str, features.shape))}")
+    said = subprocess.check_output([*LAUNCHER, programs / "examples/generate_with_cache", *words])
+    step, tokens = export_with_cache.Step(model), list(prompt)
+    for _ in range(count):
+        tokens.append(step(torch.tensor([tokens], device=model.device), features)["token"].item())
+    assert list(map(int, said.split(b","))) == tokens[len(prompt) :]
+
+
+@torch.no_grad()
+def test_growing_caches(real_machine, tmp_path, tmp_path_factory):
+    programs, device = build(tmp_path_factory.getbasetemp()), real_machine.device
+    config = hf.LlamaConfig(**DECODER | {"initializer_range": 1.0, "use_cache": True})
+    check_generation(hf.LlamaForCausalLM(config).to(device).eval(), [7, 8], tmp_path, programs)
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_pretrained_models(tmp_path, tmp_path_factory):
+    from torchao import quantization
+
+    programs, name = build(tmp_path_factory.getbasetemp()), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = hf.AutoModelForCausalLM.from_pretrained(pretrained(name), dtype=torch.float32)
+    prompt = hf.AutoTokenizer.from_pretrained(name)("The capital of France is").input_ids
+    check_generation(model, prompt, tmp_path, programs)
+    float_bytes = (tmp_path / "step.kiln").stat().st_size
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    check_generation(model, prompt, tmp_path, programs)
+    assert (tmp_path / "step.kiln").stat().st_size < 0.5 * float_bytes
+
+    name, times = pretrained("openai/whisper-tiny"), torch.arange(32_000) / 16_000
+    model, sound = hf.AutoModelForSpeechSeq2Seq.from_pretrained(name), (900 * times**2).sin()
+    extract = hf.AutoFeatureExtractor.from_pretrained(name)
+    features = extract(sound.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
+    check_generation(model, [model.config.decoder_start_token_id], tmp_path, programs, features, 8)
+
+    name = pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model, path = hf.AutoModel.from_pretrained(name), tmp_path / "model.kiln"
+    ids = hf.AutoTokenizer.from_pretrained(name)("A kiln is hot.", return_tensors="pt").input_ids
+    shapes = [{1: Dim("length", min=2, max=512)}]
+    kiln.export(model, ids[:, :3], path=path, dynamic_shapes=shapes, target="native")
+    ids.numpy().tofile(tmp_path / "ids")
+    words = path, tmp_path, f"{tmp_path}/ids:1x{ids.size(1)}"
+    subprocess.run([programs / "examples/run_alone", *words], check=True, capture_output=True)
+    states = bytearray((tmp_path / "last_hidden_state.bin").read_bytes())
+    ours, eagers = torch.frombuffer(states, dtype=torch.float32), model(ids).last_hidden_state
+    torch.testing.assert_close(ours, eagers.flatten(), rtol=1e-4, atol=1e-4)

@@ -8,19 +8,11 @@ import pytest
 import torch
 import transformers as hf
 from architectures import DECODER
-from harness import Counts, randn
+from harness import randn
 from kiln._export.nesting import tensors_in
+from packages import Calling, check_at
 from torch import nn
 from torch.export import Dim
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 @pytest.fixture
@@ -34,13 +26,6 @@ def export(tmp_path):
 
     with torch.no_grad():
         yield export
-
-
-def check_at(loaded, function, calls):
-    before, calls = kiln.stats(), list(calls)
-    for args in calls:
-        torch.testing.assert_close(loaded(*args), function(*args), rtol=1e-4, atol=1e-4)
-    assert Counts.since(before).compiled_runs == len(calls)
 
 
 def by_length(x):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, observe, randn
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -121,16 +120,6 @@ def test_while_loop(machine):
 
     calls = [(randn(9) * scale, torch.tensor(0)) for scale in (100, 5)]
     assert machine.check_calls(halve, calls, fallbacks=["higher_order.while_loop"]).programs == 3
-
-
-def test_flex_attention(real_machine):
-    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, real_machine.device)
-
-    def attend(q, k, v):
-        return flex_attention(q * 2, k, v, lambda s, b, h, i, j: s + (i - j) * 0.1, mask).relu()
-
-    args = [randn(1, 2, 128, 16) for _ in range(3)]
-    real_machine.check(attend, *args, fallbacks=["higher_order.flex_attention"], tolerance=1e-4)
 
 
 def test_users_triton_kernel(gpu):

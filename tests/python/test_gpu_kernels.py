@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from harness import Counts, Machine, laid_out, randn
 from kiln._base.options import Options
 from kiln._programs.compiler import ProgramCompiler
-from torch.fx.experimental.proxy_tensor import make_fx
-from traced_graphs import TracedGraph
+from recorded_programs import RecordedProgram
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -18,14 +17,11 @@ HALVES = (torch.bfloat16, torch.float16)
 def build(machine, function, args, is_for_package=True, dynamic=False):
     """Returns the compiled function, and the kinds of its kernels."""
     before = kiln.stats()
-    trace = make_fx(lambda *x: function(*x), tracing_mode="symbolic" if dynamic else "fake")
     compiler = ProgramCompiler(Options(), machine.compiler, is_for_package=is_for_package)
-    module = trace(*machine.place(args))
-    module.graph.eliminate_dead_code()
-    compiled = TracedGraph(compiler, module, is_inference=True)
+    compiled = RecordedProgram(compiler, function, machine.place(args), dynamic, is_inference=True)
     assert not Counts.since(before).fallbacks
     kinds = [name.split("_")[1] for name, is_kernel in compiled.program.steps() if is_kernel]
-    return lambda *given: compiled(list(machine.place(given)))[0].cpu(), kinds
+    return lambda *given: compiled(*machine.place(given))[0].cpu(), kinds
 
 
 def check(machine, function, *args, calls=(), epsilon=None, **settings):

@@ -253,3 +253,11 @@ def test_a_call_that_starts_again_imports_a_module_once(tmp_path, monkeypatch, c
         compiled = kiln.compile(function, dynamic=True)
         assert all(compiled(x)[0].equal(x * 2) for x in map(randn, range(2, 8)))
     assert capsys.readouterr().out == "imported\n" and sys.modules.pop("imported_late")
+
+
+def test_a_function_inside_that_must_be_one_graph_of_dynamos():
+    inner = torch.compile(lambda x: x.sin() + 1, backend="eager", fullgraph=True)
+    compiled, x = kiln.compile(lambda x: inner(x) * 2), torch.ones(2)
+    with pytest.warns(UserWarning, match="torch.compile has compiled"):
+        results = [compiled(x) for _ in range(3)]
+    torch.testing.assert_close(results, [x.sin() * 2 + 2] * 3)

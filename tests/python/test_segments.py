@@ -7,14 +7,17 @@ from harness import Machine, randn
 from kiln._base.options import Options
 from kiln._programs.compiler import ProgramCompiler
 from random_programs.generate import generate
-from torch.fx.experimental.proxy_tensor import make_fx
-from traced_graphs import TracedGraph
+from recorded_programs import RecordedProgram
+
+
+def program_of(function, *args, dynamic=False):
+    compiler = ProgramCompiler(Options(), Machine("emulator").compiler)
+    return RecordedProgram(compiler, function, args, dynamic).program
 
 
 def segments(function, *args):
     """For each segment, whether it can be captured, and its steps."""
-    graph = make_fx(torch.func.functionalize(function), tracing_mode="symbolic")(*args)
-    program = TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
+    program = program_of(function, *args, dynamic=True)
     names = ["kernel" if is_kernel else name.split(".")[1] for name, is_kernel in program.steps()]
     return [(capturable, names[begin:end]) for begin, end, capturable, _ in program.segments()]
 
@@ -64,20 +67,17 @@ def test_random_programs_are_cut_only_where_they_must_be():
 
 
 def test_dying_operand_is_overwritten():
-    graph = make_fx(lambda x: [(x @ x).softmax(1) @ x])(randn(6, 6))
-    program = TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
+    program = program_of(lambda x: (x @ x).softmax(1) @ x, randn(6, 6))
     assert str(program).count(" scratch ") == 1
 
 
 def test_very_large_temporaries_stay_outside():
-    found = segments(lambda x: ((x @ x.T).amax(1) @ x).exp() @ x.T @ x, randn(8192, 8))
+    found = segments(lambda x: ((x @ x.T).amax(0) @ x).exp() @ x.T @ x, randn(8192, 8))
     assert [capturable for capturable, _ in found] == [False, True]
     assert found[0][1] == ["mm", "kernel"]
 
 
 def test_narrow_value_is_kept_rather_than_its_widened_copy():
-    graph = make_fx(lambda x: [torch.max_pool2d(x.exp(), 3, 1)])(randn(8, 64, 64, 64).bfloat16())
-    program = str(
-        TracedGraph(ProgramCompiler(Options(), Machine("emulator").compiler), graph).program
-    )
+    x = randn(8, 64, 64, 64).bfloat16()
+    program = str(program_of(lambda x: torch.max_pool2d(x.exp(), 3, 1), x))
     assert " scratch bf16" in program and " f32[" not in program

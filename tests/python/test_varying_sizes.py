@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from harness import Counts, Machine, laid_out, randn
 from kiln._base.options import Options
 from kiln._programs.compiler import ProgramCompiler
-from torch.fx.experimental.proxy_tensor import make_fx
+from recorded_programs import RecordedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from traced_graphs import TracedGraph
 
 
 def sources(machine, function, *args):
@@ -120,12 +119,12 @@ def test_narrow_indices_reach_the_end_of_the_largest_tensor(gpu, name):
 
 def test_sizes_beyond_32_bits_give_wide_indices(any_gpu):
     def function(x):
-        return (x.sin() + 1).sum(1)
+        return x.sum(1).sin()
 
     # The rows share their memory, so only the indices are large.
     rows = any_gpu.place(randn(1, 2**12)).expand(2**20, -1)
-    module = make_fx(function, tracing_mode="symbolic")(rows)
-    program = TracedGraph(ProgramCompiler(Options(), any_gpu.compiler), module).program
+    compiler = ProgramCompiler(Options(), any_gpu.compiler)
+    program = RecordedProgram(compiler, function, [rows], dynamic=True).program
     assert "const i64 a" in "".join(program.sources.values())
 
 

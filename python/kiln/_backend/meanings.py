@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils import checkpoint
 
 from kiln._private import dynamo
+from kiln._symbolic import flex_attention
 
 Subgraph = Callable[..., Any]
 
@@ -61,6 +62,7 @@ _IN_LINE: dict[str, Callable[..., Any] | None] = {
     "invoke_subgraph": _invoke_subgraph,
     "invoke_quant": _call,
     "hints_wrapper": _call_with_hints,
+    "flex_attention": flex_attention.attend,
     **dict.fromkeys(
         (
             "autograd_function_apply",

@@ -23,6 +23,7 @@ from kiln._guards.variation import Variation
 from kiln._programs.compiler import ProgramCompiler
 from kiln._recording.recording import Subject
 from kiln._replay.plan import Planner
+from kiln._symbolic import flex_attention
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
@@ -75,6 +76,7 @@ class Recipe:
 
     def subject(self, function: Callable[..., Any]) -> Subject:
         types_ = rules.new_types()
+        function = flex_attention.source_of(function) or function
         return Subject(function, types_, Variation(types_, self.dynamic))
 
 

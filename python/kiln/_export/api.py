@@ -30,9 +30,12 @@ def export(
     return export(source, args, kwargs, path, dynamic_shapes, target)
 
 
-def load(path: str | os.PathLike[str]) -> LoadedModel:
-    """A package holds native code, so load only those that you would trust as a library."""
-    return LoadedModel(path)
+def load(path: str | os.PathLike[str], *, gpu: int | None = None) -> LoadedModel:
+    """A package holds native code, so load only those that you would trust as a library.
+
+    `gpu` is the index of a CUDA device, for all that was exported on one.
+    """
+    return LoadedModel(path, gpu)
 
 
 def cmake_prefix_path() -> str:

@@ -126,7 +126,4 @@ def pytorch_ops(variants: Sequence[Variant]) -> set[str]:
 def _require_spelling(program: _native.Program, variant: Variant) -> None:
     needed = (variant.constants[k] for k in sorted(_native.constants_needed(program)))
     if unspelled := [constant for constant in needed if not elements.spell(constant)]:
-        ops = sorted(_native.pytorch_ops(program))
-        in_python = [name for name in ops if name.startswith(("python.", "higher_order."))]
-        what = ", ".join(in_python) or repr(unspelled[0])
-        raise CannotServe(f"it needs Python at run time, for {what}")
+        raise CannotServe(f"it needs Python at run time, for {unspelled[0]!r}")

@@ -16,7 +16,7 @@ from kiln._export import coverage, recorded
 from kiln._export.builds import Builds, choose_targets
 from kiln._export.results import Results
 from kiln._export.sizes import Sizes
-from kiln._export.sources import Source, source_of
+from kiln._export.sources import ModuleSource, Source, source_of
 from kiln._export.variant import CannotServe, Variant
 from kiln._loading import elements, structure
 from kiln._loading.summary import Summary, summarize
@@ -35,6 +35,8 @@ def _cover(source: Source, targets: tuple[list[int], int]) -> tuple[list[Variant
         return attempt(recorded.make_variant, _MOST_RECORDED)
     except CannotServe as failure:
         reason = str(failure)
+    if not isinstance(source, ModuleSource):
+        raise KilnError(f"this program cannot be a package, since {reason}.")
     log.info("the model is traced with torch.export, since %s", reason)
     from kiln._export import traced
 

@@ -1,27 +1,31 @@
 """Makes a variant by recording one call, as kiln.compile does."""
 
+import contextlib
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 from kiln import _native
 from kiln._base import places
-from kiln._base.errors import Abandoned, Refusal
+from kiln._base.errors import Abandoned, Complaint, KilnError, Refusal
 from kiln._export import nesting
 from kiln._export.builds import Builds
 from kiln._export.sizes import Point, Sizes
-from kiln._export.sources import Call, ModuleSource, Source
+from kiln._export.sources import Call, Source
+from kiln._export.tracing_questions import Question, TracingQuestions
 from kiln._export.variant import Argument, CannotServe, ModelFails, Output, Variant
 from kiln._guards import rules
 from kiln._guards.variation import Found, KnownVariation
 from kiln._native import Provenance, SourceKind
 from kiln._private import exporting, settings
 from kiln._recording.recording import Recording, Subject
+from kiln._symbolic import control_flow
 
 # A call may set something up, such as an import, that the next one finds done.
-_MOST_TRIES = 3
+_MOST_TRIES = 4
 
 
 class _Declared(KnownVariation):
@@ -40,21 +44,36 @@ def _text_of(number: Any) -> str:
 
 
 def _line_of(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if places.is_the_users(frame.filename)]
-    return f" ({own[-1].filename}:{own[-1].lineno})" if own else ""
+    """It reads no source, since a module's loader would then run as part of the recorded call."""
+    steps = traceback.walk_tb(error.__traceback__)
+    lines = [(frame.f_code.co_filename, number) for frame, number in steps]
+    own = [f"{file}:{number}" for file, number in lines if places.is_the_users(file)]
+    return own[-1] if own else "an unknown line"
 
 
 class _Recording(Recording):
     """It ends its trace with the result's tensors, and describes nothing for a replay."""
 
     def __init__(
-        self, subject: Subject, call: Call, source: Source, inputs: list[torch.Tensor], sizes: Sizes
+        self,
+        subject: Subject,
+        call: Call,
+        source: Source,
+        inputs: list[torch.Tensor],
+        sizes: Sizes,
+        denied: Collection[Question],
     ) -> None:
         arguments = _native.Arguments(subject.types, call.args, call.kwargs)
         super().__init__(subject, arguments, call.args, call.kwargs)
         assert self.stand_ins is not None
-        self._source, self._limits, self.error = source, sizes.limits(), ""
+        self._source, self._limits = source, sizes.limits()
+        self._error: Complaint | None = None
+        self.tape.is_for_package, thread = True, threading.get_ident()
+        self.stand_ins.following.hold_for_any_data()
+        self.stand_ins.own_shadows = control_flow.shadows(lambda: threading.get_ident() == thread)
+        self.questions = TracingQuestions(denied)
+        self.stand_ins.own_shadows |= self.questions.shadows()
+        self.tape.on_custom_op = self.questions.note_custom_op
         self._shells, by_original = self.stand_ins.shells, self.stand_ins.by_original
         shapes = [self._shells.geometry_of(by_original.get(id(x), x))[0] for x in inputs]
         self._dims = [size for shape in shapes for size in shape]
@@ -66,10 +85,26 @@ class _Recording(Recording):
     def call_watched(self, changes: list[settings.Change]) -> Any:
         try:
             return super().call_watched(changes)
+        except Refusal as refusal:
+            self.tape.refusal = self.tape.refusal or Complaint(str(refusal), _line_of(refusal))
+            raise
         except Exception as error:
             summary = f"{type(error).__name__}: {error}".partition("\n")[0]
-            self.error = summary + _line_of(error)
+            self._error = Complaint(summary, _line_of(error))
             raise
+
+    def failure(self, abandoned: Abandoned | None = None) -> CannotServe:
+        """Says why the call has made no variant."""
+        assert self.stand_ins is not None
+        said, graph = self.complaint or self._error, self._source.graph
+        line = (graph and graph.line) or (said and said.line) or "an unknown line"
+        if reason := self.stand_ins.following.refusal:
+            return CannotServe(f"{reason} ({line})")
+        if self.tape.error_of_op or (said and not self.complaint):
+            return ModelFails(
+                f"it raises {self.tape.error_of_op or (said and said.reason)} ({line})"
+            )
+        return CannotServe(f"{said.reason} ({line})" if said else str(abandoned))
 
     def analyse(self, result: Any, first_node: int) -> Any:
         assert self.stand_ins is not None
@@ -96,30 +131,48 @@ class _Recording(Recording):
         ]
 
 
-def _record(source: Source, inputs: list[torch.Tensor], sizes: Sizes) -> _Recording:
+def _record(
+    source: Source, inputs: list[torch.Tensor], sizes: Sizes, denied: Collection[Question] = ()
+) -> _Recording:
     types = rules.new_types()
     symbols = [["" if text.isdecimal() else text for text in own] for own in sizes.dims]
     variation = _Declared(types, dict(zip(map(id, inputs), symbols, strict=True)))
+    needs_ample_sizes = False
     for _ in range(_MOST_TRIES):
         call = source.call_on(inputs)
-        subject = Subject(call.function, types, variation, not isinstance(source, ModuleSource))
-        recording = _Recording(subject, call, source, inputs, sizes)
+        subject = Subject(call.function, types, variation, source.graph is not None)
+        recording = _Recording(subject, call, source, inputs, sizes, denied)
+        recording.tape.gives_ample_sizes = needs_ample_sizes
         assert recording.symbolic is not None
         try:
             with exporting.as_exporting():
                 recording.run(is_trial=True)
         except Abandoned as abandoned:
-            if recording.complaint and (error := recording.tape.error_of_op):
-                raise ModelFails(f"it raises {error} ({recording.complaint.line})") from None
-            if recording.error and not recording.complaint:
-                raise ModelFails(f"it raises {recording.error}") from None
-            raise CannotServe(str(recording.complaint or abandoned)) from None
+            if needs_ample_sizes or not recording.tape.recorder.following.needs_larger_example:
+                raise recording.failure(abandoned) from None
+            needs_ample_sizes = True
+            continue
         recording.symbolic.undo.run()
+        if recording.tape.recorder.following.refusal:
+            # It has caught the error, and would hide that of torch.export as well.
+            raise KilnError(f"this model cannot be a package, since {recording.failure()}.")
         if recording.complaint is None:
             return recording
         if not recording.complaint.may_pass:
             break
-    raise CannotServe(str(recording.complaint))
+    raise recording.failure()
+
+
+def _record_without_custom_ops(
+    source: Source, inputs: list[torch.Tensor], sizes: Sizes
+) -> _Recording:
+    """Gives one that has them only if the model calls them in eager too."""
+    first = _record(source, inputs, sizes)
+    if first.questions.before_custom_ops:
+        with contextlib.suppress(CannotServe):
+            second = _record(source, inputs, sizes, first.questions.before_custom_ops)
+            return first if second.tape.effect else second
+    return first
 
 
 def _argument(
@@ -141,12 +194,8 @@ def _argument(
 def make_variant(source: Source, sizes: Sizes, builds: Builds, point: Point) -> Variant:
     inputs, importer = source.inputs_at(point, sizes), builds.compiler.importer()
     try:
-        recording = _record(source, inputs, sizes)
+        recording = _record_without_custom_ops(source, inputs, sizes)
         tape = recording.tape
-        if tape.line_of_check:
-            raise CannotServe(f"it takes a number or a size from data ({tape.line_of_check})")
-        if op := tape.effect or tape.recorder.trace.first_unruled_op:
-            raise CannotServe(f"it calls {op}, and Kiln has no rule for the sizes of its results")
         importer.site_table.places += tape.locator.places
         with importer.locating_errors():
             traces = [(tape.recorder.trace, 0, 0, True)]
@@ -162,7 +211,7 @@ def make_variant(source: Source, sizes: Sizes, builds: Builds, point: Point) -> 
         recording.result,
         recording.outputs,
         recording.numbers,
-        tape.line_of_pin,
+        "" if source.graph else tape.line_of_pin,
     )
     variant.domain = domain.with_given(recording.input_sizes)
     return variant

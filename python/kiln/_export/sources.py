@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
 
 from kiln._base.errors import KilnError
 from kiln._compile import late_binding
 from kiln._compile.module import link_of
 from kiln._export import declarations, nesting
+from kiln._export.graphs import Graph, is_tensor
 from kiln._export.sizes import UNBOUNDED, Point, Size, Sizes
 from kiln._export.weights import Weights
 from kiln._loading import structure
@@ -37,6 +37,8 @@ class Source(abc.ABC):
     examples: list[torch.Tensor]
     sizes: Sizes
     weights: Weights
+    # It is set if a call runs that, and no code of the user's.
+    graph: Graph | None = None
 
     def inputs_at(self, point: Point, sizes: Sizes) -> list[torch.Tensor]:
         """The examples, cut or repeated, so that they still hold values that the model takes."""
@@ -100,36 +102,15 @@ class ModuleSource(Source):
         return encoder.encode(result)
 
 
-def is_tensor(node: Any) -> bool:
-    return isinstance(node, torch.fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
-
-
-def inputs_of(program: ExportedProgram) -> list[tuple[Any, torch.fx.Node]]:
-    nodes = program.graph.find_nodes(op="placeholder")
-    return list(zip(program.graph_signature.input_specs, nodes, strict=True))
-
-
-def stored_tensor(program: ExportedProgram, spec: Any, node: torch.fx.Node) -> torch.Tensor:
-    if not (spec.target and is_tensor(node)):
-        raise KilnError(f"a package cannot hold {node.name}, which is no tensor")
-    tensor: Any = program.state_dict.get(spec.target, program.constants.get(spec.target))
-    return tensor.detach()  # type: ignore[no-any-return]
-
-
 class ProgramSource(Source):
+    graph: Graph
+
     def __init__(self, program: ExportedProgram) -> None:
-        self.program, inputs = program, inputs_of(program)
-        given = [(spec, node) for spec, node in inputs if spec.kind == InputKind.USER_INPUT]
-        self._read_arguments(given)
-        self._read_sizes([node.meta["val"] for _, node in given if is_tensor(node)])
-        # A parameter keeps its address from call to call, as all that a package stores does.
-        self._stored = {
-            node: torch.nn.Parameter(stored_tensor(program, spec, node), requires_grad=False)
-            for spec, node in inputs
-            if spec.kind != InputKind.USER_INPUT
-        }
-        named = {spec.target: self._stored[node] for spec, node in inputs if node in self._stored}
-        self.weights = Weights({**program.state_dict, **named}, named.keys() - program.state_dict)
+        self.program, self.graph = program, Graph(program)
+        self._read_arguments(self.graph.given)
+        self._read_sizes(self.graph.fake_inputs)
+        stored = self.graph.stored
+        self.weights = Weights({**program.state_dict, **stored}, stored.keys() - program.state_dict)
 
     def _read_arguments(self, given: list[tuple[Any, torch.fx.Node]]) -> None:
         encoder, leaves = nesting.Encoder(), []
@@ -159,29 +140,7 @@ class ProgramSource(Source):
         )
 
     def call_on(self, inputs: Sequence[torch.Tensor]) -> Call:
-        program = self.program
-
-        def run(*tensors: torch.Tensor) -> list[Any]:
-            rest = iter(tensors[len(self._stored) :])
-            values: dict[torch.fx.Node, Any] = dict(zip(self._stored, tensors, strict=False))
-            by_name = {}
-            for spec, node in inputs_of(program):
-                if node not in values:
-                    values[node] = next(rest) if is_tensor(node) else spec.arg.value
-                by_name[spec.target or node.name] = values[node]
-            results = program.graph_module(*by_name.values())
-            pairs = list(zip(program.graph_signature.output_specs, results, strict=True))
-            outputs = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]
-            if len(outputs) < len(pairs):
-                # These stand for the old values, whatever is written now.
-                pairs = [(spec, x.clone() if torch.is_tensor(x) else x) for spec, x in pairs]
-                outputs = [x for spec, x in pairs if spec.kind == OutputKind.USER_OUTPUT]
-            for spec, value in pairs:
-                if spec.kind != OutputKind.USER_OUTPUT:
-                    by_name[spec.target].copy_(value)
-            return outputs
-
-        return Call(run, (*self._stored.values(), *inputs), {})
+        return Call(self.graph.run, (list(self.graph.stored.values()), *inputs), {})
 
     def encode(self, result: Any, encoder: nesting.Encoder) -> structure.Node:
         return nesting.from_spec(self.program.call_spec.out_spec, map(encoder.encode, result))

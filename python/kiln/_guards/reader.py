@@ -74,8 +74,8 @@ class CodeReader:
 
     def _watch_kernel(self, frame: types.FrameType) -> bool:
         """Says whether it is a kernel of an op, which only the dispatcher may hold."""
-        code, names = frame.f_code, calling_ops(frame)
-        if not names or not places.is_the_users(code.co_filename):
+        code = frame.f_code
+        if not places.is_the_users(code.co_filename) or not (names := calling_ops(frame)):
             return False
         if (code, names) not in self._kernels and (kernel := find_kernel(code, names)):
             self.state.ask_again(kernel.registration)

@@ -13,6 +13,11 @@ _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _KINDS = {code: kind for kind, code in _CODES.items()}
 
 
+def numpy_dtype(element: tuple[int, int]) -> np.dtype[Any] | None:
+    code, bits = element
+    return np.dtype(f"{_KINDS[code]}{bits // 8}") if code in _KINDS else None
+
+
 class Port(NamedTuple):
     name: str
     description: str
@@ -22,8 +27,7 @@ class Port(NamedTuple):
 
     @property
     def numpy_dtype(self) -> np.dtype[Any] | None:
-        code, bits = self.element
-        return np.dtype(f"{_KINDS[code]}{bits // 8}") if code in _KINDS else None
+        return numpy_dtype(self.element)
 
     def check_integers(self, least: int, most: int) -> None:
         """Before they are converted to the port's type."""

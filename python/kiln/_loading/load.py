@@ -40,8 +40,10 @@ class LoadedModel:
     given any, and else arrays.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], gpu: int | None = None) -> None:
         package = open_package(path)
+        if gpu is not None:
+            package.move_to_gpu(gpu)
         self._model, self._structures = _native.Model(package), json.loads(package.structure)
         self._runner = _runner_for(package, self._model)
         self.input_names = [port[0] for port in package.inputs]

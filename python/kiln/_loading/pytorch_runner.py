@@ -124,10 +124,16 @@ class PytorchRunner:
         with self._turn, eager.as_recorded():
             outputs = variant.program.run(arguments)
         if isinstance(outputs, int):
-            raise KilnError("an op returned other sizes than it was exported with")
+            raise KilnError(_native.UNFIT_DATA)
         if inputs and all(map(_is_foreign_on_cpu, inputs)):
-            return [x if x.dtype == torch.bfloat16 else x.numpy(force=True) for x in outputs], sizes
+            return list(map(_as_array_if_possible, outputs)), sizes
         return [output.detach() for output in outputs], sizes
+
+
+def _as_array_if_possible(tensor: torch.Tensor) -> Any:
+    """NumPy has neither bfloat16 nor the 8-bit floats."""
+    has_dtype = arrays.numpy_dtype(elements.TYPES[tensor.dtype]) is not None
+    return tensor.numpy(force=True) if has_dtype else tensor
 
 
 def _is_foreign_on_cpu(value: Any) -> bool:

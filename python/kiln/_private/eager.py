@@ -55,9 +55,9 @@ class Mode:
     def is_infra_mode(cls) -> bool:
         return False
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return False
+    def ignore_compile_internals(self) -> bool:
+        """Unless it is true, Dynamo compiles nothing, which `fullgraph=True` makes an error."""
+        return True
 
 
 @contextlib.contextmanager

@@ -1,21 +1,13 @@
 """torch.export, as Kiln's export needs it."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.export import dynamic_shapes as _shapes
 from torch.utils import _pytree
-from torch.utils._sympy.value_ranges import ValueRanges
-
-from kiln._private import eager
-
-_SCATTERS = [
-    getattr(torch.ops.aten, f"{x}_scatter").default for x in ("select", "slice", "diagonal")
-]
 
 
 class Declared(NamedTuple):
@@ -104,38 +96,11 @@ def stand_ins_for(type_names: Sequence[str], base: type) -> Iterator[None]:
             _pytree._deregister_pytree_node(cls)
 
 
-def _scatter_into_copy(op: Any, target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch 2.11 traces the result as expanded if the target is, and eager's is not."""
-    if not any(isinstance(step, int) and step == 0 for step in target.stride()):
-        return NotImplemented
-    return op(target.clone(memory_format=torch.contiguous_format), *args, **kwargs)
-
-
-def functional_and_basic(program: ExportedProgram) -> ExportedProgram:
-    """Without mutation, and with composite ops broken up as autograd would."""
-    table: Any = torch.export.default_decompositions().materialize()
-    wanted = {op: f for op, f in table.items() if eager.decomposition(op)}
-    wanted |= {op: functools.partial(_scatter_into_copy, op) for op in _SCATTERS}
-    basic: ExportedProgram = program.run_decompositions(wanted)
-    return basic
-
-
-def admit_size_one(sizes: Sequence[Any]) -> None:
-    """As `linear_sizes` does."""
-    for size in (size for size in sizes if isinstance(size, torch.SymInt)):
-        environment: Any = size.node.shape_env
-        ranges = environment.var_to_range
-        for symbol in size.node.expr.free_symbols:
-            if ranges[symbol].lower <= 2:
-                ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
-
-
-def symbols_of(size: torch.SymInt) -> list[torch.SymInt]:
-    environment: Any = size.node.shape_env
-    return [
-        environment.create_symintnode(symbol, hint=None)
-        for symbol in sorted(size.node.expr.free_symbols, key=str)
-    ]
+def guards_of(fakes: Sequence[Any]) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Gives a test of all that tracing has assumed of the inputs that these stood for."""
+    environment: Any = fakes[0].fake_mode.shape_env if fakes else None
+    code = environment and environment.produce_guards_expression(fakes, ignore_static=False)
+    return lambda inputs: not code or bool(environment.evaluate_guards_expression(code, inputs))
 
 
 def argument_names(program: ExportedProgram) -> list[str]:

@@ -11,16 +11,11 @@ _aten = torch.ops.aten
 
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
 unseen_by_modes = _C._DisableTorchDispatch
+# Most meta kernels that take symbolic sizes are in Python.
+with_python_kernels = _C._EnablePythonDispatcher
 FUSED_STEPS = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, torch._fused_adagrad_)
 # Of the ops that have no shape rule, those whose derivative formulas take symbolic sizes.
-_SYMBOLIC_GRADIENTS = (
-    "_fft_",
-    "_cdist",
-    "_embedding_bag",
-    "_upsample_",
-    "linalg_solve",
-    "_trilinear",
-)
+_SYMBOLIC_GRADIENTS = ("_fft_", "_cdist", "_upsample_", "linalg_solve", "_trilinear")
 _SELECT_BY_MASK = ("index", "masked_select")
 # Native code that asks a tensor for plain sizes reaches a mode as one of these.
 SIZE_QUERIES = frozenset(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from kiln._private import core
+from kiln._symbolic import numbers
 
 _aten = torch.ops.aten
 OVERLOADS = frozenset(
@@ -25,7 +26,7 @@ def are_worth_replacing(arguments: Sequence[Any]) -> bool:
     """It leaves a mask that does not fit to eager's own error."""
     source, indices, *rest = arguments
     # One value is put in place without counting.
-    if not any(map(_is_mask, indices)) or (rest and all(size == 1 for size in rest[0].shape)):
+    if not any(map(_is_mask, indices)) or (rest and all(map(numbers.is_one, rest[0].shape))):
         return False
     dim = 0
     for index in indices:

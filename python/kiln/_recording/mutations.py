@@ -21,9 +21,9 @@ def record_mutation(tape: Tape, op: Op, arguments: tuple[Any, ...], is_draw: boo
     tape.back_up(targets)
     tape.masks.forget(targets)
     _note_tracked_write(tape, arguments, targets)
-    sized = [(target, target.shape) for target in targets if target.numel()]
+    sized = [(x, tape.plain_shape(x)) for x in targets if tape.plain_shape(x).numel()]
     results = _write(tape, op, arguments, targets, is_draw)
-    if any(target.shape != shape for target, shape in sized):
+    if any(tape.plain_shape(target) != shape for target, shape in sized):
         tape.refuse(Refusal(f"{op.signature.name} resizes a tensor"))
     return results
 
@@ -42,13 +42,14 @@ def _write(
     tape: Tape, op: Op, arguments: tuple[Any, ...], targets: list[torch.Tensor], is_draw: bool
 ) -> Any:
     tape.tell(tape.recorder.are_views, arguments, ())
-    twin, operands = op.twin, ops.tensors_in(arguments)
+    # A package has no Python to make the copies that an op without a twin would write to.
+    twin, operands = op.any_twin if tape.is_for_package else op.twin, ops.tensors_in(arguments)
     if twin and op.written == [0] and _is_computed_in_its_own_type(op, targets, operands):
         results = tape.run(op, arguments)
-        tape.add(twin, arguments, None, targets=targets)
+        tape.add(twin, arguments, None, is_draw, targets)
         return results
-    values = _run_twin(tape, op, arguments, targets)
-    empties = [target for target in targets if not target.numel()]
+    values = _run_twin(tape, op, twin, arguments, targets, is_draw) if twin else None
+    empties = [target for target in targets if not tape.plain_shape(target).numel()]
     results = tape.run(op, arguments)
     for target in empties:
         if target.numel():
@@ -74,12 +75,9 @@ def _is_computed_in_its_own_type(
 
 
 def _run_twin(
-    tape: Tape, op: Op, arguments: tuple[Any, ...], targets: list[torch.Tensor]
+    tape: Tape, op: Op, twin: Op, arguments: Any, targets: list[torch.Tensor], is_draw: bool
 ) -> list[torch.Tensor] | None:
     """Runs and records the functional op, which shows the type that its results have."""
-    twin = op.twin
-    if twin is None:
-        return None
     own = tuple(value for value, p in zip(arguments, op.parameters, strict=True) if not p.is_out)
     try:
         results = tape.run(twin, own)
@@ -92,5 +90,5 @@ def _run_twin(
         may_cast or all(a.dtype == b.dtype for a, b in zip(values, targets, strict=True))
     ):
         return None
-    tape.add(twin, own, results)
+    tape.add(twin, own, results, is_draw)
     return values

@@ -9,6 +9,7 @@ import torch
 
 from kiln import _native
 from kiln._private import core, distributed, eager, settings
+from kiln._symbolic import control_flow
 
 _LOWERED = frozenset(_native.lowered_ops())
 # These answer from sizes and types alone, which the guards hold fixed.
@@ -65,14 +66,17 @@ class Op:
         self.has_sizes_from_data = (
             torch.Tag.dynamic_output_shape in overload.tags or name == "_pack_padded_sequence"
         )
+        self.marks_block = self.signature.name in control_flow.MARKS
         # How many results it has may depend on any size.
-        self.returns_list = eager.returns_list(overload) and not name.startswith("_foreach")
+        self.returns_list = eager.returns_list(overload) and not (
+            name.startswith("_foreach") or self.marks_block
+        )
         # Of its queries and keys, which its backward is given.
         self.returns_lengths = name.startswith("_scaled_dot_product") and (
             len(eager.aliasing_results(overload)) == 9
         )
-        has_out = any(own.is_out for own in self.parameters)
-        updates_statistics = name in _WRITE_UNDECLARED or (name in _BATCH_NORMS and has_out)
+        self._has_out = any(own.is_out for own in self.parameters)
+        updates_statistics = name in _WRITE_UNDECLARED or (name in _BATCH_NORMS and self._has_out)
         self.written = [
             k
             for k, own in enumerate(self.parameters)
@@ -111,6 +115,10 @@ class Op:
     def run(self, arguments: tuple[Any, ...] | list[Any]) -> Any:
         return self._apply(self.call, arguments)
 
+    def run_overload(self, arguments: list[Any]) -> Any:
+        """Unlike `run`, it takes symbolic numbers."""
+        return self._apply(self.overload, arguments)
+
     def start(self, arguments: list[Any]) -> Any:
         """Unlike `run`, it does not wait for a collective."""
         return self._apply(self._start, arguments)
@@ -136,30 +144,36 @@ class Op:
         return _native.OpTraits(
             # Only the dispatcher knows that such zeros have no memory.
             "aten.zeros.default" if self.name == "_efficientzerotensor" else self.signature.name,
-            has_effect=draws or self.is_custom or has_no_results,
+            has_effect=draws or self.is_custom or has_no_results or self.marks_block,
             shares_memory=self.signature.shares_memory and (self.is_custom or not self.written),
-            may_lower=not (self.written or must_stay),
+            # A draw that overwrites its operand has no functional twin with the same numbers.
+            may_lower=not must_stay and (draws or not self.written),
             checks_sizes=checks_sizes or (self.is_custom and not has_no_results),
             has_sizes_from_data=checks_sizes,
             is_pointwise=self.signature.is_pointwise,
         )
 
     @functools.cached_property
-    def twin(self) -> "Op | None":
+    def any_twin(self) -> "Op | None":
         """The op that returns what this one writes, in place or to `out`."""
-        has_out = any(own.is_out for own in self.parameters)
-        if self.is_custom or self.may_draw or not (has_out or self.written == [0]):
+        if self.is_custom or not (self._has_out or self.written == [0]):
             return None
         name = self.name
-        if not has_out:
+        if not self._has_out:
             name = "__" + name[3:] if name.startswith("__i") else name.removesuffix("_")
         wanted = [own.type for own in self.parameters if not own.is_out]
-        packet = getattr(torch.ops.aten, name, None)
-        for overload in packet.overloads() if packet else ():
-            other = describe(getattr(packet, overload))
-            if other.kind is Kind.FUNCTIONAL and [own.type for own in other.parameters] == wanted:
-                return other if other.is_lowered or has_out else None
+        names = f"{name}_functional", name
+        for packet in filter(None, (getattr(torch.ops.aten, own, None) for own in names)):
+            for other in (describe(getattr(packet, own)) for own in packet.overloads()):
+                if other.kind is Kind.FUNCTIONAL and [x.type for x in other.parameters] == wanted:
+                    return other
         return None
+
+    @functools.cached_property
+    def twin(self) -> "Op | None":
+        """The same, where that is worth replaying in its place. A draw's may use another order."""
+        other = None if self.may_draw else self.any_twin
+        return other if other and (other.is_lowered or self._has_out) else None
 
     def own_results(self, results: Any) -> list[Any]:
         """Those that are not just operands which it wrote to."""

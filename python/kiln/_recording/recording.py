@@ -14,7 +14,7 @@ from kiln._base.errors import Abandoned, Complaint, Refusal
 from kiln._guards.settings import Settings
 from kiln._guards.state import Reads, State
 from kiln._guards.variation import Opened, Variation
-from kiln._private import autograd, eager, settings
+from kiln._private import autograd, eager, flex, settings
 from kiln._private.natives import without_overrides
 from kiln._recording import values
 from kiln._recording.analysis import Analysis
@@ -185,6 +185,7 @@ class Recording:
         """After a refusal. TorchScript may have run kernels that it fused earlier, out of sight."""
         variation, reports = self.subject.variation, self.state.survey.reports
         may_help = is_needed or any(rewrites.source_of(value) for value, *_ in reports)
+        may_help = may_help or any(map(flex.is_flex_attention, self.state.survey.objects))
         if self.complaint and variation and may_help and variation.allow_rewrites():
             self.tape.refusal = self.complaint._replace(may_pass=True)
 

@@ -1,6 +1,7 @@
 """What a recording has learnt from the ops of a call, and its way to the native recorder."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from kiln._base import places
 from kiln._base.errors import Abandoned, Complaint, Refusal
 from kiln._private import core, settings, symbolic
 from kiln._programs import host
-from kiln._recording import collectives, effects, ops
+from kiln._recording import any_data, collectives, effects, ops
 from kiln._recording.blanks import Blanks
 from kiln._recording.carried import CarriedSettings, UnderSettings
 from kiln._recording.locator import Locator, running_modules
@@ -46,12 +47,12 @@ class Tape:
         self.has_subclass_ops = False
         # Whether a replay must check values or sizes that come from data.
         self.has_checks = self.checks_after_effect = False
-        self.line_of_check = ""
         # The first custom op, whose effects cannot be taken back.
         self.effect = ""
         self.settings = CarriedSettings()
         # It is told of the operands and the result of each addition.
         self.on_sum: Callable[[Any, Any, torch.Tensor], None] | None = None
+        self.on_custom_op: Callable[[], object] = tuple
         # Whether it has read a number or a size from data; and one of the kinds that seldom recur.
         self.reads_data = self.reads_changing_data = False
         # These two are set while there are stand-ins, the second only during the call itself.
@@ -64,6 +65,8 @@ class Tape:
         self.new_shells: list[torch.Tensor] = []
         self.callers_modes: settings.Values = ()
         self.is_paused = False
+        # The second has ops that count give more than they find: see any_data.py.
+        self.is_for_package = self.gives_ample_sizes = False
         self._untraced_lines: list[str] = []
         self.states_before_draws: list[torch.Tensor] = []
 
@@ -113,7 +116,14 @@ class Tape:
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return self.shells.run(function, args, kwargs) if self.shells else function(*args, **kwargs)
 
+    def plain_shape(self, tensor: torch.Tensor) -> torch.Size:
+        """As it is in this call. Looking at it adds no condition."""
+        shape: torch.Size = self.call(torch.Tensor.size, (tensor,), {})
+        return shape
+
     def run(self, op: Op, arguments: tuple[Any, ...]) -> Any:
+        if self.gives_ample_sizes and op.has_sizes_from_data:
+            return self.call(any_data.run_with_ample_sizes, (op, *arguments), {})
         if not op.is_opaque:
             return self.call(op.spread, arguments, {})
         results = self.call(
@@ -168,6 +178,10 @@ class Tape:
             function = UnderSettings(function, carried)
         if op.is_opaque:
             function = effects.Logged(function)
+        oracle = None
+        if self.is_for_package and self.shells:
+            function = function if op.written else op.overload
+            oracle = functools.partial(any_data.sizes_by_meta_kernel, op, arguments, self.shells)
         traits = op.traits(is_draw, sized_by_data, pins or bool(carried))
         operands = arguments
         if op.is_collective:
@@ -178,10 +192,9 @@ class Tape:
                 collectives.finish,
                 (ticket, *arguments),
             )
-        checks = self.tell(self.recorder.add, traits, function, operands, results, targets)
+        checks = self.tell(self.recorder.add, traits, function, operands, results, targets, oracle)
         if checks and (sized_by_data or not ops.tensors_in([results, targets])):
             self.has_checks = True
-            self.line_of_check = self.line_of_check or places.current_line()
             self.reads_data |= type(results) is not bool
             self.reads_changing_data |= sized_by_data or type(results) is float
             self.checks_after_effect |= bool(self.effect)
@@ -196,6 +209,7 @@ class Tape:
             self.unruled_gradient = op.signature.name
         if op.is_custom:
             self.effect = self.effect or op.signature.name
+            self.on_custom_op()
         return self.take_shapes(op, arguments, results) if self.shells else results
 
     def add_as(

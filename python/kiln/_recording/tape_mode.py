@@ -26,6 +26,9 @@ class TapeMode(eager.Mode):
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
 
+    def ignore_compile_internals(self) -> bool:
+        return self._tape.refusal is not None
+
     def __torch_dispatch__(
         self,
         overload: Any,
@@ -107,6 +110,8 @@ class TapeMode(eager.Mode):
             return self._within(_native.call_observed, (op.decomposition, *args), kwargs)
         if op.decomposition:
             return self._within(op.decomposition, args, kwargs)
+        if op.marks_block:
+            tape.masks = masks.Masks()  # What one block has found, no other has.
         tape.is_all_pointwise &= op.signature.is_pointwise
         arguments = op.arguments(args, kwargs)
         if op.overload in masks.OVERLOADS and masks.are_worth_replacing(arguments):
@@ -177,7 +182,7 @@ class TapeMode(eager.Mode):
         source = args[0]
         if source.is_meta:
             return op.call(*args, **kwargs)
-        was_empty = op.written and not source.numel()
+        was_empty = op.written and not tape.plain_shape(source).numel()
         if op.written:
             tape.tell(tape.recorder.are_views, args, ())
             self._check_can_reshape(op, args)

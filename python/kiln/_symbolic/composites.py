@@ -23,7 +23,7 @@ def _is_symbolic(*tensors: torch.Tensor) -> bool:
 
 def _broadcast(a: Sequence[int], b: Sequence[int]) -> list[int]:
     a, b = [1] * (len(b) - len(a)) + list(a), [1] * (len(a) - len(b)) + list(b)
-    return [own if other == 1 else other for own, other in zip(a, b, strict=True)]
+    return [own if numbers.is_one(other) else other for own, other in zip(a, b, strict=True)]
 
 
 def _matmul(a: torch.Tensor, b: torch.Tensor) -> Any:
@@ -61,6 +61,13 @@ def _max_pool1d(x: torch.Tensor, *options: Any) -> Any:
     return _aten.max_pool1d_with_indices(x, *options)[0] if _is_symbolic(x) else NotImplemented
 
 
+def _one_hot(x: torch.Tensor, num_classes: int = -1) -> Any:
+    """On a CPU, PyTorch's own decides by the least and the largest class, as no package may."""
+    if not torch.compiler.is_exporting() or num_classes < 0 or x.dtype != torch.int64:
+        return NotImplemented
+    return x.new_zeros(*x.shape, num_classes).scatter(-1, x.unsqueeze(-1), 1)
+
+
 _UPSAMPLINGS = (
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
@@ -68,6 +75,7 @@ _UPSAMPLINGS = (
 KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "max_pool1d": _max_pool1d,
+    "one_hot": _one_hot,
     **{f"{name}.vec": functools.partial(_upsample, name) for name in _UPSAMPLINGS},
 }
 

@@ -108,8 +108,40 @@ class Float(torch.SymFloat):
         return apply(round, self) if digits is None else round(self.node.pin(), digits)
 
 
+class OpenComparison(torch.SymBool):
+    """For a package, one whose answer depends on data. It may be required or branched on."""
+
+    node: Any
+
+    def __init__(self, node: _native.Number, compare: Callable[..., Any], *sides: Any) -> None:
+        self.node, self._compare, self._sides = node, compare, sides
+
+    def __bool__(self) -> bool:
+        return self.node.pin()  # type: ignore[no-any-return]
+
+    def as_tensor(self) -> Any:
+        dtype = torch.float64 if any(isinstance(x, float) for x in self._sides) else torch.int64
+        return self._compare(*(torch.full((), x, dtype=dtype) for x in self._sides))
+
+
+def is_required(condition: Any) -> bool:
+    """Holds data to a condition that is true in this call."""
+    is_symbolic = isinstance(condition, torch.SymBool)
+    return bool(condition.node.expect_true("", 0) if is_symbolic else condition)
+
+
+def is_one(size: Any) -> bool:
+    """A size that has a stand-in is never taken for one that broadcasts."""
+    return type(size) is int and size == 1
+
+
+def is_from_data(size: Any) -> bool:
+    """For a package."""
+    return type(size) is Int and not size.node.has_hint()
+
+
 # PyTorch makes plain SymInts and SymFloats where the patch below is not in place.
-TYPES = frozenset((Int, Float, torch.SymInt, torch.SymFloat, torch.SymBool))
+TYPES = frozenset((Int, Float, torch.SymInt, torch.SymFloat, torch.SymBool, OpenComparison))
 
 
 def number_for(node: Any) -> Any:
@@ -169,7 +201,7 @@ def _symbolic(name: str, a: Any, b: Any) -> Any:
     if name in ("add", "sub", "mul", "pow") and not a.keep_from_overflowing(b):
         return None
     if name in ("floordiv", "mod"):
-        b.ne(b.wrap_int(0)).pin()
+        b.ne(b.wrap_int(0)).expect_true()
     if name != "pow":
         return getattr(a, name)(b)
     total = a.wrap_int(1) if 0 <= b.pin() <= _HIGHEST_POWER else None
@@ -192,7 +224,11 @@ def _operator(name: str, is_followed: bool, is_reflected: bool) -> Callable[[Any
             # Python raises whatever error there is.
             plain = function(a.hint, b.hint)
             if (result := _symbolic(name, a, b)) is not None:
-                return result.pin() if type(plain) is bool else number_for(result)
+                if type(plain) is not bool:
+                    return number_for(result)
+                if result.is_open():
+                    return OpenComparison(result, function, *(self, other)[order])
+                return result.pin()
         return function(*(self.node.pin(), pinned(other))[order])
 
     return method

@@ -13,7 +13,7 @@ from kiln._guards import caches, rules
 from kiln._guards.variation import Found
 from kiln._private import autograd, natives
 from kiln._private.settings import Change
-from kiln._symbolic import composites, numbers, rewrites
+from kiln._symbolic import composites, flex_attention, numbers, rewrites
 from kiln._symbolic.logs import Log
 from kiln._symbolic.shadows import SHADOWS
 from kiln._symbolic.shells import Shells
@@ -54,6 +54,8 @@ class StandIns:
         self.following, self.shells = recorder.following, Shells(recorder.shells)
         self.logs: list[Log] = []
         self.checkpointing = rewrites.Checkpointing()
+        # By the id of the original, those that only this recording has.
+        self.own_shadows: dict[int, Any] = {}
         # For Opened.
         self.loose: list[tuple[int, list[int]]] = []
         # By id: each stand-in's original, and the stand-in of each tensor and log.
@@ -133,7 +135,8 @@ class StandIns:
         if rewrites.is_reentrant_checkpoint(value):
             return self.checkpointing if places.is_checkpointing(file) else None
         if places.is_the_users(file) or (value is not type and places.is_pytorchs(file)):
-            return SHADOWS.get(id(value)) or rewrites.source_of(value)
+            shadow = SHADOWS.get(id(value)) or self.own_shadows.get(id(value))
+            return shadow or rewrites.source_of(value) or flex_attention.source_of(value)
         return None
 
     def shadow(self, entries: dict[str, Any], name: str, value: Any, file: str) -> Any:

@@ -1,4 +1,6 @@
 // Tensors made from numbers alone, and conversions.
+#include <cmath>
+
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -6,16 +8,24 @@ namespace {
 
 Term filled_from(const Args& a, size_t i) { return broadcast(a.value(i, a.dtype()), a.shape()); }
 
+// Integers may be counted with a float such as -1.0.
+Expr whole_number(const Args& a, size_t i) {
+  if (a.at(i).kind == Argument::Kind::kInt) return a.size(i);
+  const double number = a.real(i);
+  if (number != std::trunc(number) || std::abs(number) > 0x1p53)
+    throw Unsupported{"integers from fractional bounds"};
+  return a.number(static_cast<int64_t>(number));
+}
+
 Term arange(const Args& a, std::optional<size_t> start, std::optional<size_t> step) {
   const Expr position = a.indices(a.shape())[0];
   const auto is_whole = [&](std::optional<size_t> i) {
     return !i || a.at(*i).kind == Argument::Kind::kInt;
   };
-  if (is_whole(start) && is_whole(step)) {
-    const Expr stepped = step ? position * a.size(*step) : position;
-    return a.index_value(a.dtype(), start ? stepped + a.size(*start) : stepped, a.shape());
+  if (!is_float(a.dtype()) || (is_whole(start) && is_whole(step))) {
+    const Expr stepped = step ? position * whole_number(a, *step) : position;
+    return a.index_value(a.dtype(), start ? stepped + whole_number(a, *start) : stepped, a.shape());
   }
-  if (!is_float(a.dtype())) throw Unsupported{"integers from fractional bounds"};
   // Eager works in float32 for 16-bit results on every device.
   const DType wide =
       a.rules().widens_to_float64 && !is_half(a.dtype()) ? DType::kF64 : math_type(a.dtype());
@@ -64,7 +74,7 @@ void add_factories(Registry& ops) {
   ops.add("linspace", linspace);
   ops.add("eye eye.m", eye);
   ops.add("clone lift_fresh_copy _to_copy prims.convert_element_type.default",
-          [](const Args& a) { return a.tensor(0); });
+          [](const Args& a) { return a.is_tensor(0) ? a.tensor(0) : a.value(0, a.dtype()); });
 }
 
 }  // namespace kiln::aten

@@ -1,4 +1,6 @@
 // Softmax and the normalisation layers, forward and backward.
+#include <algorithm>
+
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -25,6 +27,45 @@ Term softmax(const Args& a, bool is_safe) {
 Term log_softmax(const Args& a) {
   const Term shifted = a.operand(0) - reduce(Reducer::kMax, a.operand(0), softmax_dim(a, 1));
   return shifted - log(sum(exp(shifted), softmax_dim(a, 1)));
+}
+
+// Gives the value with size one along `dim`, if it is only repeated there, and else null.
+Term unrepeated(Term x, int dim) {
+  const Expr position = ir::dim_variables(context_of(x), x->shape)[dim];
+  const bool is_repeated =
+      x->is_plain_view() && std::ranges::none_of(x->map, [&](Expr e) { return e.uses(position); });
+  return is_repeated ? slice(x, dim, context_of(x).constant(0), context_of(x).constant(1)) : Term();
+}
+
+// A loss's gradient has one element in each row, whose sum then takes no sweep. Gives null for any
+// other value.
+Term only_element(Term x, int dim) {
+  if (x->prim != ir::Prim::kPointwise || x->shape[dim]->lo < 2) return {};
+  if (x->op == Op::kCast && is_float(x->operands[0]->dtype)) {
+    const Term element = only_element(x->operands[0], dim);
+    return element != nullptr ? cast(element, x->dtype) : element;
+  }
+  if (x->op != Op::kWhere) return {};
+  const ir::Node& test = *x->operands[0];
+  const ir::Node& rest = *x->operands[2];
+  if (test.prim != ir::Prim::kPointwise || test.op != Op::kEq ||
+      test.operands[0]->prim != ir::Prim::kIndex || !is_integer(test.operands[0]->dtype) ||
+      test.operands[0]->expr != ir::dim_variables(context_of(x), x->shape)[dim] ||
+      x->shape[dim]->hi > highest(test.operands[0]->dtype) || rest.prim != ir::Prim::kConstant ||
+      rest.scalar.bits != 0)
+    return {};
+  const Term position = unrepeated(test.operands[1], dim);
+  const Term element = unrepeated(x->operands[1], dim);
+  if (position == nullptr || element == nullptr) return {};
+  return where(ge(position, 0) & lt(position, x->shape[dim]), element, 0);
+}
+
+Term log_softmax_backward(const Args& a) {
+  const Term gradient = widen(a.tensor(0));
+  const std::vector<int> dims = softmax_dim(a, 2);
+  const Term element = dims.empty() ? Term() : only_element(gradient, dims[0]);
+  return gradient -
+         exp(a.value(1, gradient->dtype)) * (element != nullptr ? element : sum(gradient, dims));
 }
 
 // The values in the type that a norm of argument `i` computes in; null for None.
@@ -235,10 +276,7 @@ void add_normalization(Registry& ops) {
     gradient->weighs_attention = ir::unmoved_source(arg(1))->weighs_attention;
     return gradient;
   });
-  ops.add("_log_softmax_backward_data", [](const Args& a) {
-    const Widened arg(a, 0);
-    return arg(0) - exp(arg(1)) * sum(arg(0), softmax_dim(a, 2));
-  });
+  ops.add("_log_softmax_backward_data", log_softmax_backward);
   ops.add("native_layer_norm", layer_norm);
   ops.add("native_layer_norm_backward", layer_norm_backward);
   ops.add("_fused_rms_norm", rms_norm);

@@ -1,5 +1,6 @@
-// Dropout from a Philox generator, with the very numbers that eager's kernel would draw. Every
-// other draw is made by PyTorch, in the program's order of effects.
+// Dropout, uniform numbers and coin flips from a Philox generator, with the very numbers that
+// eager's kernels would draw. Every other draw is made by PyTorch, in the program's order of
+// effects.
 #include "aten/compose.h"
 
 namespace kiln::aten {
@@ -18,8 +19,13 @@ Expr eager_vector_width(Expr count, DType dtype) {
   return width;
 }
 
-// For each element of a dense tensor, a 32-bit word, as eager's kernel assigns them.
-Term draw_words(const Args& a, const Layout& layout, const Generator& generator) {
+// For each element of a dense tensor, a 32-bit word, as a kernel of eager's assigns them if each of
+// its threads takes `width` neighbours at a time.
+Term draw_words(const Args& a, const Layout& layout, Expr width) {
+  const auto found = a.settings().generators.find(a.device());
+  if (found == a.settings().generators.end())
+    throw Unsupported{"only PyTorch has this device's generator"};
+  const Generator& generator = found->second;
   const Expr count = element_count(a.context(), layout.sizes);
   const Expr threads = sym::min(sym::ceil_div(count, kEagerBlock),
                                 a.number(generator.resident_threads / kEagerBlock)) *
@@ -34,7 +40,6 @@ Term draw_words(const Args& a, const Layout& layout, const Generator& generator)
                          {TensorType{.number = seed}, TensorType{.number = offset}});
 
   const Expr i = dot(a.context(), a.indices(layout.sizes), layout.strides);
-  const Expr width = eager_vector_width(count, a.dtype(0));
   const Expr turn = i / (width * threads);
   // Without vectors, a thread spreads one call's four words over four turns.
   const Expr in_vectors = sym::min(width - 1, a.number(1));
@@ -49,26 +54,58 @@ Term draw_words(const Args& a, const Layout& layout, const Generator& generator)
   return ir::apply(Op::kShiftRight, {pair, value(position % 2 * 32)}) & value(a.number(UINT32_MAX));
 }
 
+// Gives numbers above zero and up to one.
+Term draw_fractions(const Args& a, const Layout& layout, Expr width) {
+  if (element_count(a.context(), layout.sizes)->lo == 0) throw Unsupported{"it may draw nothing"};
+  if (!is_dense(layout.sizes, layout.strides) || a.dtype(0) == DType::kF64)
+    throw Unsupported{"eager draws in another order for this layout or type"};
+  return ir::apply(Op::kFma, {cast(draw_words(a, layout, width), DType::kF32), 0x1p-32, 0x1p-33});
+}
+
+// The same for an op that fills its result, whose kernel takes one element at a time.
+Term fill_with_fractions(const Args& a, const Layout& layout) {
+  if ((element_count(a.context(), layout.sizes) * bytes_of(a.dtype()))->hi > INT32_MAX)
+    throw Unsupported{"eager may draw so many numbers in parts"};
+  return draw_fractions(a, layout, a.number(1));
+}
+
+const Layout& overwritten(const Args& a, size_t generator) {
+  if (a.has(generator)) throw Unsupported{"it has a generator of its own"};
+  return a.importer().layout(a.at(0).number);
+}
+
+Term uniform(const Args& a, const Layout& layout, double least, double bound) {
+  const auto rounded = [&](double number) { return widen(a.constant(a.dtype(), number)); };
+  const Term from = rounded(least);
+  const Term to = rounded(bound);
+  const Term range = widen(cast(to - from, a.dtype()));
+  const Term drawn =
+      widen(cast(ir::apply(Op::kFma, {fill_with_fractions(a, layout), range, from}), a.dtype()));
+  return where(eq(drawn, to), from, drawn);
+}
+
 Results dropout(const Args& a) {
-  const auto generator = a.settings().generators.find(a.device());
-  if (generator == a.settings().generators.end())
-    throw Unsupported{"only PyTorch has this device's generator"};
   const Layout& layout = a.importer().layout(a.at(0).number);
   const double keep = 1 - a.real(1);
-  if ((a.has(2) && !a.flag(2)) || keep == 0 || element_count(a.tensor(0))->lo == 0)
-    throw Unsupported{"it may draw nothing"};
-  if (!is_dense(layout.sizes, layout.strides) ||
-      !sym::is_multiple(layout.offset * bytes_of(a.dtype(0)), 16) || a.dtype(0) == DType::kF64) {
+  if ((a.has(2) && !a.flag(2)) || keep == 0) throw Unsupported{"it may draw nothing"};
+  if (!sym::is_multiple(layout.offset * bytes_of(a.dtype(0)), 16))
     throw Unsupported{"eager draws in another order for this layout or type"};
-  }
-  const Term uniform = ir::apply(
-      Op::kFma, {cast(draw_words(a, layout, generator->second), DType::kF32), 0x1p-32, 0x1p-33});
-  const Term is_kept = lt(uniform, keep);
+  const Expr width = eager_vector_width(element_count(a.tensor(0)), a.dtype(0));
+  const Term is_kept = lt(draw_fractions(a, layout, width), keep);
   return {a.operand(0) * cast(is_kept, DType::kF32) * (1.0 / static_cast<float>(keep)), is_kept};
 }
 
 }  // namespace
 
-void add_random(Registry& ops) { ops.add("native_dropout", dropout); }
+void add_random(Registry& ops) {
+  ops.add("native_dropout", dropout);
+  ops.add("rand rand_like", [](const Args& a) { return uniform(a, a.result().layout, 0, 1); });
+  ops.add("uniform_",
+          [](const Args& a) { return uniform(a, overwritten(a, 3), a.real(1), a.real(2)); });
+  ops.add("bernoulli_.float", [](const Args& a) {
+    const double chance = a.real(1);
+    return lt(fill_with_fractions(a, overwritten(a, 2)), chance);
+  });
+}
 
 }  // namespace kiln::aten

@@ -37,7 +37,7 @@ class Arrangement {
   std::optional<DecodedAxes> run() {
     while (split_at_a_boundary()) {
     }
-    int along = find_places();
+    const int along = find_places();
     if (along == kNone || unit_size() / extent(along) > kMostFields) return std::nullopt;
     const bool is_along_depth = kernel_.axes[along].reduced;
     const int64_t fields = unit_size() / extent(along);
@@ -45,8 +45,7 @@ class Arrangement {
     const bool is_short = is_along_depth && std::has_single_bit<uint64_t>(extent(along)) &&
                           unit_size() <= kMostVectors / 2 * lanes_;
     const int64_t most = is_along_depth ? std::max<int64_t>(kUsualVectors / fields, 1) : 1;
-    if (!is_short)
-      along = take_from(along, std::gcd(extent(along), most * lanes_), Place::kVectors);
+    if (!is_short) take_from(along, std::gcd(extent(along), most * lanes_), Place::kVectors);
     if (!is_along_depth && unit_size(true) == 1) unroll_some_steps(fields);
     if (unit_size(false) > kMostRows) return std::nullopt;
     return sorted();
@@ -71,7 +70,6 @@ class Arrangement {
       const Expr size = kernel_.context->constant(inner);
       loop::split_axis(kernel_, axis, kernel_.axes[axis].extent / size, size);
       places_.insert(places_.begin() + axis++, Place::kOuter);
-      places_[axis - 1] = Place::kOuter;
     }
     places_[axis] = place;
     return axis;

@@ -8,13 +8,15 @@ using Pieces = std::vector<Decoder::Piece>;
 constexpr int64_t kBytesAhead = 1024;
 constexpr int kTotals = 4;  // as many as kiln_add_lanes takes
 
+std::string first_unit(ProductWriter& writer) { return cat("k / ", writer.decoder().steps()); }
+std::string last_unit(ProductWriter& writer) { return cat("k_end / ", writer.decoder().steps()); }
+
 void each_unit_of_depth(ProductWriter& writer, const std::function<void()>& inside) {
-  const Decoder& decoder = writer.decoder();
-  const int64_t steps = decoder.steps();
-  writer.out().block(cat("for (i64 u = k / ", steps, "; u < k_end / ", steps, "; ++u)"), [&] {
-    writer.locate(decoder.outer_depth(), "u");
-    inside();
-  });
+  writer.out().block(
+      cat("for (i64 u = ", first_unit(writer), "; u < ", last_unit(writer), "; ++u)"), [&] {
+        writer.locate(writer.decoder().outer_depth(), "u");
+        inside();
+      });
 }
 
 void each_unit_of_rows(ProductWriter& writer, const std::string& begin, const std::string& end,
@@ -43,9 +45,6 @@ void prefetch_later_steps(ProductWriter& writer) {
     writer.out().line("__builtin_prefetch(", source, " + ", writer.out().index(step * kUnitsAhead),
                       ");");
 }
-
-std::string first_unit(ProductWriter& writer) { return cat("k / ", writer.decoder().steps()); }
-std::string last_unit(ProductWriter& writer) { return cat("k_end / ", writer.decoder().steps()); }
 
 // It counts the steps of the block before the unit.
 std::string steps_before(ProductWriter& writer) {

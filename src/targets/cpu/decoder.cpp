@@ -18,13 +18,11 @@ constexpr int64_t kTableSize = 16;
 constexpr int64_t kMostHeld = 4;  // values for each row
 constexpr int kSeveral = -2;
 
-bool applies(const Instruction& own, Op op) { return own.code == Code::kApply && own.op == op; }
-
 int before_rounding(const Kernel& kernel, int value) {
   const Instruction& widened = kernel.body[value];
-  if (!applies(widened, Op::kCast)) return value;
+  if (!widened.applies(Op::kCast)) return value;
   const Instruction& rounded = kernel.body[widened.arguments[0]];
-  const bool rounds = applies(rounded, Op::kCast) && is_half(rounded.dtype) &&
+  const bool rounds = rounded.applies(Op::kCast) && is_half(rounded.dtype) &&
                       kernel.body[rounded.arguments[0]].dtype == DType::kF32;
   return rounds ? rounded.arguments[0] : value;
 }
@@ -129,7 +127,7 @@ void Decoder::add_lookup(int value, int index) {
     lookup.table.push_back(folding_.copy(unit_, value, axes, {{index, folding_.index(entry)}}));
   }
   // A lookup ignores the index's higher bits, so they need not be cleared.
-  if (const Instruction& own = unit_.body[index]; applies(own, Op::kAnd)) {
+  if (const Instruction& own = unit_.body[index]; own.applies(Op::kAnd)) {
     const Instruction& mask = unit_.body[own.arguments[1]];
     if (mask.code == Code::kConstant && mask.scalar.bits == hi && lo == 0 &&
         kTableSize % (hi + 1) == 0)

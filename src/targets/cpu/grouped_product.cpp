@@ -84,14 +84,14 @@ class GroupedProduct {
   }
 
   // The inner product has symbols of its own, since the program cannot bind a group's size.
-  Expr own_size(const std::string& value, int64_t least, int64_t hint) {
+  Expr own_size(const std::string& value, int64_t hint) {
     size_values_.push_back(value);
-    return inner_.context().new_size(least, sym::kInfinity, std::max(hint, least));
+    return inner_.context().new_size(0, sym::kInfinity, hint);
   }
 
   Expr translated(Expr e) {
     if (const auto fixed = e.constant()) return inner_.context().constant(*fixed);
-    return own_size(out_.index(e), 0, e->hint);
+    return own_size(out_.index(e), e->hint);
   }
 
   loop::Kernel group_kernel() {
@@ -99,20 +99,21 @@ class GroupedProduct {
     loop::Kernel kernel{.context = &context, .device = result_.device};
     for (const Dimension k : {kRows, kColumns, kDepth}) {
       const Expr extent =
-          k == cut_ ? own_size("stop - first", 0,
+          k == cut_ ? own_size("stop - first",
                                std::max<int64_t>(extents_[k]->hint / (groups_->hint + 1), 2))
                     : translated(extents_[k]);
       kernel.axes.push_back({context.index(sym::Role::kAxis, k, extent), extent, k == kDepth});
     }
     const auto access = [&](Code code, const Matrices& own) {
       loop::Instruction made{.code = code, .dtype = own.node->dtype, .expr = context.constant(0)};
-      ir::Node buffer{.prim = ir::Prim::kInput, .dtype = made.dtype, .strides = Exprs()};
+      ir::Node buffer{.prim = code == Code::kStore ? ir::Prim::kEmpty : ir::Prim::kInput,
+                      .dtype = made.dtype,
+                      .strides = Exprs()};
       for (int k = 0; k < 2; ++k) {
         const loop::Axis& axis = kernel.axes[own.dimensions[k]];
         buffer.shape.push_back(axis.extent);
         made.expr = made.expr + axis.variable * translated(own.stride(k));
       }
-      buffer.prim = code == Code::kStore ? ir::Prim::kEmpty : ir::Prim::kInput;
       made.buffer = inner_.add(std::move(buffer));
       return made;
     };

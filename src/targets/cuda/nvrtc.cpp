@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/shared_library.h"
 #include "runtime/cuda_api.h"
+#include "runtime/gpu_code.h"
 
 namespace kiln::cuda {
 namespace {
@@ -81,7 +82,8 @@ std::string compile(const std::string& source, int architecture) {
   } else if (is_ptx) {
     output = fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX);
   } else {
-    output = fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN);
+    output = join_gpu_code(fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                           fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), architecture);
   }
   nvrtc.nvrtcDestroyProgram(&program);
   if (status != 0)

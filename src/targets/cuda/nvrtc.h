@@ -5,7 +5,7 @@
 
 namespace kiln::cuda {
 
-// Gives a cubin; or PTX for the driver to finish, if NVRTC is older than the architecture.
+// Gives a cubin with its PTX, or that alone if NVRTC is older than the architecture.
 std::string compile_cuda(const std::string& source, int architecture);
 std::string identify_nvrtc();
 

@@ -182,6 +182,16 @@ KILN_SPECIALIZED kiln_operand kiln_turned_values(const kiln_attention* job, kiln
   return kiln_turned(kiln_as_words(type, at, job->value.row_step, block->keys, job->width, room));
 }
 
+static int kiln_is_masked_out(const kiln_attention* job, const kiln_block* block) {
+  for (i64 q = 0; q < block->queries; ++q) {
+    const f32* bias = kiln_row(job->mask, block->batch, block->head, block->query + q) + block->key;
+    int is_seen = 0;
+    for (i64 k = 0; k < block->keys; ++k) is_seen |= bias[k] != -__builtin_inff();
+    if (is_seen) return 0;
+  }
+  return 1;
+}
+
 // An item is a block of one head's queries.
 KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type type, i64 item,
                                         f32* workspace) {
@@ -201,8 +211,10 @@ KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type typ
   const void* query = kiln_typed_row(type, job->query, block.batch, block.head, block.query);
   kiln_pack(kiln_as_words(type, query, job->query.row_step, block.queries, job->width, room),
             block.queries, type == kiln_type_pairs ? job->width / 2 : job->width, queries);
-  for (; block.key == 0 || block.key < keys; block.key += KILN_KEYS) {
+  for (int has_sums = 0; !has_sums || block.key < keys; block.key += KILN_KEYS) {
     block.keys = kiln_least(keys - block.key, KILN_KEYS);
+    const int is_needed = !has_sums && block.key + KILN_KEYS >= keys;
+    if (job->mask.at && !is_needed && kiln_is_masked_out(job, &block)) continue;
     const void* key =
         kiln_typed_row(type, job->key, block.batch, block.head / job->group, block.key);
     kiln_multiply_words(type,
@@ -215,10 +227,11 @@ KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type typ
           kiln_weigh_queries(type, kiln_column(scores, v * KILN_LANES), block.keys, peak);
       before[v] = peaks[v];
       totals[v] = totals[v] * fading + total;
-      if (block.key != 0) kiln_scale_columns(sums, job->width, v * KILN_LANES, fading);
+      if (has_sums) kiln_scale_columns(sums, job->width, v * KILN_LANES, fading);
     }
     kiln_multiply_words(type, kiln_turned_values(job, type, &block, room), job->width, scores,
-                        block.queries, block.keys, sums, block.key != 0, workspace);
+                        block.queries, block.keys, sums, has_sums, workspace);
+    has_sums = 1;
   }
   for (i64 v = 0; v * KILN_LANES < block.queries; ++v) {
     const vf32 total = select_f32(totals[v] == 0, splat_f32(1), totals[v]);

@@ -1,0 +1,43 @@
+"""Answers a model that asks whether it is being compiled.
+
+A yes makes libraries leave out the shortcuts that they choose by looking at data, which a package
+needs. But some then also swap an op that Dynamo lacks for a custom one, which needs Python.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Collection
+from types import CodeType
+from typing import Any
+
+import torch
+
+from kiln._base import places
+
+# Libraries ask through helpers of their own, so a question is known by several frames.
+_FRAMES = 3
+Question = tuple[tuple[CodeType, int], ...]
+
+
+class TracingQuestions:
+    """For one recording. The `denied` questions get a no."""
+
+    def __init__(self, denied: Collection[Question]) -> None:
+        self._denied, self._thread = denied, threading.get_ident()
+        self._is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+        self._latest: Question | None = None
+        self.before_custom_ops: set[Question] = set()
+
+    def shadows(self) -> dict[int, Any]:
+        return {id(self._is_compiling): self._answer}
+
+    def _answer(self) -> bool:
+        if threading.get_ident() != self._thread:
+            return self._is_compiling()
+        frames = itertools.islice(places.frames(), 1, 1 + _FRAMES)
+        self._latest = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        return self._latest not in self._denied
+
+    def note_custom_op(self) -> None:
+        if self._latest:
+            self.before_custom_ops.add(self._latest)
