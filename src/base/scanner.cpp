@@ -62,21 +62,28 @@ int64_t Scanner::integer_after(std::string_view keyword) {
 
 double Scanner::real() { return number<double>("a number"); }
 
-std::string Scanner::string_literal() {
+std::string_view Scanner::between_quotes() {
   expect("\"");
+  const size_t start = position_;
+  while (position_ < text_.size() && text_[position_] != '"')
+    position_ = std::min(position_ + (text_[position_] == '\\' ? 2 : 1), text_.size());
+  expect("\"");
+  return text_.substr(start, position_ - 1 - start);
+}
+
+std::string Scanner::string_literal() {
+  const std::string_view text = between_quotes();
   std::string value;
-  while (position_ < text_.size() && text_[position_] != '"') {
-    char letter = text_[position_++];
+  for (size_t at = 0; at < text.size();) {
+    char letter = text[at++];
     if (letter == '\\') {
-      if (position_ + 3 > text_.size()) reject("unfinished escape");
+      if (at + 3 > text.size()) reject("unfinished escape");
       letter = 0;
-      for (int digit = 0; digit < 3; ++digit) {
-        letter = static_cast<char>(letter * 8 + (text_[position_++] - '0'));
-      }
+      for (int digit = 0; digit < 3; ++digit)
+        letter = static_cast<char>(letter * 8 + (text[at++] - '0'));
     }
     value += letter;
   }
-  expect("\"");
   return value;
 }
 

@@ -35,6 +35,8 @@ class Scanner {
   int64_t integer();
   int64_t integer_after(std::string_view keyword);
   double real();
+  // Gives what stands between two quotes, with its escapes as they are.
+  std::string_view between_quotes();
   std::string string_literal();
 
   // Calls `item` for each comma-separated item between the two brackets.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 
 #include "base/error.h"
 
@@ -32,16 +33,38 @@ constexpr std::array<NamedType, 16> kTypes{{{"I8", {0, 8}},
                                             {"C64", {5, 64}},
                                             {"BOOL", {6, 8}}}};
 
-// Scanner takes a backslash for the start of three octal digits, so JSON's escapes become those.
-std::string with_octal_escapes(std::string_view json) {
+// Takes a run of \uXXXX off the front of `rest`, and gives it as UTF-8.
+std::string take_code_units(std::string_view& rest, const Scanner& in) {
+  constexpr size_t kLength = 6;
+  std::u16string units;
+  for (; rest.starts_with("\\u"); rest.remove_prefix(kLength)) {
+    const std::string_view digits = rest.substr(2, kLength - 2);
+    uint16_t unit = 0;
+    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), unit, 16).ptr;
+    if (end - rest.data() != kLength) in.reject("unfinished escape");
+    units += static_cast<char16_t>(unit);
+  }
+  try {
+    return std::filesystem::path(units).string();
+  } catch (const std::filesystem::filesystem_error&) {
+    in.reject("half of a character");
+  }
+}
+
+std::string json_string(Scanner& in) {
+  constexpr std::string_view kLetters = "\"\\/bfnrt";
+  constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
   std::string text;
-  for (size_t at = 0; at < json.size(); ++at) {
-    if (json[at] != '\\' || at + 1 == json.size()) {
-      text += json[at];
-    } else if (const char escaped = json[++at]; escaped == '"' || escaped == '/') {
-      text += escaped == '"' ? "\\042" : "/";
+  for (std::string_view rest = in.between_quotes(); !rest.empty();) {
+    if (rest.starts_with("\\u")) {
+      text += take_code_units(rest, in);
+    } else if (rest[0] != '\\') {
+      text += rest[0];
+      rest.remove_prefix(1);
     } else {
-      text += cat("\\134", escaped == '\\' ? "" : std::string(1, escaped));
+      if (kLetters.find(rest[1]) == std::string_view::npos) in.reject("unknown escape");
+      text += kMeanings[kLetters.find(rest[1])];
+      rest.remove_prefix(2);
     }
   }
   return text;
@@ -50,7 +73,7 @@ std::string with_octal_escapes(std::string_view json) {
 template <typename Member>
 void for_each_member(Scanner& in, const Member& member) {
   in.list("{", "}", [&] {
-    const std::string key = in.string_literal();
+    const std::string key = json_string(in);
     in.expect(":");
     member(key);
   });
@@ -62,13 +85,13 @@ Tensor read_tensor(Scanner& in, std::string_view data) {
   std::vector<int64_t> ends;
   for_each_member(in, [&](const std::string& key) {
     if (key == "dtype") {
-      dtype = in.string_literal();
+      dtype = json_string(in);
     } else {
       in.list("[", "]", [&] { (key == "shape" ? sizes : ends).push_back(in.integer()); });
     }
   });
   const auto* const named = std::ranges::find(kTypes, dtype, &NamedType::name);
-  if (named == kTypes.end()) fail(Fault::kInput, "has the unknown dtype ", quoted(dtype));
+  if (named == kTypes.end()) fail(Fault::kInput, "has the unknown dtype ", kiln::quoted(dtype));
   if (ends.size() != 2 || ends[0] < 0 || ends[1] < ends[0] || ends[1] > std::ssize(data))
     fail(Fault::kInput, "lies outside the file");
   const Tensor tensor =
@@ -88,19 +111,18 @@ NamedTensors parse_safetensors(std::string_view bytes) {
   if (bytes.size() >= sizeof length) std::memcpy(&length, bytes.data(), sizeof length);
   if (length == 0 || length > bytes.size() - sizeof length)
     fail(Fault::kInput, "this is not a whole safetensors file");
-  const std::string header = with_octal_escapes(bytes.substr(sizeof length, length));
   const std::string_view data = bytes.substr(sizeof length + length);
   NamedTensors found;
-  Scanner in(header);
+  Scanner in(bytes.substr(sizeof length, length));
   for_each_member(in, [&](const std::string& name) {
     if (name == "__metadata__") {
-      if (!in.accept("null")) for_each_member(in, [&](const std::string&) { in.string_literal(); });
+      if (!in.accept("null")) for_each_member(in, [&](const std::string&) { in.between_quotes(); });
       return;
     }
     try {
       found.tensors.push_back(read_tensor(in, data));
     } catch (const Error& error) {
-      fail(Fault::kInput, "the tensor ", quoted(name), ' ', error.what());
+      fail(Fault::kInput, "the tensor ", kiln::quoted(name), ' ', error.what());
     }
     found.names.push_back(name);
   });

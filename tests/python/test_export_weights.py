@@ -1,5 +1,8 @@
 """New weights in a package that has been loaded."""
 
+import json
+import struct
+
 import kiln
 import pytest
 import safetensors.torch
@@ -62,6 +65,25 @@ def test_weights_come_from_tensors_arrays_or_a_file(exported, tmp_path):
     safetensors.torch.save_model(model := trained_further(), file, {"note": 'a "quoted" \\ é'})
     loaded.load_weights(file)
     check(model)
+
+
+def test_a_file_may_escape_its_names(tmp_path):
+    name, model, file = 'gewicht "é"\t\\😀', nn.Identity(), tmp_path / "new.safetensors"
+    model.register_buffer(name, torch.ones(1))
+    model.register_forward_hook(lambda module, _, x: x * getattr(module, name))
+    kiln.export(model, x := randn(2), path=tmp_path / "model.kiln", target="native")
+    loaded = kiln.load(tmp_path / "model.kiln")
+
+    def load(header):
+        file.write_bytes(struct.pack("<Q", len(header)) + header.encode() + struct.pack("<f", 3))
+        loaded.load_weights(file)
+
+    header = json.dumps({name: {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}})
+    load(header)
+    assert torch.equal(loaded(x), x * 3)
+    for broken, said in [(r"\ud83d\u0041", "half of a character"), (r"\u12", "unfinished escape")]:
+        with pytest.raises(kiln.KilnError, match=said):
+            load(header.replace(r"\ud83d\ude00", broken))
 
 
 def test_a_mismatch_changes_nothing(exported, tmp_path):
