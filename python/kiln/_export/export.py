@@ -1,5 +1,6 @@
 """kiln.export."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -12,12 +13,12 @@ import torch
 from kiln import _native
 from kiln._base.environment import log
 from kiln._base.errors import KilnError
-from kiln._export import coverage, recorded
+from kiln._export import coverage, recorded, trials
 from kiln._export.builds import Builds, choose_targets
 from kiln._export.results import Results
 from kiln._export.sizes import Sizes
 from kiln._export.sources import ModuleSource, Source, source_of
-from kiln._export.variant import CannotServe, Variant
+from kiln._export.variant import CannotServe, DiffersFromEager, Variant
 from kiln._loading import elements, structure
 from kiln._loading.summary import Summary, summarize
 
@@ -32,7 +33,16 @@ def _cover(source: Source, targets: tuple[list[int], int]) -> tuple[list[Variant
         return coverage.cover(sizes, make_at, builds, most), sizes, builds
 
     try:
-        return attempt(recorded.make_variant, _MOST_RECORDED)
+        variants, sizes, builds = attempt(recorded.make_variant, _MOST_RECORDED)
+        if isinstance(source, ModuleSource) and source.askers and not source.asks_in_users_code:
+            for variant in variants:
+                trials.require_eagers_results(source, source, sizes, variant.point)
+        return variants, sizes, builds
+    except DiffersFromEager as difference:
+        log.info("the model is recorded without being told of the export, since %s", difference)
+        reason, source.is_told = str(difference), False
+        with contextlib.suppress(CannotServe):
+            return attempt(recorded.make_variant, _MOST_RECORDED)
     except CannotServe as failure:
         reason = str(failure)
     if not isinstance(source, ModuleSource):

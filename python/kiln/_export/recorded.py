@@ -71,8 +71,9 @@ class _Recording(Recording):
         self.tape.is_for_package, thread = True, threading.get_ident()
         self.stand_ins.following.hold_for_any_data()
         self.stand_ins.own_shadows = control_flow.shadows(lambda: threading.get_ident() == thread)
-        self.questions = TracingQuestions(denied)
-        self.stand_ins.own_shadows |= self.questions.shadows()
+        self.questions = TracingQuestions(denied, source.askers)
+        if source.is_told:
+            self.stand_ins.own_shadows |= self.questions.shadows()
         self.tape.on_custom_op = self.questions.note_custom_op
         self._shells, by_original = self.stand_ins.shells, self.stand_ins.by_original
         shapes = [self._shells.geometry_of(by_original.get(id(x), x))[0] for x in inputs]
@@ -145,7 +146,7 @@ def _record(
         recording.tape.gives_ample_sizes = needs_ample_sizes
         assert recording.symbolic is not None
         try:
-            with exporting.as_exporting():
+            with exporting.as_exporting() if source.is_told else contextlib.nullcontext():
                 recording.run(is_trial=True)
         except Abandoned as abandoned:
             if needs_ample_sizes or not recording.tape.recorder.following.needs_larger_example:

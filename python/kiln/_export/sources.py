@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 
+from kiln._base import places
 from kiln._base.errors import KilnError
 from kiln._compile import late_binding
 from kiln._compile.module import link_of
@@ -39,6 +40,17 @@ class Source(abc.ABC):
     weights: Weights
     # It is set if a call runs that, and no code of the user's.
     graph: Graph | None = None
+    # Whether torch.compiler says yes when the model asks if it is being compiled or exported.
+    is_told = True
+
+    def __init__(self) -> None:
+        # The files whose code has asked that.
+        self.askers: set[str] = set()
+
+    @property
+    def asks_in_users_code(self) -> bool:
+        """What the user does for an export alone is meant, and need not agree with eager."""
+        return any(places.is_the_users(x) and not places.is_installed(x) for x in self.askers)
 
     def inputs_at(self, point: Point, sizes: Sizes) -> list[torch.Tensor]:
         """The examples, cut or repeated, so that they still hold values that the model takes."""
@@ -71,6 +83,7 @@ class ModuleSource(Source):
     def __init__(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Any
     ) -> None:
+        super().__init__()
         self.module, given = module, nesting.tensors_in((args, kwargs))
         if isinstance(shapes, torch.export.AdditionalInputs):
             shapes = shapes.dynamic_shapes(module, args, kwargs)
@@ -106,6 +119,7 @@ class ProgramSource(Source):
     graph: Graph
 
     def __init__(self, program: ExportedProgram) -> None:
+        super().__init__()
         self.program, self.graph = program, Graph(program)
         self._read_arguments(self.graph.given)
         self._read_sizes(self.graph.fake_inputs)

@@ -7,7 +7,7 @@ import torch
 from torch.export import Dim
 
 from kiln._base.errors import KilnError
-from kiln._export import nesting, recorded
+from kiln._export import nesting, recorded, trials
 from kiln._export.builds import Builds
 from kiln._export.graphs import Graph
 from kiln._export.sizes import Point, Sizes
@@ -63,6 +63,7 @@ class _Traced(Source):
     graph: Graph
 
     def __init__(self, source: ModuleSource, sizes: Sizes, point: Point) -> None:
+        super().__init__()
         self.examples, self.weights = source.examples, source.weights
         inputs, limits = source.inputs_at(point, sizes), iter(sizes.limits())
         shapes = [
@@ -98,4 +99,11 @@ class _Traced(Source):
 
 
 def make_variant(source: ModuleSource, sizes: Sizes, builds: Builds, point: Point) -> Variant:
-    return recorded.make_variant(_Traced(source, sizes, point), sizes, builds, point)
+    trace = _Traced(source, sizes, point)
+    variant = recorded.make_variant(trace, sizes, builds, point)
+    # Tracing takes no note of some uses of a size, such as its text, so two sizes are tried.
+    least = [min(own, max(size.least, 2)) for own, size in zip(point, sizes.all, strict=True)]
+    has_another = least != point and sizes.is_admitted(least, variant.domain)
+    for each in [] if source.asks_in_users_code else [point] + [least] * has_another:
+        trials.require_eagers_results(source, trace, sizes, each)
+    return variant

@@ -1,10 +1,11 @@
-"""Answers a model that asks whether it is being compiled.
+"""Answers a model that asks whether it is being compiled or exported.
 
 A yes makes libraries leave out the shortcuts that they choose by looking at data, which a package
 needs. But some then also swap an op that Dynamo lacks for a custom one, which needs Python.
 """
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Collection
 from types import CodeType
@@ -20,23 +21,32 @@ Question = tuple[tuple[CodeType, int], ...]
 
 
 class TracingQuestions:
-    """For one recording. The `denied` questions get a no."""
+    """For one recording. The `denied` questions get a no. `askers` gets the files that ask any."""
 
-    def __init__(self, denied: Collection[Question]) -> None:
-        self._denied, self._thread = denied, threading.get_ident()
+    def __init__(self, denied: Collection[Question], askers: set[str]) -> None:
+        self._denied, self._askers, self._thread = denied, askers, threading.get_ident()
         self._is_compiling: Callable[[], bool] = torch.compiler.is_compiling
+        self._is_exporting: Callable[[], bool] = torch.compiler.is_exporting
         self._latest: Question | None = None
         self.before_custom_ops: set[Question] = set()
 
     def shadows(self) -> dict[int, Any]:
-        return {id(self._is_compiling): self._answer}
+        return {
+            id(self._is_compiling): self._answer_is_compiling,
+            id(self._is_exporting): self._answer_is_exporting,
+        }
 
-    def _answer(self) -> bool:
+    def _answer_is_compiling(self) -> bool:
         if threading.get_ident() != self._thread:
             return self._is_compiling()
         frames = itertools.islice(places.frames(), 1, 1 + _FRAMES)
         self._latest = tuple((frame.f_code, frame.f_lineno) for frame in frames)
+        self._askers.add(self._latest[0][0].co_filename)
         return self._latest not in self._denied
+
+    def _answer_is_exporting(self) -> bool:
+        self._askers.add(sys._getframe(1).f_code.co_filename)
+        return self._is_exporting()
 
     def note_custom_op(self) -> None:
         if self._latest:

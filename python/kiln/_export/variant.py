@@ -22,6 +22,10 @@ class ModelFails(CannotServe):
     """The model itself raises an error at those."""
 
 
+class DiffersFromEager(CannotServe):
+    """The model computes something else for being exported, though the user did not ask for that."""
+
+
 class Output(NamedTuple):
     example: torch.Tensor
     sizes: list[str | None]

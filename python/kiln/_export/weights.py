@@ -47,6 +47,11 @@ class Weights:
         content = tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
         return self._number((tensor.device, content, *_memory_of(tensor)[2:]), tensor)
 
+    def may_be_written(self) -> list[torch.Tensor]:
+        buffers = [x for x in self.named.values() if not isinstance(x, torch.nn.Parameter)]
+        written = [weight.tensor for weight in self._all if weight.is_written]
+        return list({_memory_of(x): x for x in buffers + written}.values())
+
     def _number(self, key: Any, tensor: torch.Tensor) -> int:
         if key not in self._numbers:
             self._numbers[key] = len(self._all)
