@@ -53,8 +53,7 @@ class Builder {
   Value add(const Node& original) {
     Node copy = original.duplicate();
     for (Value& operand : copy.operands) operand = find(*operand);
-    graph->set_origin(std::exchange(copy.origin, {}));
-    return copies[original.id] = graph->add(std::move(copy));
+    return copies[original.id] = graph->adopt(std::move(copy));
   }
 
   // Gives a mark's tensors as arguments for add_call_node, each in memory of its own.

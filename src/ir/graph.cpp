@@ -14,6 +14,11 @@ Value Graph::add(Node node) {
   return put_back(std::make_unique<Node>(std::move(node)));
 }
 
+Value Graph::adopt(Node node) {
+  set_origin(std::exchange(node.origin, {}));
+  return add(std::move(node));
+}
+
 void Graph::set_origin(Origin origin) { origin_ = {intern_op_name(origin.op), origin.site}; }
 
 Value Graph::put_back(std::unique_ptr<Node> node) {

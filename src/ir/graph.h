@@ -156,6 +156,8 @@ class Graph {
   size_t size() const { return nodes_.size(); }
 
   Value add(Node node);
+  // Adds a node that may come from another graph. Later nodes get its origin too.
+  Value adopt(Node node);
   // Names the origin of the nodes added from now on.
   void set_origin(Origin origin);
   Origin origin() const { return origin_; }

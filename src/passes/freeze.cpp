@@ -108,8 +108,7 @@ Part extract(const ir::Graph& graph, std::vector<bool> is_needed, const std::vec
       part.sources.push_back(position >= 0 ? ~position : node->number);
     }
     for (Value& operand : copy.operands) operand = copies[operand->id];
-    part.graph->set_origin(std::exchange(copy.origin, {}));
-    copies[node->id] = part.graph->add(std::move(copy));
+    copies[node->id] = part.graph->adopt(std::move(copy));
   }
   return part;
 }

@@ -56,8 +56,7 @@ Value GraphCopy::duplicate(const Node& original) {
       if (argument.kind == Argument::Kind::kTensor) drop_needless_layout(original, argument);
     });
   }
-  graph_->set_origin(std::exchange(copy.origin, {}));
-  return graph_->add(std::move(copy));
+  return graph_->adopt(std::move(copy));
 }
 
 // One copy serves the heavy ops that were offered it and the first other use, as one storage does.

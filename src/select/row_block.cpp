@@ -73,8 +73,7 @@ Term EarlyValues::whole(const Node& node) {
   Node copy = node;
   for (ir::Value& operand : copy.operands) operand = whole(*operand);
   copy.fresh = false;
-  graph_.set_origin(std::exchange(copy.origin, {}));
-  return moved_[&node] = graph_.add(std::move(copy));
+  return moved_[&node] = graph_.adopt(std::move(copy));
 }
 
 // How many of the first dimensions together count the rows.
@@ -171,8 +170,7 @@ Term RowBlock::compute(const Node& node) {
       Node own = node;
       for (ir::Value& operand : own.operands) operand = rows_of(*operand);
       own.shape = own.operands[0]->shape;
-      early_.graph().set_origin(std::exchange(own.origin, {}));
-      return early_.graph().add(std::move(own));
+      return early_.graph().adopt(std::move(own));
     }
     case Prim::kReduce: {
       const std::optional<int> leading = leading_dims(node);
@@ -218,8 +216,7 @@ Term RowBlock::compute_scatter(const Node& node) {
   for (ir::Value& operand : own.operands) operand = rows_of(*operand);
   own.shape = own.operands[0]->shape;
   own.map = {ir::dim_variables(rows_.context(), own.shape)[0], *column};
-  early_.graph().set_origin(std::exchange(own.origin, {}));
-  return early_.graph().add(std::move(own));
+  return early_.graph().adopt(std::move(own));
 }
 
 Term RowBlock::matrix_rows(const Node& matrix, bool is_transposed) {

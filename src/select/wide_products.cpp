@@ -94,8 +94,7 @@ class Rewriter {
       return;
     Node copy = node.duplicate();
     for (ir::Value& operand : copy.operands) operand = copies_[operand->id];
-    graph_->set_origin(std::exchange(copy.origin, {}));
-    copies_[node.id] = graph_->add(std::move(copy));
+    copies_[node.id] = graph_->adopt(std::move(copy));
   }
 
   void add_exit(const Node& exit) {
