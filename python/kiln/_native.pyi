@@ -28,6 +28,8 @@ class Importer:
         allows_tf32: bool,
         convolves_in_tf32: bool,
         saturates_float8: bool,
+        tied_keys: list[int],
+        order_of_tied_keys: list[int],
         resident_threads: dict[int, int],
         lowered_sites: int,
     ) -> None: ...

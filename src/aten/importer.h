@@ -11,6 +11,7 @@
 #include "aten/tensor_type.h"
 #include "ir/target_traits.h"
 #include "runtime/arithmetic.h"
+#include "runtime/ranking.h"
 
 namespace kiln::aten {
 
@@ -28,6 +29,8 @@ struct Settings {
   bool allows_tf32 = false;
   bool convolves_in_tf32 = false;
   bool saturates_float8 = false;
+  // How a sort on the CPU orders equal values unless told, if that is a way that Kiln has.
+  std::optional<Ranking> unstable_sort;
   std::function<DeviceRules(Device)> rules_for = [](Device) { return DeviceRules(); };
   // For each device whose random numbers Kiln may draw itself.
   std::map<Device, Generator> generators;

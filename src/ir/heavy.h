@@ -86,9 +86,12 @@ enum class Heavy : uint8_t {
   // are the kind of cell, and 1 or -1 for the way through time.
   kRecurrence,
   // The input's first values once it is sorted, and their positions. The parameters are the
-  // dimension, whether the largest come first, and whether eager keeps equal values in order.
+  // dimension, whether the largest come first, and the Ranking that orders equal values as eager
+  // does on a CPU, or kUnknownRanking.
   kSort,
 };
+
+inline constexpr int kUnknownRanking = -1;
 
 template <typename... Roles>
 constexpr uint32_t set_of(Roles... roles) {

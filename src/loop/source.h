@@ -12,7 +12,7 @@ struct Source {
   int width = 0;                  // the lanes or threads that work on one item together
   Expr work;                      // how many items there are for the processors to share out
   Expr cost;                      // simple instructions in all, to decide how many threads pay
-  bool needs_products = false;    // their prelude, attention's and selection's
+  bool needs_products = false;    // their prelude, and attention's
   bool limits_registers = false;  // so that more items fit a processor at once
   bool waits = false;             // for earlier kernels, so that it may start before they end
   std::vector<const ir::Node*> buffers;

@@ -66,6 +66,8 @@ inline constexpr std::string_view kExpect = "kiln.expect";
 
 // (left, right, addend or None, workspace, alpha, beta, allows TF32), on a GPU: see Product.
 inline constexpr std::string_view kProduct = "kiln.product";
+// (keys, whether the largest come first, Ranking), on a CPU: see RankedRows.
+inline constexpr std::string_view kRank = "kiln.rank";
 
 // These two run a pair of the program's bodies. Their arguments are the number of the first body,
 // and lists of sizes, of their own tensors, and of further tensors. A body takes those in order.

@@ -8,6 +8,7 @@
 #include "runtime/control_flow.h"
 #include "runtime/elements.h"
 #include "runtime/executor.h"
+#include "runtime/ranking.h"
 
 namespace kiln {
 namespace {
@@ -106,6 +107,21 @@ const GpuLaunch& StepRunner::prepare_launch(int step) {
   return launch_;
 }
 
+template <typename Body>
+void StepRunner::share_out(int64_t work, int64_t cost, const Body& do_range) {
+  const int64_t worth = cost / kCostPerThread;
+  if (std::min(work, worth) <= 1) {
+    clear_workspace_tag();
+    return do_range(0, work);
+  }
+  shares_.reset(work, std::min(work, worth), work / worth);
+  const auto do_share = [&](int thread, int threads) {
+    clear_workspace_tag();
+    shares_.work(thread, threads, do_range);
+  };
+  host_.on_all_threads(std::cref(do_share));
+}
+
 void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code) {
   const int64_t work = evaluate(kernel.work, values_.sizes());
   if (work <= 0) return;
@@ -113,23 +129,11 @@ void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel
   for (const int buffer : step.operands) pointers_.push_back(values_.data(buffer));
   numbers_.clear();
   for (const Expr size : kernel.sizes) numbers_.push_back(evaluate(size, values_.sizes()));
-  const int64_t worth = evaluate(kernel.cost, values_.sizes()) / kCostPerThread;
   std::atomic<int> failed = 0;
-  const auto do_range = [&](int64_t begin, int64_t end) {
+  share_out(work, evaluate(kernel.cost, values_.sizes()), [&](int64_t begin, int64_t end) {
     const int status = code(pointers_.data(), numbers_.data(), begin, end, workspace());
     if (status != 0) failed = status;
-  };
-  if (std::min(work, worth) <= 1) {
-    clear_workspace_tag();
-    do_range(0, work);
-  } else {
-    shares_.reset(work, std::min(work, worth), work / worth);
-    const auto do_share = [&](int thread, int threads) {
-      clear_workspace_tag();
-      shares_.work(thread, threads, do_range);
-    };
-    host_.on_all_threads(std::cref(do_share));
-  }
+  });
   if (failed != 0) report(kernel, failed, values_.sizes());
 }
 
@@ -142,6 +146,8 @@ void StepRunner::serve(const Step& step, const Call& call) {
   };
   if (call.name == builtin::kProduct) {
     multiply(step, call);
+  } else if (call.name == builtin::kRank) {
+    rank(step, call);
   } else if (call.name == builtin::kRead) {
     give(0,
          read_element(host_, values_.locate(step.operands[0], call.arguments[0].layout, numbers_)));
@@ -176,6 +182,29 @@ void StepRunner::multiply(const Step& step, const Call& call) {
                         real(5),    bits(6) != 0};
   const Device device = product.left.device;
   loaded_.products.at(device)->enqueue(product, host_.current_stream(device));
+}
+
+void StepRunner::rank(const Step& step, const Call& call) {
+  constexpr int64_t kCostOfAKey = 30;
+  const auto number = [&](size_t k) {
+    return evaluate(call.arguments.at(k).expr, values_.sizes());
+  };
+  std::vector<int64_t> geometry;
+  const RankedRows rows{values_.locate(step.operands.at(0), call.arguments.at(0).layout, numbers_),
+                        values_.locate(step.results.at(0), std::nullopt, geometry), number(1) != 0,
+                        static_cast<Ranking>(number(2))};
+  rows.check();
+  const Extents sizes = rows.keys.sizes;
+  std::atomic<bool> lacks_memory = false;
+  share_out(sizes[0], sizes[0] * sizes[1] * kCostOfAKey, [&](int64_t begin, int64_t end) {
+    // An exception must not leave one of the host's threads.
+    try {
+      rows.rank(begin, end);
+    } catch (const std::bad_alloc&) {
+      lacks_memory = true;
+    }
+  });
+  if (lacks_memory) throw std::bad_alloc();
 }
 
 void StepRunner::call(int step) {

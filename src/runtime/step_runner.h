@@ -49,8 +49,12 @@ class StepRunner {
     HostValue tensor;
   };
 
+  // Has as many threads call `do_range` on parts of the `work` as its `cost` is worth.
+  template <typename Body>
+  void share_out(int64_t work, int64_t cost, const Body& do_range);
   void launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code);
   void serve(const Step& step, const Call& call);
+  void rank(const Step& step, const Call& call);
   void multiply(const Step& step, const Call& call);
   void call(int step);
   void run_bodies(int step);

@@ -1,12 +1,15 @@
 #pragma once
 
+#include <functional>
+
 #include "select/heavy_op.h"
 
 namespace kiln::select {
 
-// Sorts by the target's own kernel, which takes contiguous rows and whether the largest come first,
-// and gives the first positions of each row. It throws Unsupported for longer rows than it serves.
-// A stable sort of fewer than `most_quick` elements is quicker there than in PyTorch.
-Results sort_by_kernel(const HeavyOp& op, int64_t longest_row, int64_t most_quick);
+// It is given contiguous rows of keys, and makes the first positions of each in a result of `type`.
+using RankRows = std::function<Term(Argument keys, const TensorType& type)>;
+
+// Gives the results of a sort along any dimension, from the positions that `rank_rows` finds.
+Results sort_by_rows(const HeavyOp& op, const RankRows& rank_rows);
 
 }  // namespace kiln::select

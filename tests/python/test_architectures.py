@@ -10,7 +10,7 @@ from kiln._compile import api
 from kiln._programs.compiler import ProgramCompiler
 
 # Besides products, convolutions and attention.
-MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "topk", "sort", "histc", "grouped_mm", "rnn")
+MAY_FALL_BACK = ("dropout", "bernoulli", "rand", "histc", "grouped_mm", "rnn")
 
 
 def observe(model, inputs, trains):

@@ -70,7 +70,7 @@ def small_mixture(**options):
     )
 
 
-def test_a_model_trains_with_only_its_ties_left_to_pytorch():
+def test_a_model_trains_with_nothing_left_to_pytorch():
     model, before = small_mixture(), kiln.stats()
     compiled = kiln.compile(model, fullgraph=True)
     for length in (9, 14, 30, 5):
@@ -81,10 +81,7 @@ def test_a_model_trains_with_only_its_ties_left_to_pytorch():
         )
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
     counts = Counts.since(before)
-    assert counts.compiled_runs >= 2 and set(counts.fallbacks) == {
-        "aten.topk.default",
-        "aten.sort.default",
-    }, counts
+    assert counts.compiled_runs >= 2 and not counts.fallbacks, counts
 
 
 def test_a_model_exports_without_libtorch(tmp_path):

@@ -129,9 +129,12 @@ def convolves_in_tf32() -> bool:
     return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
 
 
-# Earlier releases turn a number that is too large for this type into NaN.
+TIED_KEYS = [k % 3 for k in range(40)]
 with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    # Earlier releases turn a number that is too large for this type into NaN.
     SATURATES_FLOAT8 = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).item() == 448
+    # They also keep equal values in order without being asked to.
+    ORDER_OF_TIED_KEYS: list[int] = torch.tensor(TIED_KEYS, device="cpu").argsort().tolist()
 
 LIBRARY_SETTINGS = (
     torch._C._get_cudnn_enabled,

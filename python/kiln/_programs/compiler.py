@@ -97,6 +97,8 @@ class ProgramCompiler:
             allows_tf32=core.allows_tf32(),
             convolves_in_tf32=core.convolves_in_tf32(),
             saturates_float8=core.SATURATES_FLOAT8,
+            tied_keys=core.TIED_KEYS,
+            order_of_tied_keys=core.ORDER_OF_TIED_KEYS,
             resident_threads={} if self.is_for_package else _resident_threads(),
             lowered_sites=lowered_sites,
         )

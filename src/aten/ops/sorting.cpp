@@ -5,11 +5,11 @@ namespace kiln::aten {
 namespace {
 
 // The argument after the dimension says whether the largest come first.
-ir::Node describe(const Args& a, size_t dim_at, bool is_stable) {
+ir::Node describe(const Args& a, size_t dim_at, std::optional<Ranking> ranking) {
   const int dim = a.dim(dim_at, a.tensor(0)->rank());
-  return a.heavy(
-      Heavy::kSort, {{Role::kInput, 0}},
-      {a.number(dim), a.number(a.flag(dim_at + 1) ? 1 : 0), a.number(is_stable ? 1 : 0)});
+  return a.heavy(Heavy::kSort, {{Role::kInput, 0}},
+                 {a.number(dim), a.number(a.flag(dim_at + 1) ? 1 : 0),
+                  a.number(ranking ? static_cast<int>(*ranking) : ir::kUnknownRanking)});
 }
 
 // Takes the very steps of eager's bisection, and so agrees with it on any sequence, NaNs included.
@@ -46,9 +46,13 @@ Term search_sorted(const Args& a) {
 }  // namespace
 
 void add_sorting(Registry& ops) {
-  ops.add_heavy("sort", [](const Args& a) { return describe(a, 1, false); });
-  ops.add_heavy("sort.stable", [](const Args& a) { return describe(a, 2, a.flag(1)); });
-  ops.add_heavy("topk", [](const Args& a) { return describe(a, 2, false); });
+  ops.add_heavy("sort", [](const Args& a) { return describe(a, 1, a.settings().unstable_sort); });
+  ops.add_heavy("sort.stable", [](const Args& a) {
+    return describe(a, 2, a.flag(1) ? Ranking::kStable : a.settings().unstable_sort);
+  });
+  ops.add_heavy("topk", [](const Args& a) {
+    return describe(a, 2, a.flag(4) ? Ranking::kFirst : Ranking::kFirstInAnyOrder);
+  });
   ops.add("searchsorted.Tensor searchsorted.Scalar", search_sorted);
   ops.add("bucketize.Tensor bucketize.Scalar",
           [](const Args& a) { return search(a, 1, 0, a.flag(3)); });

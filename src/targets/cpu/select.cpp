@@ -2,6 +2,7 @@
 #include "targets/cpu/select.h"
 
 #include "base/cpu_levels.h"
+#include "runtime/ranking.h"
 #include "select/attention.h"
 #include "select/convolution.h"
 #include "select/products.h"
@@ -19,8 +20,6 @@ using ir::Term;
 using select::Attention;
 using select::HeavyOp;
 using select::Results;
-
-constexpr int64_t kMostQuicklySorted = 1024;
 
 bool multiplies_itself(const HeavyOp& op) {
   const bool library_is_faster =
@@ -138,6 +137,29 @@ Results recurrence(const HeavyOp& op) {
   return {values.begin(), values.end()};
 }
 
+Results sort(const HeavyOp& op) {
+  const Term x = op.tensor(Role::kInput);
+  const bool descends = op.integer(1) != 0;
+  const bool is_known = op.integer(2) != ir::kUnknownRanking;
+  auto ranking = is_known ? static_cast<Ranking>(op.integer(2)) : Ranking::kStable;
+  const bool may_be_by_radix =
+      ranking <= Ranking::kUnstable && x->rank() == 1 && is_integer(x->dtype) && !descends;
+  if (!op.purpose().is_for_package) {
+    if (!is_known) throw ir::Unsupported{"this PyTorch breaks ties in a way of its own"};
+    if (may_be_by_radix && x->shape[0]->hint >= kShortestRadixSort)
+      throw ir::Unsupported{"PyTorch sorts so many integers faster"};
+  }
+  if (may_be_by_radix && ranking == Ranking::kUnstable) ranking = Ranking::kUnstableUnlessLong;
+  const Argument how{.kind = Argument::Kind::kInt, .expr = op.number(static_cast<int>(ranking))};
+  return sort_by_rows(op, [&](Argument keys, const select::TensorType& type) {
+    return op.call_library({.name = std::string(builtin::kRank),
+                            .arguments = {std::move(keys), op.flag_argument(descends), how},
+                            .borrows = true,
+                            .writes_out = true},
+                           {type})[0];
+  });
+}
+
 }  // namespace
 
 Results choose(const HeavyOp& op) {
@@ -158,7 +180,7 @@ Results choose(const HeavyOp& op) {
     case Heavy::kRecurrence:
       return recurrence(op);
     case Heavy::kSort:
-      return sort_by_kernel(op, sym::kInfinity, kMostQuicklySorted);
+      return sort(op);
     default:
       throw ir::Unsupported{"a CPU has no kernel for it"};
   }

@@ -11,7 +11,6 @@
 #include "targets/cpu/grouped_product.h"
 #include "targets/cpu/recurrence.h"
 #include "targets/cpu/select.h"
-#include "targets/cpu/selection.h"
 
 namespace kiln::preludes {
 extern const std::string_view vector;
@@ -24,7 +23,6 @@ extern const std::string_view thin;
 extern const std::string_view attention;
 extern const std::string_view attention_backward;
 extern const std::string_view recurrence;
-extern const std::string_view selection;
 }  // namespace kiln::preludes
 
 namespace kiln::cpu {
@@ -75,8 +73,7 @@ class CpuTarget final : public Target {
     const ir::Node& call = *std::get<const ir::Node*>(schedule.steps[first]);
     if (call.heavy == ir::Heavy::kRecurrence) return {generate_recurrence(call, traits)};
     if (call.heavy == ir::Heavy::kGroupedProduct) return {generate_grouped_product(call, traits)};
-    return {
-        (call.heavy == ir::Heavy::kSort ? generate_selection : generate_attention)(call, traits)};
+    return {generate_attention(call, traits)};
   }
 
   std::string family(const loop::Source& source, int architecture) const override {
@@ -88,7 +85,7 @@ class CpuTarget final : public Target {
                preludes::scalar_math, preludes::scalar, preludes::float8,
                has_products
                    ? cat(preludes::product, preludes::pairs, preludes::thin, preludes::attention,
-                         preludes::attention_backward, preludes::recurrence, preludes::selection)
+                         preludes::attention_backward, preludes::recurrence)
                    : "");
   }
 

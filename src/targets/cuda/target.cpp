@@ -21,6 +21,19 @@ namespace {
 constexpr int kFirstWithTensorCores = 80;
 constexpr int64_t kLongestSortedRow = 1 << 18;
 
+// PyTorch sorts faster, and breaks ties in a way of its own. So Kiln's kernel serves only where it
+// spares a package the need for libtorch.
+select::Results sort(const select::HeavyOp& op) {
+  if (!op.purpose().is_for_package)
+    throw Unsupported{"PyTorch sorts faster, and breaks ties in a way of its own"};
+  if (aten::at_least_1d(op.tensor(ir::Role::kInput))->shape[op.integer(0)]->hint >
+      kLongestSortedRow)
+    throw Unsupported{"its rows are too long for one block of threads"};
+  return sort_by_rows(op, [&](Argument keys, const select::TensorType& type) {
+    return op.call_kernel({std::move(keys), op.flag_argument(op.integer(1) != 0)}, {type})[0];
+  });
+}
+
 class CudaTarget : public Target {
  public:
   bool serves(Device device) const override { return device.is_cuda(); }
@@ -58,7 +71,7 @@ class CudaTarget : public Target {
       case ir::Heavy::kAttentionBackward:
         return choose_attention_backward(op);
       case ir::Heavy::kSort:
-        return sort_by_kernel(op, kLongestSortedRow, 0);
+        return sort(op);
       default:
         throw Unsupported{"a GPU has no kernel for it"};
     }
