@@ -23,7 +23,7 @@ class ModelFails(CannotServe):
 
 
 class DiffersFromEager(CannotServe):
-    """The model computes something else for being exported, though the user did not ask for that."""
+    """The model computes something else for being exported, which the user did not ask for."""
 
 
 class Output(NamedTuple):

@@ -70,6 +70,26 @@ void each_unit_across(ProductWriter& writer, const std::string& begin, const std
   });
 }
 
+// Adds one unit's products with the one row of `few` to the `chains` totals of stream r.
+void multiply_unit(ProductWriter& writer, int chains) {
+  loop::SourceWriter& out = writer.out();
+  const auto [pieces, scale] = writer.decoder().write_scaled_unit("r", first_unit(writer));
+  const auto factors = [&](int64_t step) {
+    return cat("few.at + ", steps_before(writer), " + ", step);
+  };
+  const auto total = [&](int64_t chain) { return cat("totals[r * ", chains, " + ", chain, ']'); };
+  for (const auto& [row, step, vector] : pieces) {
+    const std::string sum = scale.empty() ? total(step / writer.lanes() % chains) : "unscaled";
+    if (!scale.empty() && step == 0) {
+      out.line("vf32 unscaled = load_f32(", factors(step), ") * ", vector, ';');
+    } else {
+      out.line(sum, " = kiln_load_multiply_add(", factors(step), ", ", vector, ", ", sum, ");");
+    }
+  }
+  if (!scale.empty())
+    out.line(total(0), " = kiln_multiply_add(unscaled, ", scale, ", ", total(0), ");");
+}
+
 }  // namespace
 
 void decode_rows(ProductWriter& writer, const std::string& begin, const std::string& end,
@@ -121,12 +141,7 @@ void decode_and_multiply_rows(ProductWriter& writer, const std::string& begin,
     each_unit_of_depth(writer, [&] {
       each_stream([&] {
         prefetch(writer, kBytesAhead);
-        for (const auto& [row, step, vector] : decoder.write_unit("r", first_unit(writer))) {
-          const std::string total =
-              cat("totals[r * ", chains, " + ", step / writer.lanes() % chains, ']');
-          out.line(total, " = kiln_multiply_add(load_f32(few.at + ", steps_before(writer), " + ",
-                   step, "), ", vector, ", ", total, ");");
-        }
+        multiply_unit(writer, chains);
       });
     });
     out.line("const kiln_four four = kiln_add_lanes(totals);");

@@ -16,6 +16,7 @@ using loop::kNone;
 
 constexpr int64_t kTableSize = 16;
 constexpr int64_t kMostHeld = 4;  // values for each row
+constexpr int64_t kScaleBytesAhead = 256;
 constexpr int kSeveral = -2;
 
 int before_rounding(const Kernel& kernel, int value) {
@@ -242,13 +243,19 @@ void Decoder::spread(std::string_view slot, const std::string& first, const std:
     Statements vectors = statements(axis);
     Statements::Names names(unit_.body.size());
     vectors.write_needed(spread_, names);
+    // These are a stream of their own, which is too slow for the processor to fetch ahead.
+    for (int id = 0; id < std::ssize(names); ++id) {
+      if (!names[id].empty() && unit_.body[id].code == Code::kLoad && vectors.varies(id))
+        out_.line("__builtin_prefetch((const char*)(", vectors.address(id, names), ") + ",
+                  kScaleBytesAhead, ");");
+    }
     for (const int id : spread_)
       out_.line("store_f32(spread", id, '[', slot, "] + ", lanes_, " + a", axis, " - ", first, ", ",
                 names[id], ");");
   });
 }
 
-std::vector<Decoder::Piece> Decoder::write_unit(std::string_view slot, const std::string& first) {
+Statements::Names Decoder::begin_unit(std::string_view slot, const std::string& first) {
   Statements vectors = statements(along_);
   Statements::Names names = constants_;
   for (const int id : held_) names[id] = cat("held", id, '[', slot, ']');
@@ -264,12 +271,49 @@ std::vector<Decoder::Piece> Decoder::write_unit(std::string_view slot, const std
               vectors.as_vector(table.front(), names), ", ", vectors.as_vector(table.back(), names),
               ");");
   }
+  return names;
+}
+
+std::vector<Decoder::Piece> Decoder::write_unit(std::string_view slot, const std::string& first) {
+  Statements vectors = statements(along_);
+  Statements::Names names = begin_unit(slot, first);
   std::vector<Piece> pieces;
   for (const auto& [row, step, value] : goals_) {
     vectors.write_needed({value}, names);
     pieces.push_back({row, step, vectors.as_vector(value, names)});
   }
   return pieces;
+}
+
+// Gives kNone unless taking it out would save instructions. A table has it in its entries already.
+int Decoder::shared_scale() const {
+  const Instruction& first = unit_.body[goals_[0].value];
+  if (goals_.size() < 2 || !first.applies(Op::kMul)) return kNone;
+  for (const int scale : std::span(first.arguments).first(2)) {
+    const auto has_it = [&](const Goal& goal) {
+      const Instruction& own = unit_.body[goal.value];
+      return own.applies(Op::kMul) && std::ranges::count(own.arguments, scale) == 1 &&
+             std::ranges::count(lookups_, goal.value, &Lookup::value) == 0;
+    };
+    if (!sweeps_->depends_on(scale, along_) && std::ranges::all_of(goals_, has_it)) return scale;
+  }
+  return kNone;
+}
+
+Decoder::ScaledUnit Decoder::write_scaled_unit(std::string_view slot, const std::string& first) {
+  const int scale = shared_scale();
+  if (scale == kNone) return {write_unit(slot, first), ""};
+  Statements vectors = statements(along_);
+  Statements::Names names = begin_unit(slot, first);
+  vectors.write_needed({scale}, names);
+  ScaledUnit unit{{}, vectors.as_vector(scale, names)};
+  for (const auto& [row, step, value] : goals_) {
+    const auto& factors = unit_.body[value].arguments;
+    const int level = factors[factors[0] == scale ? 1 : 0];
+    vectors.write_needed({level}, names);
+    unit.pieces.push_back({row, step, vectors.as_vector(level, names)});
+  }
+  return unit;
 }
 
 std::vector<std::string> Decoder::source_addresses() {

@@ -48,6 +48,13 @@ class Decoder {
 
   // `first` is as it was for `spread`.
   std::vector<Piece> write_unit(std::string_view slot, const std::string& first = "");
+  // The same, but a factor that all pieces share is left out of them, and given as `scale`. That is
+  // empty if they share none.
+  struct ScaledUnit {
+    std::vector<Piece> pieces;
+    std::string scale;
+  };
+  ScaledUnit write_scaled_unit(std::string_view slot, const std::string& first);
 
   // Gives where a unit reads its source.
   std::vector<std::string> source_addresses();
@@ -73,6 +80,9 @@ class Decoder {
   void add_lookup(int value, int index);
   // Gives what a unit computes, in order.
   std::vector<int> written() const;
+  int shared_scale() const;
+  // Writes what the pieces need before their own arithmetic, and gives the names so far.
+  Statements::Names begin_unit(std::string_view slot, const std::string& first);
   void choose_spread();
   void choose_held();
   Statements statements(int axis) const { return {unit_, *sweeps_, out_, axis, lanes_}; }

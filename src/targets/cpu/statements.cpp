@@ -200,10 +200,23 @@ std::string Statements::widened(const Instruction& cast, const Names& names) {
                      cat("kiln_load_widened_", load.dtype, '(', address(id, names), ')'));
 }
 
+// Gives a shift that needs no vector of counts, or else an empty string.
+std::string Statements::shifted_by_constant(const Instruction& shift, const Names& names) const {
+  if ((shift.op != Op::kShiftLeft && shift.op != Op::kShiftRight) || shift.dtype != DType::kI32)
+    return "";
+  const Instruction& count = kernel_.body[shift.arguments[1]];
+  if (count.code != Code::kConstant || count.scalar.bits >= 32) return "";
+  const std::string x = as_vector(shift.arguments[0], names);
+  return shift.op == Op::kShiftLeft ? cat("(vi32)((vu32)", x, " << ", count.scalar.bits, ')')
+                                    : cat(x, " >> ", count.scalar.bits);
+}
+
 std::string Statements::vector(int id, const Names& names) {
   const Instruction& instruction = kernel_.body[id];
   if (instruction.code == Code::kApply) {
     if (std::string whole = widened(instruction, names); !whole.empty()) return whole;
+    if (std::string shifted = shifted_by_constant(instruction, names); !shifted.empty())
+      return shifted;
     // Masks are made by comparing positions, and a vector of int64 would go through memory.
     if (traits(instruction.op).gives_bool && !loop::infix(instruction.op).empty()) {
       const std::string left = narrowed(instruction.arguments[0], names);

@@ -40,6 +40,7 @@ class Statements {
   std::string ramp(int id, DType dtype, const Names& names);
   std::string narrowed(int id, const Names& names);
   std::string widened(const loop::Instruction& cast, const Names& names);
+  std::string shifted_by_constant(const loop::Instruction& shift, const Names& names) const;
   std::string vector(int id, const Names& names);
   std::string vector_op(ir::Op op, DType from, DType to, std::span<const std::string> x) const;
   void fill_lanes(const std::string& target, DType dtype, const std::string& scalar);

@@ -42,6 +42,16 @@ KILN_SPECIALIZED vf32 kiln_add_products(kiln_type type, vf32 a, vf32 b, vf32 sum
   return kiln_multiply_add(a, b, sum);
 }
 
+// The factor is read by the instruction itself, which leaves room for one that decodes.
+KILN_SPECIALIZED vf32 kiln_load_multiply_add(const f32* a, vf32 b, vf32 c) {
+#if KILN_AVX
+  __asm__("vfmadd231ps %1, %2, %0" : "+v"(c) : "m"(*(const f32(*)[KILN_LANES])a), "v"(b));
+  return c;
+#else
+  return kiln_multiply_add(load_f32(a), b, c);
+#endif
+}
+
 KILN_SPECIALIZED f32 kiln_product_at(kiln_type type, const void* many, const f32* few) {
   if (type != kiln_type_pairs) return kiln_element_at(type, many) * *few;
   const u16 *a = many, *b = (const u16*)few;
