@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, observe, randn
+from packages import Calling, check_at
 
 CPU = Machine("cpu")
 
@@ -192,6 +193,38 @@ def test_sizes_far_from_the_first_call():
         weight,
         calls=[(randn(3, 8, 70, 45, grad=True), weight)],
     )
+
+
+def weight_gradient(old, gradient, x):
+    return torch.addmm(old, gradient.T, x, beta=0.5, alpha=2)
+
+
+def small_integers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order."""
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("depth", "rows", "columns"), [(2048, 64, 64), (1001, 2, 37)])
+def test_a_deep_product_is_summed_in_parts(dtype, depth, rows, columns):
+    shapes = (columns,), (depth, rows), (depth, columns)
+    operands = [small_integers(*shape, dtype=dtype) for shape in shapes]
+    Machine("cpu").check(weight_gradient, *operands, kernels=2)
+
+
+def test_a_product_in_parts_takes_any_depth(tmp_path):
+    def operands(depth):
+        return small_integers(9), small_integers(depth, 20), small_integers(depth, 9)
+
+    path, own = tmp_path / "a.kiln", {0: torch.export.Dim("depth", min=2)}
+    kiln.export(
+        Calling(weight_gradient),
+        operands(5000),
+        path=path,
+        dynamic_shapes=[({}, own, own)],
+        target="native",
+    )
+    check_at(kiln.load(path), weight_gradient, map(operands, (2, 15, 16, 17, 4096, 9001)))
 
 
 def test_operands_that_are_expanded_or_constant():

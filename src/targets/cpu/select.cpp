@@ -10,6 +10,7 @@
 #include "select/sorting.h"
 #include "targets/cpu/attention.h"
 #include "targets/cpu/blocking.h"
+#include "targets/cpu/deep_product.h"
 
 namespace kiln::cpu {
 namespace {
@@ -28,6 +29,8 @@ bool multiplies_itself(const HeavyOp& op) {
 }
 
 Term matrix_product(const HeavyOp& op) {
+  if (const int64_t parts = multiplies_itself(op) ? parts_of_depth(op) : 1; parts > 1)
+    return product_in_parts(op, parts);
   // With few rows, a product only waits for memory, so matrix tiles would not help.
   const bool is_thin = std::min(op.shape().end()[-2]->hi, op.shape().back()->hi) <= kFew;
   if (multiplies_itself(op) || (is_half(op.dtype()) && (is_thin || has_decoded_factor(op))))
