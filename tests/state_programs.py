@@ -82,6 +82,8 @@ ROUTES = (
     "got = vars({o})[NAME]",
     "got = {o}.__dict__[NAME]",
     "got = {o}.__dict__.get('gain')",
+    "got = {o}.__dict__.pop('gain', -1)",
+    "own = copy.copy({o}); got = own.__dict__.pop('gain', -1)",
     "got = object.__getattribute__({o}, NAME)",
     "got = {o}.__getattribute__(NAME)",
     "got = operator.attrgetter(NAME)({o})",

@@ -309,3 +309,25 @@ def test_dynamo_at_work_beside_it_changes_nothing():
         before = kiln.stats()
         torch.testing.assert_close(peer(x), compiled(x))
     assert Counts.since(before).eager_runs == 0
+
+
+def test_popping_one_attribute_of_a_copy_leaves_other_objects_unread():
+    class Plain:
+        pass
+
+    config, progress = Plain(), Plain()
+    config.gain, progress.offset = 2, 1
+    # The first copy leaves a note on the class.
+    copy.copy(config)
+
+    def function(x):
+        own = copy.copy(config)
+        return x * own.__dict__.pop("gain", 1) + progress.offset
+
+    compiled, x, before = kiln.compile(function, fullgraph=True), torch.ones(2), kiln.stats()
+    for note in "abcde":
+        progress.note = note
+        assert compiled(x).tolist() == [3, 3]
+    assert Counts.since(before).compiled_runs == 4
+    del config.gain
+    assert compiled(x).tolist() == [2, 2]

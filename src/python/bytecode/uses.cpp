@@ -195,7 +195,11 @@ class Reader {
   [[nodiscard]] Operand key_of(int start, int end) const {
     const Instruction& after = code_[end + 1];
     if (after.kind == kContains) return known_on_entry(expression_up_to(code_, start - 1));
-    if (after.kind == kAttribute && after.is_named("get") && is_callee(end + 1))
+    // Taking an attribute out of an object's dict is like `del`, which a recording sees by its
+    // name.
+    const bool takes_key =
+        after.is_named("get") || (after.is_named("pop") && code_[end].is_named("__dict__"));
+    if (after.kind == kAttribute && takes_key && is_callee(end + 1))
       return known_on_entry(first_of(operands_after(code_, end + 1)));
     if (!after.is_root()) return nullptr;
     int last = end + 1;

@@ -32,9 +32,11 @@ int64_t parts_of_depth(const select::HeavyOp& op) {
   const bool steps_are_rows =
       op.eager_strides(Role::kLeft)[0].is(1) && op.eager_strides(Role::kRight)[1].is(1);
   if (!steps_are_rows || !op.shape()[0].constant() || !op.shape()[1].constant()) return 1;
-  const int64_t blocks = ceil_div(op.shape()[0]->value, kBlockSide) * ceil_div(op.shape()[1]->value, kBlockSide);
+  const int64_t blocks =
+      ceil_div(op.shape()[0]->value, kBlockSide) * ceil_div(op.shape()[1]->value, kBlockSide);
   const int64_t most = op.tensor(Role::kRight)->shape[0]->hint / kShallowestPart;
-  return std::max<int64_t>(std::min(op.target().processors / std::max<int64_t>(blocks, 1), most), 1);
+  return std::max<int64_t>(std::min(op.target().processors / std::max<int64_t>(blocks, 1), most),
+                           1);
 }
 
 Term product_in_parts(const select::HeavyOp& op, int64_t parts) {
