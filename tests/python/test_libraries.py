@@ -71,10 +71,10 @@ def test_attention(machine):
 
 def test_op_without_a_lowering_runs_between_kernels(machine):
     def ranked(x):
-        values, positions = (x * 2).sort(1)
+        values, positions = (x * 2).kthvalue(3, 1)
         return values.exp() + positions
 
-    machine.check(ranked, randn(4, 30), kernels=2, fallbacks=["aten.sort.default"])
+    machine.check(ranked, randn(4, 30), kernels=2, fallbacks=["aten.kthvalue.default"])
 
 
 def test_unaligned_product_is_padded_on_a_gpu(machine):
