@@ -76,6 +76,14 @@ def uncached_compilers(monkeypatch):
         monkeypatch.delenv("KILN_TEST_BUILDS")
 
 
+@pytest.fixture
+def eager_without_races(request):
+    """Where unpooling is given an index twice, eager's threads race to write that element."""
+    if "unpool" in request.node.name:
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def real_machine(request):
     return available(request.param)

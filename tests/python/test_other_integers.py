@@ -95,6 +95,7 @@ def _quiet(monkeypatch):
 
 
 @pytest.mark.parametrize("name", names_of(OPS))
+@pytest.mark.usefixtures("eager_without_races")
 def test_op(name):
     op, replays = OPS[name], 0
     if name.startswith(UNINITIALISED) or name.startswith(("sparse", "_segment", "_unsafe")):

@@ -115,6 +115,7 @@ def _quiet(monkeypatch):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in QUICK)) for name in OPS]
 )
+@pytest.mark.usefixtures("eager_without_races")
 def test_op(name, request):
     op, draw = OPS[name], random.Random(0)
     dtypes = [x for x in (torch.float32, torch.int64) if x in op.supported_dtypes("cpu")]
