@@ -119,7 +119,8 @@ class State:
         self._tensor_facts: list[Callable[[Any], Any]] = []
         self._objects_seen = 0
         self._kinds_read_whole: tuple[type, ...] = ()
-        self.survey.visit({f"argument {k}": value for k, value in enumerate(given[0])} | given[1])
+        self._given = {f"argument {k}": value for k, value in enumerate(given[0])} | given[1]
+        self.survey.visit(self._given)
         for where, key, is_opened in list(reads.watched.values()):
             self._visit(where, key, is_opened)
 
@@ -221,7 +222,9 @@ class State:
 
     def changes(self) -> list[StateChange]:
         """That the call has made so far. Stand-ins must no longer be in their places."""
-        return [x for x in changes_of(self.survey) if not self.is_shadowed(x.container, x.key)]
+        # The dict of arguments keeps its own, which shows where dicts are compared item by item.
+        found = (x for x in changes_of(self.survey) if x.container is not self._given)
+        return [x for x in found if not self.is_shadowed(x.container, x.key)]
 
     def as_changes(self, written: Iterable[tuple[Any, Any, Any]]) -> list[StateChange]:
         """For places that hold what they did: each holder and key, and that value."""
