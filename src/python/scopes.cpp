@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "python/cells.h"
+
 namespace kiln::python {
 namespace {
 
@@ -89,7 +91,7 @@ class Edits {
     nb::object get() const {
       if (PyDict_Check(holder.ptr())) return nb::borrow(PyDict_GetItem(holder.ptr(), key.ptr()));
       if (nb::isinstance<nb::type_object>(holder)) return nb::getattr(holder, key, nb::handle());
-      if (!PyList_Check(holder.ptr())) return nb::getattr(holder, "cell_contents", nb::handle());
+      if (!PyList_Check(holder.ptr())) return content_of_cell(holder);
       const auto index = nb::cast<Py_ssize_t>(key);
       return nb::borrow(index < PyList_Size(holder.ptr()) ? PyList_GetItem(holder.ptr(), index)
                                                           : nullptr);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "python/cells.h"
 #include "python/guards/dict_versions.h"
 
 namespace kiln::python::guards {
@@ -210,7 +211,7 @@ std::vector<Change> Stamps::changes(const Judge& judge) const {
   }
   for (const Range& list : lists_) find_changes(list, judge, found);
   for (const auto& [cell, old, path] : cells_) {
-    if (!judge.are_alike(old, nb::getattr(cell, "cell_contents", nb::handle()).ptr()))
+    if (!judge.are_alike(old, content_of_cell(cell).ptr()))
       found.push_back({path, cell, {}, nb::borrow(old)});
   }
   for (size_t k = 0; k < words_.size(); ++k) {

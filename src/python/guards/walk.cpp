@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "capture/trace.h"
+#include "python/cells.h"
 
 namespace kiln::python::guards {
 namespace {
@@ -278,7 +279,7 @@ void Walk::visit_inside(PyObject* object, const Rule& rule) {
     case Form::kFunction:
       return visit_function(object);
     case Form::kCell: {
-      const nb::object present = nb::getattr(object, "cell_contents", nb::handle());
+      const nb::object present = content_of_cell(object);
       PyObject* old = as_found(reads_.old_items, object, nullptr);
       PyObject* content = present ? original_of(present.ptr()) : nullptr;
       if (old != nullptr) content = PyList_Size(old) != 0 ? PyList_GetItem(old, 0) : nullptr;
