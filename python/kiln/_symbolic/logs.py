@@ -47,7 +47,8 @@ class Log:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        if self._is_recording():
+        # A probe for what the original lacks too reads none of its items.
+        if self._is_recording() and (name in vars(Log) or hasattr(self.original, name)):
             self.is_misused = True
             raise Abandoned(f"it uses a log's {name}")
         return (
