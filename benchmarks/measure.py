@@ -164,7 +164,9 @@ class Bench:
         with torch.profiler.profile(activities=activities) as profiler:
             self.seconds(runner, 1)
         order = "self_device_time_total" if self.cuda else "self_cpu_time_total"
-        return str(profiler.key_averages().table(sort_by=order, row_limit=25))
+        return str(
+            profiler.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=90)
+        )
 
 
 def run_stage(bench: Bench, stage: str, lock: int) -> None:

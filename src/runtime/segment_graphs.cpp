@@ -22,6 +22,7 @@ constexpr int kMostFailures = 3;
 // copied only after long, and if that takes less time than launching the steps one by one.
 constexpr int64_t kSmallBytes = int64_t{1} << 20;
 constexpr int kSmallStreak = 3;
+constexpr size_t kNeedlessMissesOfAnAnchor = 6;
 constexpr int kLargeStreak = 2 * kMostGraphs;
 constexpr int64_t kCopiedBytesPerStep = int64_t{4} << 20;
 
@@ -130,24 +131,44 @@ bool SegmentGraphs::find_addresses(const Bindings& values) {
   return true;
 }
 
-void SegmentGraphs::stage_tensors_that_keep_moving(const Bindings& values) {
+bool SegmentGraphs::may_stage(size_t k) const {
+  const SegmentUses::Outside& tensor = uses_.outside[k];
+  const Buffer& buffer = loaded_.program.buffers[tensor.id];
+  // A kernel may write to a tensor that an earlier segment made.
+  const bool may_be_written = buffer.is_written || (buffer.storage != Buffer::Storage::kArgument &&
+                                                    !tensor.is_created && tensor.reaches_kernel);
+  return !buffer.is_stable && !may_be_written && buffer.dtype != DType::kOpaque;
+}
+
+// In an irregular loop each tensor has only a few addresses, but they come in ever new
+// combinations.
+bool SegmentGraphs::do_combinations_keep_changing(const Bindings& values, bool recurs) {
+  uint64_t anchor = 0;
   for (size_t k = 0; k < uses_.outside.size(); ++k) {
+    if (!uses_.outside[k].is_baked || may_stage(k)) continue;
+    const TensorInfo tensor = loaded_.host->describe(values.original(uses_.outside[k].id));
+    anchor = mix(anchor, tensor.device == device_ ? as_parameter(tensor.data) : 0);
+  }
+  if (anchors_.note(static_cast<int64_t>(anchor)) && !recurs) ++needless_misses_;
+  return uses_.baked_sizes.empty() &&
+         needless_misses_ > kNeedlessMissesOfAnAnchor * anchors_.size();
+}
+
+void SegmentGraphs::stage_tensors_that_keep_moving(const Bindings& values,
+                                                   bool combinations_change) {
+  for (size_t k = 0; k < uses_.outside.size(); ++k) {
+    if (!uses_.outside[k].is_baked || staged_[k] || !may_stage(k)) continue;
     const int id = uses_.outside[k].id;
-    const Buffer& buffer = loaded_.program.buffers[id];
-    // A kernel may write to a tensor that an earlier segment made.
-    const bool may_be_written =
-        buffer.is_written || (buffer.storage != Buffer::Storage::kArgument &&
-                              !uses_.outside[k].is_created && uses_.outside[k].reaches_kernel);
-    if (!uses_.outside[k].is_baked || staged_[k] || buffer.is_stable || may_be_written ||
-        buffer.dtype == DType::kOpaque)
-      continue;
     const TensorInfo tensor = loaded_.host->describe(values.original(id));
     History& history = histories_[k];
     history.novel_streak =
         history.addresses.note(as_parameter(tensor.data)) ? 0 : history.novel_streak + 1;
     const int64_t bytes = span_bytes(tensor);
-    staged_[k] = history.novel_streak > (bytes <= kSmallBytes ? kSmallStreak : kLargeStreak) &&
-                 bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
+    const bool wanders = bytes <= kSmallBytes
+                             ? history.novel_streak > kSmallStreak ||
+                                   (combinations_change && history.addresses.size() > 1)
+                             : history.novel_streak > kLargeStreak;
+    staged_[k] = wanders && bytes <= kCopiedBytesPerStep * (segment_.end - segment_.begin) &&
                  can_copy(values, id, tensor);
     if (!staged_[k]) continue;
     for (auto& [key, size_class] : size_classes_) size_class.graphs.clear();
@@ -204,11 +225,16 @@ CapturedSegment* SegmentGraphs::find_or_capture(SizeClass& size_class, const Bin
     found->captured = std::move(larger);
     return found->captured.get();
   }
-  stage_tensors_that_keep_moving(values);
+  const auto note_miss = [&] {
+    uint64_t hash = as_parameter(&size_class);
+    for (const int64_t part : key_) hash = mix(hash, part);
+    return misses_.note(static_cast<int64_t>(hash));
+  };
+  const bool recurs = note_miss();
+  const Key before = key_;
+  stage_tensors_that_keep_moving(values, do_combinations_keep_changing(values, recurs));
   find_addresses(values);
-  uint64_t hash = as_parameter(&size_class);
-  for (const int64_t part : key_) hash = mix(hash, part);
-  const bool recurs = misses_.note(static_cast<int64_t>(hash));
+  if (key_ != before) note_miss();
   const bool is_affordable = uses_.baked_sizes.empty() || budget_.allows_capture();
   if (failures_ >= kMostFailures || (!recurs && size_class.captures >= kCapturesOnTrust) ||
       !is_affordable || !make_room(size_class))

@@ -38,6 +38,7 @@ class SegmentGraphs {
    public:
     // Returns whether it was among them already.
     bool note(int64_t value);
+    size_t size() const { return values_.size(); }
 
    private:
     std::deque<int64_t> values_;
@@ -66,7 +67,9 @@ class SegmentGraphs {
   bool measure_elastic_buffers(const Bindings& values);
   bool can_copy(const Bindings& values, int id, const TensorInfo& tensor) const;
   bool find_addresses(const Bindings& values);
-  void stage_tensors_that_keep_moving(const Bindings& values);
+  bool may_stage(size_t k) const;
+  bool do_combinations_keep_changing(const Bindings& values, bool recurs);
+  void stage_tensors_that_keep_moving(const Bindings& values, bool combinations_change);
   bool make_room(SizeClass& size_class);
   std::unique_ptr<CapturedSegment> capture(const Graph* outgrown, const Bindings& values,
                                            void* stream);
@@ -81,6 +84,9 @@ class SegmentGraphs {
   mutable std::mutex mutex_;
   std::map<Key, SizeClass> size_classes_;
   Recent misses_;
+  // The addresses that cannot be staged, and the misses that only the others have caused.
+  Recent anchors_;
+  size_t needless_misses_ = 0;
   CaptureBudget budget_;
   int64_t calls_ = 0;
   bool has_captured_ = false;

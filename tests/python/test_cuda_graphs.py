@@ -318,14 +318,16 @@ def test_graphs_can_be_turned_off(gpu, settings):
 def test_captured_backward_of_an_uncaptured_forward(gpu):
     """Outside a capture, attention puts its seed on the CPU, each time at another address."""
     eager, before = Network().cuda(), kiln.stats()
-    compiled = gpu.warmed(copy.deepcopy(eager))
-    inputs = [batch() for _ in range(12)]
+    twin = copy.deepcopy(eager)
+    compiled, inputs = gpu.compile(twin), [batch() for _ in range(12)]
+    compiled(inputs[0]).sum().backward()
+    twin.zero_grad()
     with graph_memory._lock:  # as if another thread were capturing
         losses = [compiled(x).square().sum() for x in inputs]
     for x, loss in zip(inputs, losses, strict=True):
         loss.backward(retain_graph=True)
         eager(x).square().sum().backward()
-    assert_close(gradients(compiled), gradients(eager))
+    assert_close(gradients(twin), gradients(eager))
     assert Counts.since(before).graph_segments == 1
 
 

@@ -116,7 +116,7 @@ def test_dropout_is_fused_and_eagers(gpu, dtype):
 
 
 def test_dropout_with_dynamic_sizes(gpu):
-    calls = [(randn(rows, 9, dtype=torch.bfloat16),) for rows in (3, 6, 12, 16, 400_000, 400_001)]
+    calls = [(randn(rows, 9, dtype=torch.bfloat16),) for rows in (400_000, 400_001, 3, 6, 12, 16)]
     assert gpu.check_calls(dropped, calls, dynamic=True, tolerance=0).programs == 1
 
 

@@ -45,6 +45,11 @@ def test_a_library_that_differs_and_must_be_told_is_refused(export, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_library_that_would_leave_a_result_out_is_not_told(export):
+    function = installed("return (x + 1,) if torch.compiler.is_exporting() else (x + 1, x * 2)")
+    check_at(export(Calling(function)), function, [[randn(5, 2)]])
+
+
 def test_the_users_own_question_gets_a_yes(export):
     loaded = export(Calling(lambda x: x.sigmoid() if torch.compiler.is_exporting() else x + 1))
     check_at(loaded, torch.sigmoid, [[randn(5, 2)]])

@@ -225,9 +225,10 @@ def test_graph_on_two_devices(gpu):
         return (x * host.sum()).relu().cpu().exp() + host, x + host.cuda()
 
     x, host = randn(7).cuda(), randn(7)
-    compiled = gpu.warmed(function)
-    for _ in range(3):
+    before, compiled = kiln.stats(), gpu.compile(function)
+    for _ in range(4):
         torch.testing.assert_close(compiled(x, host), function(x, host))
+    assert Counts.since(before).compiled_runs == 3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

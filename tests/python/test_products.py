@@ -314,3 +314,12 @@ def test_attention_over_repeated_heads(queries, repeats):
 
     keys, values = randn(2, 2, 250, 16, grad=True), randn(2, 2, 250, 16, grad=True)
     check(function, randn(2, 6, queries, 16, grad=True), keys, values, randn(2, 6, queries, 250))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("spoilt", "value"), [(1, torch.nan), (2, torch.inf)])
+def test_what_a_mask_hides_still_spoils_attention(dtype, spoilt, value):
+    args = [randn(1, 2, rows, 16, dtype=dtype) for rows in (70, 600, 600)]
+    args[spoilt][0, 1, 300, 5], mask = value, torch.arange(600).expand(70, -1) < 100
+    assert F.scaled_dot_product_attention(*args, mask).isnan().any()
+    Machine("cpu").check(lambda *x: F.scaled_dot_product_attention(*x, mask), *args, tolerance=0.02)

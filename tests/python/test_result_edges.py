@@ -1,7 +1,10 @@
 """The results of a replayed call have eager's autograd graph and eager's identities."""
 
+import contextvars
 import copy
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import kiln
 import pytest
@@ -153,6 +156,25 @@ def test_state_may_change_before_a_new_kind_of_backward():
         return model(x).sin(), model(x).cos() * options["scale"]
 
     assert agree(function, use).compiled_runs == 7
+
+
+def test_a_backward_on_another_thread_has_the_calls_own_state():
+    local, variable = threading.local(), contextvars.ContextVar("shift", default=0.0)
+    local.scale = 2.0
+    variable.set(3.0)
+
+    def use(function, step):
+        x = randn(4, 3, grad=True)
+        loss = function(x)[step >= 3].sum()
+        with ThreadPoolExecutor(1) as pool:
+            gradient = pool.submit(torch.autograd.grad, loss, x).result()
+            assert pool.submit(lambda: (vars(local), variable.get())).result() == ({}, 0)
+        return gradient
+
+    def function(x):
+        return x.sin(), (x * local.scale + variable.get()).cos()
+
+    assert agree(function, use).compiled_runs >= 7
 
 
 def test_a_saved_argument_may_not():

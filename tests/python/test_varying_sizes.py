@@ -110,8 +110,9 @@ def test_bounds_under_two_to_the_31_give_narrow_indices(any_gpu, name):
 def test_narrow_indices_reach_the_end_of_the_largest_tensor(gpu, name):
     if torch.cuda.mem_get_info()[0] < 16 << 30:
         pytest.skip("needs 16 GiB")
-    longest, compiled = (2**31 - 1) // 768 // 256, gpu.warmed(BOUNDED[name])
-    compiled(varying(gpu, randn(6, 200, 768, dtype=torch.bfloat16), d0=256, d1=longest))
+    # The program's bounds are 32 times the example's sizes, which is just under 2^31 elements.
+    longest, compiled = 32 * 341, gpu.warmed(BOUNDED[name])
+    compiled(varying(gpu, randn(8, 341, 768, dtype=torch.bfloat16), d0=256, d1=longest))
     before, x = kiln.stats(), torch.randn(256, longest, 768, device="cuda", dtype=torch.bfloat16)
     torch.testing.assert_close(compiled(x)[::85], BOUNDED[name](x[::85]))
     assert Counts.since(before).programs == 0

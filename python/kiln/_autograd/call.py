@@ -1,5 +1,6 @@
 """What a replayed call keeps for its backward passes."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,12 +29,20 @@ class Call:
     # By input: its values before the call, if they may not last; and its version after the call.
     old_values: dict[int, torch.Tensor]
     versions: list[int] = field(default_factory=list)
+    thread: int = field(default_factory=threading.get_ident)
 
 
-def is_state_as_before(snapshots: list[_native.Snapshot]) -> bool:
-    """A tensor may since have begun or ceased to require grad."""
+def is_state_as_before(snapshots: list[_native.Snapshot], thread: int) -> bool:
+    """A tensor may since have begun or ceased to require grad.
+
+    A GPU's backward runs on a thread of its own, which sees none of what is local to `thread`.
+    """
+    is_elsewhere = thread != threading.get_ident()
     return all(
         snapshot.is_untouched()
-        or all(isinstance(change.container, torch.Tensor) for change in changes_of(snapshot))
+        or all(
+            isinstance(change.container, torch.Tensor) or (is_elsewhere and change.is_of_a_thread)
+            for change in changes_of(snapshot)
+        )
         for snapshot in snapshots
     )

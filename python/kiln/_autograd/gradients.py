@@ -90,7 +90,10 @@ def _program_for(call: Call, pattern: Pattern) -> Backward | None:
         if backward.pattern.serves(pattern) and (
             guards is None
             or call.arguments is None
-            or (is_state_as_before(call.snapshots) and guards.check(call.arguments) is not None)
+            or (
+                is_state_as_before(call.snapshots, call.thread)
+                and guards.check(call.arguments) is not None
+            )
         ):
             return backward
     return None

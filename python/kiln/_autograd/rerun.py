@@ -79,7 +79,8 @@ def _run(
     targets = {k: own[id(x)] for k, x in enumerate(inputs)} | {~k: ~k for k in pattern.cut}
     wanted = range(len(inputs)) if pattern.wanted is None else pattern.wanted
     if len(own) == len(inputs) and Transcript(recording.tape).has_forward_of(passes.forward):
-        passes.learn_from(recording, functools.partial(is_state_as_before, call.snapshots))
+        is_as_before = functools.partial(is_state_as_before, call.snapshots, call.thread)
+        passes.learn_from(recording, is_as_before)
     else:
         pattern = pattern._replace(wanted=frozenset(targets[k] for k in wanted))
     if changed:

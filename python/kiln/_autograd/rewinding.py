@@ -3,6 +3,7 @@
 Each function gives changes for _native.call_within.
 """
 
+import contextvars
 import functools
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from kiln._autograd.call import Call
 from kiln._base import places
 from kiln._base.errors import KilnError
-from kiln._guards.changes import changes_of
+from kiln._guards.changes import ABSENT, StateChange, changes_of
 from kiln._private import eager
 from kiln._private.settings import Change
 from kiln._recording import draws
@@ -35,6 +36,20 @@ def changed_inputs(call: Call) -> list[int]:
     ]
 
 
+def _lent_to_this_thread(change: StateChange) -> Change:
+    """A GPU's backward runs on another thread than the call did."""
+    holder = change.container
+    if isinstance(holder, contextvars.ContextVar):
+        tokens: list[contextvars.Token[Any]] = []
+        return lambda: tokens.append(holder.set(*change.old)), lambda: holder.reset(tokens[0])
+
+    def fill(items: Any) -> None:
+        vars(holder).clear()
+        vars(holder).update(items)
+
+    return functools.partial(fill, change.old), functools.partial(fill, dict(vars(holder)))
+
+
 def state_put_back(call: Call) -> list[Change]:
     changes: dict[tuple[int, Any], Change] = {}
     for snapshot in call.snapshots:
@@ -42,6 +57,8 @@ def state_put_back(call: Call) -> list[Change]:
             if change.is_of_an_item:
                 both = change.setter(change.old), change.setter(change.present())
                 changes[id(change.container), change.key] = both
+            elif change.is_of_a_thread and all(own is not ABSENT for own in change.old):
+                changes[id(change.container), None] = _lent_to_this_thread(change)
             elif not isinstance(change.container, torch.Tensor):
                 raise cannot(call, places.spell(change.path))
     return list(changes.values())

@@ -1,6 +1,7 @@
 """One way that a call can go: its guards, its programs, and what replaying it involves."""
 
 import functools
+import threading
 from typing import Any
 
 from kiln import _native
@@ -54,7 +55,8 @@ class Variant:
         if self.guards.check(recording.arguments) is None:
             return None
         snapshots = self._snapshots(recording.arguments.state, *recording.given)
-        return self.passes.learn_from(recording, functools.partial(is_state_as_before, snapshots))
+        is_as_before = functools.partial(is_state_as_before, snapshots, threading.get_ident())
+        return self.passes.learn_from(recording, is_as_before)
 
     def _snapshots(self, state: Any, args: Any, kwargs: dict[str, Any]) -> list[_native.Snapshot]:
         if not self.interface.has_mutable_arguments:

@@ -1,7 +1,7 @@
 """Runs a model for its results alone, to see whether being exported changes what it computes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,14 +55,18 @@ def _restoring_tensors(source: Source) -> Iterator[None]:
 
 
 def _results(source: Source, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Gives none if the call raises, as a check of its data may for inputs that were repeated."""
     trial = _Trial(source, [x.clone() for x in inputs])
-    try:
-        with _restoring_tensors(source):
-            trial.run(is_trial=True)
-    except Exception as error:
-        log.info("the model is not compared with eager, since it raises %r", error)
+    with _restoring_tensors(source):
+        trial.run(is_trial=True)
     return trial.results
+
+
+def _is_coarse(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether most of their floats have fewer than 32 bits."""
+    floats = [x for x in tensors if x.is_floating_point()]
+    return 2 * sum(x.numel() for x in floats if x.element_size() < 4) > sum(
+        map(torch.numel, floats)
+    )
 
 
 def _are_close(ours: torch.Tensor, eagers: torch.Tensor, tolerance: float) -> bool:
@@ -81,12 +85,21 @@ def _are_close(ours: torch.Tensor, eagers: torch.Tensor, tolerance: float) -> bo
 def require_eagers_results(module: ModuleSource, exported: Source, sizes: Sizes, at: Point) -> None:
     """`exported` is what the package is made from: the module itself, or its trace."""
     inputs = module.inputs_at(at, sizes)
-    eagers = _results(module, inputs)
-    with exporting.as_exporting():
-        ours = _results(exported, inputs)
-    seen = (*inputs, *eagers.values(), *module.weights.named.values())
-    is_coarse = any(x.is_floating_point() and x.element_size() < 4 for x in seen)
+    try:
+        eagers = _results(module, inputs)
+    except Exception as error:
+        # A check of its data may refuse inputs that were cut or repeated.
+        log.info("the model is not compared with eager, since that raises %r", error)
+        return
+    try:
+        with exporting.as_exporting():
+            ours = _results(exported, inputs)
+    except Exception as error:
+        raise DiffersFromEager(f"exporting makes it raise {error!r}") from error
+    is_coarse = any(map(_is_coarse, (inputs, eagers.values(), module.weights.named.values())))
     tolerance = _COARSE_ROUNDING if is_coarse else _ROUNDING
     for name, expected in eagers.items():
-        if name in ours and not _are_close(ours[name], expected, tolerance):
+        if name not in ours:
+            raise DiffersFromEager(f"exporting leaves out {name}")
+        if not _are_close(ours[name], expected, tolerance):
             raise DiffersFromEager(f"exporting changes the values of {name}")

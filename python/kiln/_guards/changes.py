@@ -1,7 +1,9 @@
 """A difference between Python state as a walk found it and as it is now."""
 
 import collections
+import contextvars
 import functools
+import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,6 +45,13 @@ class StateChange(NamedTuple):
     def is_of_an_item(self) -> bool:
         """Whether `setter` can undo it."""
         return self.key is not CONTENTS and isinstance(self.container, dict | list | types.CellType)
+
+    @property
+    def is_of_a_thread(self) -> bool:
+        """Whether each thread sees contents of its own."""
+        return self.key is CONTENTS and isinstance(
+            self.container, threading.local | contextvars.ContextVar
+        )
 
     def present(self) -> Any:
         container = self.container

@@ -21,6 +21,7 @@ import torch
 
 from kiln import _native
 from kiln._guards import caches
+from kiln._guards.changes import ABSENT
 from kiln._private import core, distributed, eager, natives
 
 DLPACK_API = torch.Tensor.__dlpack_c_exchange_api__
@@ -78,7 +79,6 @@ OPAQUE = Rule(by_identity=True, is_reported=True)
 # It holds nothing that a call could read or change, other than by calling one of its methods.
 _INERT = Rule(by_identity=True)
 _SET_BY_IMPORT = frozenset(("__builtins__", "__loader__", "__spec__"))
-_UNSET = object()
 _BY_REPR = _value(lambda value: (repr(value),))
 _BYTES = Rule(contents=lambda buffer: (bytes(buffer),))
 _ITEMS = Rule(contents=tuple)
@@ -118,7 +118,7 @@ _RULES: dict[type, Rule] = {
     weakref.ref: Rule(
         WEAK_REFERENCE, contents=lambda reference: (reference(), reference.__callback__)
     ),
-    contextvars.ContextVar: Rule(by_identity=True, contents=lambda v: (v.get(_UNSET),)),
+    contextvars.ContextVar: Rule(by_identity=True, contents=lambda v: (v.get(ABSENT),)),
     threading.local: Rule(by_identity=True, contents=lambda own: tuple(vars(own).items())),
     slice: _value(operator.attrgetter("start", "stop", "step")),
     operator.itemgetter: _value(lambda getter: getter.__reduce__()[1]),

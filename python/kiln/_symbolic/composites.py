@@ -68,11 +68,19 @@ def _one_hot(x: torch.Tensor, num_classes: int = -1) -> Any:
     return x.new_zeros(*x.shape, num_classes).scatter(-1, x.unsqueeze(-1), 1)
 
 
+def _batch_norm(x: torch.Tensor, *options: Any) -> Any:
+    """PyTorch's own leaves cuDNN for large batches, which would split a package's range."""
+    if not (torch.compiler.is_exporting() and x.is_cuda and x.numel()):
+        return NotImplemented
+    return _aten.native_batch_norm(x, *options[:-1])[0]
+
+
 _UPSAMPLINGS = (
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
 )
 KERNELS: dict[str, Callable[..., Any]] = {
+    "batch_norm": _batch_norm,
     "matmul": _matmul,
     "max_pool1d": _max_pool1d,
     "one_hot": _one_hot,

@@ -192,6 +192,32 @@ static int kiln_is_masked_out(const kiln_attention* job, const kiln_block* block
   return 1;
 }
 
+// Whether the rows hold only numbers below 2^56, of which no score can overflow.
+KILN_SPECIALIZED int kiln_are_moderate(const kiln_attention* job, kiln_type type, kiln_heads x,
+                                       i64 batch, i64 head, i64 first, i64 rows) {
+  u32 is_large = 0;
+  for (i64 row = first; row < first + rows; ++row) {
+    const void* at = kiln_typed_row(type, x, batch, head, row);
+    for (i64 d = 0; d < job->width; ++d) {
+      is_large |= type == kiln_type_f32
+                      ? (((const u32*)at)[d] & 0x7fffffff) >= 0x5b800000
+                      : (((const u16*)at)[d] & 0x7fff) >= (type == kiln_type_f16 ? 0x7c00 : 0x5b80);
+    }
+  }
+  return !is_large;
+}
+
+// Eager multiplies what the mask hides too, so a NaN or an infinity there reaches the result.
+KILN_SPECIALIZED int kiln_adds_nothing(const kiln_attention* job, kiln_type type,
+                                       const kiln_block* block) {
+  const i64 batch = block->batch, shared = block->head / job->group;
+  return kiln_is_masked_out(job, block) && __builtin_fabsf(job->scale) <= 64 &&
+         kiln_are_moderate(job, type, job->query, batch, block->head, block->query,
+                           block->queries) &&
+         kiln_are_moderate(job, type, job->key, batch, shared, block->key, block->keys) &&
+         kiln_are_moderate(job, type, job->value, batch, shared, block->key, block->keys);
+}
+
 // An item is a block of one head's queries.
 KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type type, i64 item,
                                         f32* workspace) {
@@ -214,7 +240,7 @@ KILN_SPECIALIZED void kiln_attend_block(const kiln_attention* job, kiln_type typ
   for (int has_sums = 0; !has_sums || block.key < keys; block.key += KILN_KEYS) {
     block.keys = kiln_least(keys - block.key, KILN_KEYS);
     const int is_needed = !has_sums && block.key + KILN_KEYS >= keys;
-    if (job->mask.at && !is_needed && kiln_is_masked_out(job, &block)) continue;
+    if (job->mask.at && !is_needed && kiln_adds_nothing(job, type, &block)) continue;
     const void* key =
         kiln_typed_row(type, job->key, block.batch, block.head / job->group, block.key);
     kiln_multiply_words(type,
