@@ -49,7 +49,29 @@ std::vector<int> first_bucket(const ir::Graph& graph, const std::vector<int>& re
   return {};
 }
 
-// By id: what the results at these positions need, and all that comes before their last heavy node.
+// By id: the products that are larger than their factors, and what is made from them. If such a
+// gradient is not complete, as a tied embedding's is not, keeping the factors is the cheaper wait.
+std::vector<bool> find_bulky(const ir::Graph& graph, const std::vector<bool>& is_needed) {
+  std::vector<bool> is_bulky(graph.size());
+  for (const auto& node : graph.nodes()) {
+    const auto factor = [&](int k) { return bytes(*ir::factor_behind(node->operands[k])); };
+    const bool grows = node->prim == Prim::kProduct && bytes(*node) > factor(0) + factor(1);
+    is_bulky[node->id] =
+        !is_needed[node->id] && !node->call &&
+        (grows || std::ranges::any_of(node->operands, [&](Value x) { return is_bulky[x->id]; }));
+  }
+  return is_bulky;
+}
+
+void add_operands(const ir::Graph& graph, std::vector<bool>& is_first) {
+  for (const auto& node : graph.nodes() | std::views::reverse) {
+    if (!is_first[node->id]) continue;
+    for (const Node* operand : node->operands) is_first[operand->id] = true;
+  }
+}
+
+// By id: what the results at these positions need, and the rest that comes before their last heavy
+// node, unless it is bulky.
 std::vector<bool> find_first_phase(const ir::Graph& graph, const std::vector<int>& ready,
                                    const std::vector<int>& positions) {
   std::vector<bool> is_first(graph.size());
@@ -59,12 +81,14 @@ std::vector<bool> find_first_phase(const ir::Graph& graph, const std::vector<int
     is_first[result->id] = true;
     last = std::max(last, ready[result->id]);
   }
-  for (const auto& node : graph.nodes() | std::views::reverse) {
+  add_operands(graph, is_first);
+  const std::vector<bool> is_bulky = find_bulky(graph, is_first);
+  for (const auto& node : graph.nodes()) {
     const Node& call = node->prim == Prim::kResult ? *node->operands[0] : *node;
-    if (call.id <= last || (node->prim == Prim::kInput && node->expr)) is_first[node->id] = true;
-    if (!is_first[node->id]) continue;
-    for (const Node* operand : node->operands) is_first[operand->id] = true;
+    if ((call.id <= last && !is_bulky[node->id]) || (node->prim == Prim::kInput && node->expr))
+      is_first[node->id] = true;
   }
+  add_operands(graph, is_first);
   return is_first;
 }
 
