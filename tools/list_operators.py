@@ -14,9 +14,9 @@ INTRODUCTION = """# Operators
 These {count} overloads have lowerings. Any other op is handed to PyTorch, and counted in
 `kiln.stats()["fallbacks"]`. So are ops on sparse or quantized tensors, those on
 complex ones but for the sums and products of complex64, and the uses that a lowering declines: a
-float64 product, finding a mask's positions, random numbers on a CPU, a GPU's sorting outside a
-package, [some 8-bit products](generation.md#quantized-weights), bags of unequal length in
-inference, and a GPU's grouped products and
+float64 product, finding a mask's positions, random numbers on a CPU, a GPU's sorting of long
+rows or of many floats, [some 8-bit products](generation.md#quantized-weights), bags of unequal
+length in inference, and a GPU's larger grouped products and
 [larger convolutions and attention](architecture.md#products-on-a-gpu).
 `KILN_LOG=info` gives the reason for each.
 

@@ -60,12 +60,20 @@ class Compiler::Job {
     finished("toolchain");
 
     // A package's example says little about the sizes that it will be run at.
-    const std::unique_ptr<ir::Graph> blocked =
+    std::unique_ptr<ir::Graph> rewritten =
         options_.purpose.is_for_package ? nullptr : select::split_wide_products(imported, traits);
-    if (blocked) finished("rows", *blocked, ir::verify_joint);
+    if (rewritten) finished("rows", *rewritten, ir::verify_joint);
+
+    for (const auto& [device, own] : traits) {
+      auto joined =
+          targets_.serving(device).join_heavy_ops(rewritten ? *rewritten : imported, device, own);
+      if (!joined) continue;
+      rewritten = std::move(joined);
+      finished("join", *rewritten, ir::verify_joint);
+    }
 
     auto [joint, refusals] = select::select_heavy_ops(
-        blocked ? *blocked : imported, traits, options_.purpose,
+        rewritten ? *rewritten : imported, traits, options_.purpose,
         [&](const select::HeavyOp& op) { return targets_.serving(op.device()).choose(op); });
     finished("select", *joint, ir::verify_joint);
 
@@ -148,6 +156,7 @@ class Compiler::Job {
     finished("toolchain");
 
     made.program = plan::build_program(graph, schedule, kernels.scheduled(), traits);
+    plan::add_products_in_place(made.program);
     plan::cut_segments(made.program, kernels.copiers());
     plan::plan_memory(made.program, traits);
     dump("plan.txt", [&] { return print(made.program); });

@@ -40,8 +40,9 @@ void deal(std::vector<Pending>& family, std::vector<TargetUnit>& units) {
   const size_t first = units.size();
   const bool has_products = std::ranges::any_of(
       family, [](const Pending& kernel) { return kernel.request->source->needs_products; });
-  units.resize(first + count,
-               {{architecture, target->prelude(example->width, has_products)}, target});
+  units.resize(first + count, {{architecture, target->family(*example, architecture),
+                                target->prelude(*example, has_products)},
+                               target});
   std::ranges::stable_sort(family, std::greater(), &Pending::size);
   for (Pending& kernel : family) {
     const auto own = std::span(units).subspan(first);

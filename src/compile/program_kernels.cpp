@@ -32,7 +32,7 @@ std::string ProgramKernels::describe_targets() const {
   for (const auto& [device, toolchain] : toolchains_) {
     const TargetTraits& own = traits_.at(device);
     text += cat(device, ' ', toolchain, ' ', own.processors, ' ', own.vector_bytes, ' ',
-                own.architecture, '\n');
+                own.architecture, own.has_warpgroups ? "a\n" : "\n");
   }
   return text;
 }
@@ -71,7 +71,9 @@ void ProgramKernels::request(Generated made, Device device) {
                        .cost = or_zero(source.cost),
                        .sizes = source.sizes,
                        .checks = source.checks,
-                       .starts_early = made.starts_early},
+                       .starts_early = made.starts_early,
+                       .shared_bytes = source.shared_bytes,
+                       .maps = source.maps},
                       source.buffers,
                       made.steps});
 }

@@ -86,8 +86,8 @@ enum class Heavy : uint8_t {
   // are the kind of cell, and 1 or -1 for the way through time.
   kRecurrence,
   // The input's first values once it is sorted, and their positions. The parameters are the
-  // dimension, whether the largest come first, and the Ranking that orders equal values as eager
-  // does on a CPU, or kUnknownRanking.
+  // dimension, whether the largest come first, the Ranking that orders equal values as eager
+  // does on a CPU or else kUnknownRanking, and whether the caller asked for a stable sort.
   kSort,
 };
 
@@ -117,7 +117,7 @@ inline constexpr std::array<HeavyTraits, 10> kHeavies{
       3},
      {"recurrence", set_of(Role::kInput, Role::kWeight, Role::kBias, Role::kHidden, Role::kCell),
       2},
-     {"sort", set_of(Role::kInput), 3}}};
+     {"sort", set_of(Role::kInput), 4}}};
 
 constexpr const HeavyTraits& traits(Heavy heavy) { return kHeavies[static_cast<size_t>(heavy)]; }
 

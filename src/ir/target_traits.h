@@ -41,6 +41,8 @@ struct TargetTraits {
   int vector_bytes = 16;          // the widest register or access
   int architecture = 0;           // the target's own number for its instruction set
   bool has_matrix_units = false;  // tensor cores, or a CPU's dot products of bfloat16
+  // Hopper's products for four warps at once may be used. No other GPU runs such code.
+  bool has_warpgroups = false;
 
   // These steer the passes.
 

@@ -17,7 +17,8 @@ constexpr size_t kMaxAccesses = 128;
 Group::Group(const Kernel& kernel, int position)
     : instruction_count_(kernel.body.size()),
       along_memory_(rows_run_along_memory(kernel)),
-      is_product_(kernel.is_product()) {
+      is_product_(kernel.is_product()),
+      has_checks_(std::ranges::any_of(kernel.body, &Instruction::is_check)) {
   Member member{&kernel, position};
   for (const Axis& axis : kernel.axes) {
     member.loops.push_back({static_cast<int>(loops_.size())});
@@ -91,6 +92,9 @@ class Group::Matching {
     if (!is_complete(per_row)) return std::nullopt;
     // A product takes only what can be done with each of its sums.
     if ((host_.is_product_ || guest_.is_product_) && !per_row) return std::nullopt;
+    // A failed check calls out of the kernel, and then registers cannot move between warpgroups.
+    if (host_.is_product_ && guest_.has_checks_ && target.has_warpgroups) return std::nullopt;
+    host_.has_checks_ |= guest_.has_checks_;
     adopt_guest_loops(per_row);
     for (const Link& link : links_) {
       if (!is_dependence(link)) continue;

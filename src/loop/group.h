@@ -57,6 +57,7 @@ class Group {
   size_t instruction_count_;
   bool along_memory_;
   bool is_product_;
+  bool has_checks_;
   bool needs_whole_rows_ = false;
 };
 

@@ -15,6 +15,9 @@ struct Source {
   bool needs_products = false;    // their prelude, and attention's
   bool limits_registers = false;  // so that more items fit a processor at once
   bool waits = false;             // for earlier kernels, so that it may start before they end
+  int shared_bytes = 0;           // that a block is given at launch
+  int cluster = 1;                // blocks that run together, and reach each other's memory
+  std::vector<TensorMap> maps;
   std::vector<const ir::Node*> buffers;
   std::vector<bool> written;
   Exprs sizes;

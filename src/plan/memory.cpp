@@ -36,6 +36,7 @@ void find_lifetimes(Program& program) {
     }
   }
   for (int id = 0; id < std::ssize(last_use); ++id) {
+    if (last_use[id] == kUnused && program.buffers[id].storage != Storage::kArgument) continue;
     // An argument that only the caller reads can go at once.
     program.steps[std::max(last_use[id], 0)].releases.push_back(id);
   }

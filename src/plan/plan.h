@@ -30,4 +30,8 @@ void cut_segments(Program& program, const std::map<Device, Launch>& copiers);
 // Fills in each step's `creates` and `releases`, and gives scratch buffers their slots.
 void plan_memory(Program& program, const TraitsByDevice& targets);
 
+// Has a run of a library's products, each of which adds to the one before, work in the last's
+// result.
+void add_products_in_place(Program& program);
+
 }  // namespace kiln::plan

@@ -16,11 +16,11 @@ namespace {
 
 namespace nb = nanobind;
 
-nb::bytes build_cubin(const std::string& source, int architecture) {
+nb::bytes build_cubin(const std::string& source, int architecture, bool is_specific) {
   std::string cubin;
   {
     const nb::gil_scoped_release unlocked;
-    cubin = cuda::compile_cuda(source, architecture);
+    cubin = cuda::compile_cuda(source, architecture, is_specific);
   }
   return nb::bytes(cubin.data(), cubin.size());
 }
@@ -55,7 +55,8 @@ void bind_machine(nb::module_& module) {
     return reinterpret_cast<uintptr_t>(CudaDevice::get({index}).new_stream());
   });
   module.def("reserve_draws", reserve_draws);
-  module.def("compile_cuda", build_cubin);
+  module.def("compile_cuda", build_cubin, nb::arg("source"), nb::arg("architecture"),
+             nb::arg("is_specific") = false);
   module.def("identify_nvrtc", cuda::identify_nvrtc);
   module.def("reprint_kernels", reprint_kernels);
   module.def("survey_cache", survey_cache);

@@ -7,29 +7,32 @@
 #include <cstdint>
 
 // X(symbol, parameters...). All return a status, which is 0 for success; handles are void*.
-#define KILN_CUDA_DRIVER(X)                                               \
-  X(cuInit, unsigned)                                                     \
-  X(cuGetErrorString, int, const char**)                                  \
-  X(cuDeviceGetCount, int*)                                               \
-  X(cuDeviceGet, int*, int)                                               \
-  X(cuDeviceGetAttribute, int*, int, int)                                 \
-  X(cuDevicePrimaryCtxRetain, void**, int)                                \
-  X(cuCtxGetCurrent, void**)                                              \
-  X(cuCtxSetCurrent, void*)                                               \
-  X(cuModuleLoadData, void**, const void*)                                \
-  X(cuModuleGetFunction, void**, void*, const char*)                      \
-  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)       \
-  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*) \
-  X(cuMemAlloc_v2, unsigned long long*, size_t)                           \
-  X(cuMemFree_v2, unsigned long long)                                     \
-  X(cuThreadExchangeStreamCaptureMode, int*)                              \
-  X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)             \
-  X(cuMemPoolSetAttribute, void*, int, void*)                             \
-  X(cuMemPoolTrimTo, void*, size_t)                                       \
-  X(cuMemAllocFromPoolAsync, unsigned long long*, size_t, void*, void*)   \
-  X(cuMemFreeAsync, unsigned long long, void*)                            \
-  X(cuStreamSynchronize, void*)                                           \
-  X(cuStreamCreate, void**, unsigned)                                     \
+#define KILN_CUDA_DRIVER(X)                                                                \
+  X(cuInit, unsigned)                                                                      \
+  X(cuGetErrorString, int, const char**)                                                   \
+  X(cuDeviceGetCount, int*)                                                                \
+  X(cuDeviceGet, int*, int)                                                                \
+  X(cuDeviceGetAttribute, int*, int, int)                                                  \
+  X(cuDevicePrimaryCtxRetain, void**, int)                                                 \
+  X(cuCtxGetCurrent, void**)                                                               \
+  X(cuCtxSetCurrent, void*)                                                                \
+  X(cuModuleLoadData, void**, const void*)                                                 \
+  X(cuModuleGetFunction, void**, void*, const char*)                                       \
+  X(cuFuncSetAttribute, void*, int, int)                                                   \
+  X(cuTensorMapEncodeTiled, void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
+    const uint32_t*, const uint32_t*, int, int, int, int)                                  \
+  X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, void*)                        \
+  X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, void*)                  \
+  X(cuMemAlloc_v2, unsigned long long*, size_t)                                            \
+  X(cuMemFree_v2, unsigned long long)                                                      \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                               \
+  X(cuMemPoolCreate, void**, const kiln::CudaPoolProperties*)                              \
+  X(cuMemPoolSetAttribute, void*, int, void*)                                              \
+  X(cuMemPoolTrimTo, void*, size_t)                                                        \
+  X(cuMemAllocFromPoolAsync, unsigned long long*, size_t, void*, void*)                    \
+  X(cuMemFreeAsync, unsigned long long, void*)                                             \
+  X(cuStreamSynchronize, void*)                                                            \
+  X(cuStreamCreate, void**, unsigned)                                                      \
   X(cuLaunchKernelEx, const kiln::CudaLaunchConfig*, void*, void**, void**)
 
 // These need a driver for CUDA 12.3 or later.
@@ -154,6 +157,10 @@ inline constexpr int kCudaCaptureRelaxed = 2;
 inline constexpr uintptr_t kCudaStreamPerThread = 2;
 inline constexpr unsigned kCudaReplacesDependencies = 1;
 inline constexpr int kCudaStartsEarly = 6;
+inline constexpr int kCudaMostSharedBytes = 8;
+inline constexpr int kCudaMapOf16Bits = 1;
+inline constexpr int kCudaMapShuffles128Bytes = 3;
+inline constexpr int kCudaMapFetches256Bytes = 3;
 inline constexpr int kCudaPoolReleaseThreshold = 4;
 inline constexpr int kCudaMultiprocessorCount = 16;
 inline constexpr int kCudaComputeCapabilityMajor = 75;

@@ -61,10 +61,18 @@ BesideCaptures::BesideCaptures() : driver_(driver()) {
 
 BesideCaptures::~BesideCaptures() { driver_.cuThreadExchangeStreamCaptureMode(&other_mode_); }
 
+void GpuLaunch::encode_maps(std::span<const int64_t> sizes) {
+  encoded_maps.clear();
+  if (blocks <= 0) return;
+  for (const TensorMap& map : maps)
+    encoded_maps.push_back(encode(map, parameters[map.operand], sizes));
+}
+
 std::vector<void*> GpuLaunch::parameter_addresses() const {
   std::vector<void*> addresses;
-  addresses.reserve(parameters.size());
+  addresses.reserve(parameters.size() + encoded_maps.size());
   for (const int64_t& parameter : parameters) addresses.push_back(const_cast<int64_t*>(&parameter));
+  for (const EncodedMap& map : encoded_maps) addresses.push_back(const_cast<EncodedMap*>(&map));
   return addresses;
 }
 
@@ -111,6 +119,13 @@ void* CudaDevice::find_kernel(void* module, const std::string& name) const {
   return kernel;
 }
 
+void CudaDevice::allow_shared_bytes(void* kernel, int bytes) const {
+  const Current current(*this);
+  const BesideCaptures beside;
+  driver().check(driver().cuFuncSetAttribute(kernel, kCudaMostSharedBytes, bytes),
+                 "reserving shared memory");
+}
+
 void CudaDevice::launch(const GpuLaunch& launch, void* stream) const {
   if (launch.blocks <= 0) return;
   if (launch.blocks > INT32_MAX)
@@ -119,6 +134,7 @@ void CudaDevice::launch(const GpuLaunch& launch, void* stream) const {
   const CudaLaunchAttribute early{.id = kCudaStartsEarly, .value = {1}};
   const CudaLaunchConfig config{.grid = {static_cast<unsigned>(launch.blocks), 1, 1},
                                 .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                                .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
                                 .stream = stream,
                                 .attributes = &early,
                                 .attribute_count = launch.starts_early ? 1U : 0U};

@@ -10,6 +10,7 @@
 #include "base/dtype.h"
 #include "base/shared_library.h"
 #include "runtime/cuda_api.h"
+#include "runtime/tensor_map.h"
 
 namespace kiln {
 
@@ -19,7 +20,13 @@ struct GpuLaunch {
   int threads = 0;
   std::vector<int64_t> parameters;  // pointers and sizes alike
   bool starts_early = false;
+  int shared_bytes = 0;
+  // These belong to the program. The kernel takes them after its other parameters.
+  std::span<const TensorMap> maps;
+  std::vector<EncodedMap> encoded_maps;
 
+  // Call it whenever the parameters have changed.
+  void encode_maps(std::span<const int64_t> sizes);
   // As the driver takes them.
   std::vector<void*> parameter_addresses() const;
 };
@@ -40,6 +47,7 @@ class CudaDevice {
 
   void* load_module(const std::string& cubin) const;
   void* find_kernel(void* module, const std::string& name) const;
+  void allow_shared_bytes(void* kernel, int bytes) const;
   // Does nothing without blocks.
   void launch(const GpuLaunch& launch, void* stream) const;
   // These two wait for the stream.

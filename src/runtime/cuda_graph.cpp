@@ -94,10 +94,12 @@ void CudaGraph::patch(Patchable& kernel, const std::vector<int64_t>& variables) 
     update(launch.parameters[k], kernel.sources[k]);
   update(launch.blocks, kernel.grid);
   if (!changed) return;
+  launch.encode_maps(variables);
   std::vector<void*> addresses = launch.parameter_addresses();
   const CudaKernelNode node{.function = launch.kernel,
                             .grid = {static_cast<unsigned>(launch.blocks), 1, 1},
                             .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
                             .parameters = addresses.data()};
   const CudaDriver& driver = CudaDriver::get();
   driver.check(driver.cuGraphExecKernelNodeSetParams_v2(executable_, kernel.node, &node),

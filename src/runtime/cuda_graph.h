@@ -27,6 +27,7 @@ class CudaGraph {
   // While capturing. Each branch follows what came before, and what comes next follows them all.
   void add_branches(int count, const std::function<void(int)>& enqueue);
 
+  // The variables begin with the program's sizes.
   void replay(const std::vector<int64_t>& variables, void* stream);
 
  private:

@@ -38,10 +38,15 @@ std::string print(const Launch& launch) {
   const auto check = [](const KernelCheck& c) {
     return quoted(c.message) + (c.bound ? cat(" below ", c.bound) : "");
   };
+  const auto map = [](const TensorMap& own) {
+    return cat(" map ", own.operand, " lines ", own.lines, " [", join(own.geometry), ']');
+  };
   return cat("launch ", quoted(launch.name), ' ', launch.device, " threads ", launch.threads,
              " work ", launch.work, " cost ", launch.cost, " sizes [", join(launch.sizes),
              "] checks [", join(launch.checks, ", ", check), "] from ", quoted(launch.binary->id()),
-             launch.starts_early ? " early" : "");
+             launch.starts_early ? " early" : "",
+             launch.shared_bytes != 0 ? cat(" shared ", launch.shared_bytes) : "",
+             join(launch.maps, "", map));
 }
 
 class Parser {
@@ -125,6 +130,9 @@ class Parser {
     launch.binary = find_binary_(in_.string_literal());
     if (!launch.binary) in_.reject("its machine code is missing");
     launch.starts_early = in_.accept("early");
+    if (in_.accept("shared")) launch.shared_bytes = static_cast<int>(in_.integer());
+    while (in_.accept("map"))
+      launch.maps.push_back({static_cast<int>(in_.integer()), integer_after("lines"), exprs()});
     return launch;
   }
 

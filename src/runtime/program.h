@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "runtime/binary.h"
 #include "runtime/call.h"
+#include "runtime/tensor_map.h"
 
 namespace kiln {
 
@@ -60,6 +61,8 @@ struct Launch {
   Exprs sizes;
   std::vector<KernelCheck> checks;
   bool starts_early = false;  // on a GPU: the kernel itself waits for the one before it
+  int shared_bytes = 0;       // that a block gets at launch
+  std::vector<TensorMap> maps;
 };
 
 struct Step {

@@ -134,9 +134,9 @@ bool SegmentGraphs::find_addresses(const Bindings& values) {
 bool SegmentGraphs::may_stage(size_t k) const {
   const SegmentUses::Outside& tensor = uses_.outside[k];
   const Buffer& buffer = loaded_.program.buffers[tensor.id];
-  // A kernel may write to a tensor that an earlier segment made.
+  // A kernel or a product may write to a tensor that an earlier segment made.
   const bool may_be_written = buffer.is_written || (buffer.storage != Buffer::Storage::kArgument &&
-                                                    !tensor.is_created && tensor.reaches_kernel);
+                                                    !tensor.is_created && tensor.may_be_stored_to);
   return !buffer.is_stable && !may_be_written && buffer.dtype != DType::kOpaque;
 }
 

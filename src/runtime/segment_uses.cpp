@@ -85,7 +85,7 @@ SegmentUses::SegmentUses(const Program& program, const Segment& segment) {
         if (is_new) add_buffer(program, step, id, lifetime);
         if (lifetime.outside < 0) continue;
         outside[lifetime.outside].is_baked |= is_call && program.buffers[id].device.is_cuda();
-        outside[lifetime.outside].reaches_kernel |= !is_call;
+        outside[lifetime.outside].may_be_stored_to |= !is_call || used == &step.results;
       }
     }
     for (const int id : step.releases) {

@@ -18,7 +18,7 @@ struct SegmentUses {
     int id;
     bool is_created;  // by one of the segment's steps, which fills it
     bool is_baked;    // a library's kernel holds its address, which cannot be changed afterwards
-    bool reaches_kernel = false;
+    bool may_be_stored_to = false;
   };
 
   struct Lifetime {

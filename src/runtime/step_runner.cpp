@@ -56,6 +56,8 @@ LoadedProgram::LoadedProgram(Program loaded, std::shared_ptr<Host> own_host,
     code[k] = launch->device.is_cuda()
                   ? launch->binary->cuda_kernel(launch->device, launch->name)
                   : reinterpret_cast<void*>(launch->binary->cpu_kernel(launch->name));
+    if (launch->device.is_cuda() && launch->shared_bytes > 0)
+      CudaDevice::get(launch->device).allow_shared_bytes(code[k], launch->shared_bytes);
   }
 }
 
@@ -104,6 +106,15 @@ const GpuLaunch& StepRunner::prepare_launch(int step) {
     launch_.parameters.push_back(as_parameter(values_.data(buffer)));
   for (const Expr size : kernel.sizes)
     launch_.parameters.push_back(evaluate(size, values_.sizes()));
+  launch_.shared_bytes = kernel.shared_bytes;
+  launch_.maps = kernel.maps;
+  if (!kernel.maps.empty()) {
+    // The driver encodes only on a thread that has a context.
+    const CudaDevice::Current current(CudaDevice::get(kernel.device));
+    launch_.encode_maps(values_.sizes());
+  } else {
+    launch_.encoded_maps.clear();
+  }
   return launch_;
 }
 

@@ -60,6 +60,11 @@ class Verifier {
                  "a step names no buffer");
       if (const auto* launch = std::get_if<Launch>(&step.action)) {
         KILN_CHECK(launch->work && launch->cost, "a launch has no extent");
+        for (const TensorMap& map : launch->maps) {
+          KILN_CHECK(is_below(map.operand, step.operands.size()) &&
+                         map.geometry.size() == TensorMap::kGeometry,
+                     "a tensor map is malformed");
+        }
         continue;
       }
       for_each_leaf(std::get<Call>(step.action).arguments, [&](const Argument& argument) {
@@ -129,6 +134,7 @@ class Verifier {
     if (const auto* launch = std::get_if<Launch>(&step.action)) {
       require_bound(launch->sizes);
       require_bound({launch->work, launch->cost});
+      for (const TensorMap& map : launch->maps) require_bound(map.geometry);
     } else {
       check_call(step, std::get<Call>(step.action));
     }

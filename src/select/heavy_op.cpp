@@ -4,12 +4,14 @@
 
 namespace kiln::select {
 
-HeavyOp::HeavyOp(const ir::Node& node, GraphCopy& copy, const TargetTraits& target, Purpose purpose)
+HeavyOp::HeavyOp(const ir::Node& node, GraphCopy& copy, const TargetTraits& target, Purpose purpose,
+                 Epilogue epilogue)
     : node_(node),
       call_(*node.operands[0]->operands[0]),
       copy_(copy),
       target_(target),
-      purpose_(purpose) {
+      purpose_(purpose),
+      epilogue_(epilogue) {
   for (const ir::Node* result : ir::results_of(call_)) {
     results_.resize(result->number + 1);
     results_.back() = {
@@ -74,13 +76,20 @@ std::vector<ir::Value> HeavyOp::call_library(Call call, const ResultTypes& resul
 
 std::vector<ir::Value> HeavyOp::call_kernel(std::vector<Argument> arguments,
                                             const ResultTypes& results) const {
-  const size_t id = graph().size();
-  std::vector<ir::Value> values = call_library({.name = std::string(traits(kind()).name),
-                                                .arguments = std::move(arguments),
-                                                .borrows = true,
-                                                .writes_out = true},
-                                               results);
-  graph().nodes()[id]->heavy = kind();
+  return add_kernel_call(graph(), kind(), std::move(arguments), results);
+}
+
+std::vector<ir::Value> add_kernel_call(ir::Graph& graph, ir::Heavy kind,
+                                       std::vector<Argument> arguments,
+                                       const ResultTypes& results) {
+  const size_t id = graph.size();
+  std::vector<ir::Value> values = aten::add_call_node(graph,
+                                                      {.name = std::string(traits(kind).name),
+                                                       .arguments = std::move(arguments),
+                                                       .borrows = true,
+                                                       .writes_out = true},
+                                                      results);
+  graph.nodes()[id]->heavy = kind;
   return values;
 }
 

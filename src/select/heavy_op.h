@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aten/compose.h"
+#include "select/epilogues.h"
 #include "select/graph_copy.h"
 
 namespace kiln::select {
@@ -24,11 +25,13 @@ struct Purpose {
 class HeavyOp {
  public:
   // `node` is any of the op's nodes in the imported graph.
-  HeavyOp(const ir::Node& node, GraphCopy& copy, const TargetTraits& target, Purpose purpose);
+  HeavyOp(const ir::Node& node, GraphCopy& copy, const TargetTraits& target, Purpose purpose,
+          Epilogue epilogue);
 
   ir::Heavy kind() const { return node_.heavy; }
   const TargetTraits& target() const { return target_; }
   Purpose purpose() const { return purpose_; }
+  Epilogue epilogue() const { return epilogue_; }
   bool allows_tf32() const { return node_.allows_tf32; }
   const Exprs& parameters() const { return node_.parameters; }
   // Throws Unsupported unless the parameter is a constant.
@@ -74,8 +77,12 @@ class HeavyOp {
   GraphCopy& copy_;
   const TargetTraits& target_;
   Purpose purpose_;
+  Epilogue epilogue_;
   ResultTypes results_;
 };
+
+std::vector<ir::Value> add_kernel_call(ir::Graph& graph, ir::Heavy kind,
+                                       std::vector<Argument> arguments, const ResultTypes& results);
 
 // These give an operand of a call, and the type of a result, in a layout of the caller's choice.
 Argument library_operand(Term x, Exprs strides);

@@ -46,11 +46,12 @@ void settle_results(const Node& call, const Results& values, GraphCopy& copy) {
 Selection select_heavy_ops(const ir::Graph& imported, const TraitsByDevice& targets,
                            Purpose purpose, const Chooser& choose) {
   const std::vector<const Node*> heavy_calls = find_heavy_calls(imported);
+  const std::vector<Epilogue> epilogues = find_epilogues(imported);
   GraphCopy copy(imported);
   std::vector<Refusal> refusals;
   for (const auto& node : imported.nodes()) {
     if (const Node* heavy = heavy_calls[node->id]) {
-      const HeavyOp op(*heavy, copy, targets.at(heavy->device), purpose);
+      const HeavyOp op(*heavy, copy, targets.at(heavy->device), purpose, epilogues[node->id]);
       copy.graph().set_origin(node->origin);
       Results values(op.result_count());
       try {

@@ -24,6 +24,7 @@ struct Generated {
 // Source for one run of a compiler.
 struct Unit {
   int architecture;
+  std::string family;
   std::string source;
   std::vector<std::pair<std::string, int>> kernels;  // names and widths
 };
@@ -40,6 +41,12 @@ class Target {
   virtual DeviceRules rules(Device device) const = 0;
   virtual TargetTraits traits(Device device, const MachineOptions& machine) const = 0;
 
+  // May give a graph in which its own kernels stand for runs of several heavy ops.
+  virtual std::unique_ptr<ir::Graph> join_heavy_ops(const ir::Graph& /*imported*/,
+                                                    Device /*device*/,
+                                                    const TargetTraits& /*traits*/) const {
+    return nullptr;
+  }
   // See select::Chooser.
   virtual select::Results choose(const select::HeavyOp& op) const = 0;
   // May adjust the calls that `choose` made, once the graph around them is simplified.
@@ -53,7 +60,7 @@ class Target {
 
   // Kernels of one family can share a unit, which is a prelude and then their functions.
   virtual std::string family(const loop::Source& source, int architecture) const = 0;
-  virtual std::string prelude(int width, bool has_products) const = 0;
+  virtual std::string prelude(const loop::Source& example, bool has_products) const = 0;
   virtual std::string function(const std::string& name, const loop::Source& source) const = 0;
   virtual std::string_view source_extension() const = 0;
 

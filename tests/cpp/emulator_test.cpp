@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(64)
   if (i >= count) return;
   out[i] = static_cast<int>(in[i]) + static_cast<int>(offset);
 }
-KILN_EMULATE(shift, 64)
+KILN_EMULATE(shift, 64, 1)
 
 TEST(Emulator, RunsEveryThreadOfTheGivenBlocksAndNoOther) {
   std::vector<float> in = Iota<float>(256);
@@ -65,7 +65,7 @@ extern "C" __global__ void many_parameters(TIMES_256(const float*), long long* o
                                            TIMES_256(long long), long long last) {
   *out = last;
 }
-KILN_EMULATE(many_parameters, 32)
+KILN_EMULATE(many_parameters, 32, 1)
 
 TEST(Emulator, PassesHundredsOfParameters) {
   long long out = 0;
@@ -84,7 +84,7 @@ extern "C" __global__ void block_sum(const float* in, float* out) {
   const float sum = WarpSum(partial[threadIdx.x]);
   if (threadIdx.x == 0) out[blockIdx.x] = sum;
 }
-KILN_EMULATE(block_sum, 1024)
+KILN_EMULATE(block_sum, 1024, 1)
 
 TEST(Emulator, ReducesThroughShufflesAndSharedMemory) {
   std::vector<float> in = Iota<float>(2048);
@@ -99,7 +99,7 @@ extern "C" __global__ void shuffles(double* broadcast, long long* up, unsigned s
   up[i] = __shfl_up_sync(kFullMask, static_cast<long long>(i) << 40, 3);
   swapped[i] = __shfl_xor_sync(kFullMask, static_cast<unsigned short>(i), 9);
 }
-KILN_EMULATE(shuffles, 64)
+KILN_EMULATE(shuffles, 64, 1)
 
 TEST(Emulator, ShufflesStayInsideTheirWarp) {
   std::vector<double> broadcast(64);
@@ -123,7 +123,7 @@ extern "C" __global__ void hand_over(int* wrong_reads, long long writer, long lo
   if (use_barrier != 0) __syncthreads();
   if (mailbox[0] != blockIdx.x + 1) atomicAdd(wrong_reads, 1);
 }
-KILN_EMULATE(hand_over, 64)
+KILN_EMULATE(hand_over, 64, 1)
 
 TEST(Emulator, ExposesAMissingBarrierWhicheverWarpWrites) {
   for (const long long writer : {0, 63}) {
@@ -183,7 +183,7 @@ extern "C" __global__ void count_threads(Counters* counters, unsigned char* tick
   IncrementByCas(&counters->cas_unsigned);
   IncrementByCas(&counters->cas_wide);
 }
-KILN_EMULATE(count_threads, 128)
+KILN_EMULATE(count_threads, 128, 1)
 
 TEST(Emulator, AtomicsHoldAcrossHostThreads) {
   constexpr int kThreads = 4 * 100 * 128;
@@ -213,7 +213,7 @@ extern "C" __global__ void misalignment(std::uintptr_t* low_bits) {
   __syncthreads();
   *low_bits |= local_address % 16 | tile_address % 64;
 }
-KILN_EMULATE(misalignment, 64)
+KILN_EMULATE(misalignment, 64, 1)
 
 TEST(Emulator, AlignsStacksAndSharedMemory) {
   std::uintptr_t low_bits = 0;
@@ -238,7 +238,7 @@ extern "C" __global__ void fail_at(int* finished, long long culprit, long long u
   if (GlobalThread() == culprit) __assertfail("index out of range", "kernel", 7, "gather", 1);
   finished[GlobalThread()] = 1;
 }
-KILN_EMULATE(fail_at, 64)
+KILN_EMULATE(fail_at, 64, 1)
 
 TEST(Emulator, AFailedAssertionStopsTheLaunch) {
   for (const long long use_barrier : {0, 1}) {
@@ -266,7 +266,7 @@ extern "C" __global__ void split(long long begin, long long end, long long insid
   if (action == kShuffleUp) __shfl_up_sync(kFullMask, 0, 1);
   if (action == kShuffleXor) __shfl_xor_sync(kFullMask, 0, 1);
 }
-KILN_EMULATE(split, 64)
+KILN_EMULATE(split, 64, 1)
 
 TEST(Emulator, ReportsLanesThatPartWays) {
   for (long long inside = 0; inside < kActionCount; ++inside) {
@@ -290,7 +290,7 @@ TEST(Emulator, WarpsMayPartWaysExceptAtABarrier) {
 }
 
 extern "C" __global__ void partial_mask() { __shfl_sync(0xffffU, 0, 0); }
-KILN_EMULATE(partial_mask, 32)
+KILN_EMULATE(partial_mask, 32, 1)
 
 TEST(Emulator, RefusesAPartialMask) { EXPECT_EQ(Launch(partial_mask_emulated, 1, {}), -1); }
 

@@ -2,13 +2,14 @@
 //
 //   #include "simt.h"
 //   extern "C" __global__ void scale(const float* in, float* out, long long n) { ... }
-//   KILN_EMULATE(scale, 256)
+//   KILN_EMULATE(scale, 256, 1)
 //
 // This defines `int scale_emulated(pointers, sizes, begin, end)`, which runs blocks [begin, end)
 // and returns a simt::Status. Several host threads may call it at once.
 //
 // Threads are fibers. Each warp runs as far as it can before the next one starts, and odd blocks
-// take their warps in reverse, so a missing barrier gives a wrong answer.
+// take their warps in reverse, so a missing barrier gives a wrong answer. The blocks of a cluster
+// run together, and a barrier holds for all of them.
 //
 // Include this header last: the C++ library has its own use for the name `__noinline__`.
 #pragma once
@@ -55,6 +56,7 @@ enum Status : signed char { kOk = 0, kAssertionFailed = 1, kDiverged = -1 };
 
 constexpr unsigned kWarpSize = 32;
 constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kMaxCluster = 2;
 
 // CUDA's limit on a thread's local memory. The excess spreads the stacks over the cache's sets.
 constexpr size_t kStackBytes = 512 * 1024 + 320;
@@ -95,6 +97,7 @@ enum class Stop : unsigned char {
   kShuffleXor,
   kLoadMatrices,
   kMultiply,
+  kYield,
   kAssert,
   kDiverge
 };
@@ -120,11 +123,15 @@ struct Launch {
   const long long* sizes;
   char* stacks;
   Context* fibers;
+  unsigned cluster;
+  unsigned first_fiber;  // of the running block
+  bool has_moved;        // Whether a warp has done more than find that it must still wait.
   Context scheduler;
   Stop stop;
   bool starting;  // Whether the running warp has yet to pass a barrier or shuffle.
   // Two buffers, because a lane may offer its next value before later lanes have read this one.
   Offer offers[2][kWarpSize];
+  bool is_ready;  // what the first lane found, when the warp waits
   unsigned offer_buffer;
 };
 
@@ -142,7 +149,7 @@ thread_local HostThread current;
 inline void Suspend(Stop reason) {
   Launch& launch = *current.launch;
   launch.stop = reason;
-  Switch(launch.fibers[current.thread_index.x], launch.scheduler);
+  Switch(launch.fibers[launch.first_fiber + current.thread_index.x], launch.scheduler);
 }
 
 inline void FiberMain() {
@@ -156,15 +163,15 @@ inline void FiberMain() {
 }
 
 inline Stop Resume(Launch& launch, unsigned thread) {
-  if (launch.starting) {
-    Prepare(launch.fibers[thread], launch.stacks + thread * kStackBytes, FiberMain);
-  }
+  const unsigned fiber = launch.first_fiber + thread;
+  if (launch.starting)
+    Prepare(launch.fibers[fiber], launch.stacks + fiber * kStackBytes, FiberMain);
   current.thread_index.x = thread;
-  Switch(launch.scheduler, launch.fibers[thread]);
+  Switch(launch.scheduler, launch.fibers[fiber]);
   return launch.stop;
 }
 
-// Runs the warp that begins at thread `first`, through its shuffles, to a barrier or to its end.
+// Runs the warp that begins at thread `first`, through its shuffles, until it must wait or ends.
 inline Stop RunWarp(Launch& launch, unsigned first, bool starting) {
   for (launch.starting = starting;; launch.starting = false) {
     launch.offer_buffer ^= 1;
@@ -176,29 +183,43 @@ inline Stop RunWarp(Launch& launch, unsigned first, bool starting) {
       const Stop lane_stop = Resume(launch, first + lane);
       if (lane_stop != stop) return lane_stop == Stop::kAssert ? Stop::kAssert : Stop::kDiverge;
     }
-    if (stop == Stop::kExit || stop == Stop::kBarrier) return stop;
+    if (stop == Stop::kExit || stop == Stop::kBarrier || stop == Stop::kYield) return stop;
   }
 }
 
-inline Status RunBlock(Launch& launch) {
-  const unsigned warps = current.block_size.x / kWarpSize;
-  const bool reversed = current.block_index.x % 2 != 0;
-  for (bool starting = true;; starting = false) {
+inline Status RunCluster(Launch& launch, unsigned first_block) {
+  const unsigned in_a_block = current.block_size.x / kWarpSize;
+  const unsigned warps = in_a_block * launch.cluster;
+  const bool reversed = first_block / launch.cluster % 2 != 0;
+  Stop stops[kMaxCluster * kMaxThreads / kWarpSize];
+  for (bool starting = true, passes = true;; starting = false) {
     unsigned exited = 0;
+    unsigned at_barrier = 0;
+    launch.has_moved = passes;
     for (unsigned turn = 0; turn < warps; ++turn) {
       const unsigned warp = reversed ? warps - 1 - turn : turn;
-      const Stop stop = RunWarp(launch, warp * kWarpSize, starting);
+      Stop& stop = stops[warp];
+      if (passes || stop == Stop::kYield) {
+        current.block_index.x = first_block + warp / in_a_block;
+        launch.first_fiber = warp / in_a_block * current.block_size.x;
+        stop = RunWarp(launch, warp % in_a_block * kWarpSize, starting);
+      }
       if (stop == Stop::kAssert) return kAssertionFailed;
       if (stop == Stop::kDiverge) return kDiverged;
-      if (stop == Stop::kExit) ++exited;
+      exited += stop == Stop::kExit ? 1 : 0;
+      at_barrier += stop == Stop::kBarrier ? 1 : 0;
     }
-    if (exited != 0) return exited == warps ? kOk : kDiverged;
+    if (exited == warps) return kOk;
+    passes = at_barrier == warps;
+    if (!passes && !launch.has_moved) return kDiverged;
   }
 }
 
-inline Status RunBlocks(RunThreads run_threads, unsigned threads, void* const* pointers,
-                        const long long* sizes, long long begin, long long end) {
-  const size_t bytes = threads * (kStackBytes + sizeof(Context));
+inline Status RunBlocks(RunThreads run_threads, unsigned threads, unsigned cluster,
+                        void* const* pointers, const long long* sizes, long long begin,
+                        long long end) {
+  const size_t fibers = size_t{threads} * cluster;
+  const size_t bytes = fibers * (kStackBytes + sizeof(Context));
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) {
@@ -213,13 +234,13 @@ inline Status RunBlocks(RunThreads run_threads, unsigned threads, void* const* p
   launch.pointers = pointers;
   launch.sizes = sizes;
   launch.stacks = static_cast<char*>(memory);
-  launch.fibers = reinterpret_cast<Context*>(launch.stacks + threads * kStackBytes);
+  launch.fibers = reinterpret_cast<Context*>(launch.stacks + fibers * kStackBytes);
+  launch.cluster = cluster;
   current.launch = &launch;
   current.block_size.x = threads;
   Status status = kOk;
   for (long long block = begin; block < end && status == kOk; ++block) {
-    current.block_index.x = static_cast<unsigned>(block);
-    status = RunBlock(launch);
+    if (block % cluster == 0) status = RunCluster(launch, static_cast<unsigned>(block));
   }
   current.launch = nullptr;
   munmap(memory, bytes);
@@ -227,6 +248,17 @@ inline Status RunBlocks(RunThreads run_threads, unsigned threads, void* const* p
 }
 
 inline unsigned Lane() { return current.thread_index.x % kWarpSize; }
+
+// Lets other warps run, at least once, until `is_ready` says yes to the first lane.
+template <typename Test>
+void YieldUntil(Test is_ready) {
+  Launch& launch = *current.launch;
+  do {
+    Suspend(Stop::kYield);
+    if (Lane() == 0) launch.is_ready = is_ready();
+  } while (!launch.is_ready);
+  launch.has_moved = true;
+}
 
 // Every lane's value, once all have come this far.
 template <typename T>
@@ -322,12 +354,12 @@ struct Entry<kKernel> {
 }  // namespace
 }  // namespace simt
 
-#define KILN_EMULATE(name, threads)                                                       \
-  extern "C" __attribute__((visibility("default"))) int name##_emulated(                  \
-      void* const* pointers, const long long* sizes, long long begin, long long end) {    \
-    static_assert((threads) > 0 && (threads) <= simt::kMaxThreads, "too many threads");   \
-    static_assert((threads) % simt::kWarpSize == 0, "a block is made of whole warps");    \
-    return simt::RunBlocks(simt::Entry<name>::Run, threads, pointers, sizes, begin, end); \
+#define KILN_EMULATE(name, threads, cluster)                                                       \
+  extern "C" __attribute__((visibility("default"))) int name##_emulated(                           \
+      void* const* pointers, const long long* sizes, long long begin, long long end) {             \
+    static_assert((threads) > 0 && (threads) <= simt::kMaxThreads, "too many threads");            \
+    static_assert((threads) % simt::kWarpSize == 0, "a block is made of whole warps");             \
+    return simt::RunBlocks(simt::Entry<name>::Run, threads, cluster, pointers, sizes, begin, end); \
   }
 
 // The rest is CUDA's vocabulary, under CUDA's names.
@@ -339,6 +371,7 @@ struct Entry<kKernel> {
 #define __forceinline__ inline __attribute__((always_inline))
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __shared__ static thread_local
 #define __align__(n) __attribute__((aligned(n)))
 

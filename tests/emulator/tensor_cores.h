@@ -32,6 +32,14 @@ inline void RequireAligned(const void* address) {
   if (reinterpret_cast<size_t>(address) % kChunkBytes != 0) __builtin_trap();
 }
 
+inline void Complete(const Copy& copy) {
+  if (copy.from != nullptr) {
+    __builtin_memcpy(copy.to, copy.from, kChunkBytes);
+  } else {
+    __builtin_memset(copy.to, 0, kChunkBytes);
+  }
+}
+
 struct Operands {
   unsigned a[4];
   unsigned b[2];
@@ -91,10 +99,8 @@ static void wait_for_copies() {
     const simt::Copy copy = own.pending[k];
     if (own.groups - copy.group <= kPending) {
       own.pending[kept++] = copy;
-    } else if (copy.from != nullptr) {
-      __builtin_memcpy(copy.to, copy.from, simt::kChunkBytes);
     } else {
-      __builtin_memset(copy.to, 0, simt::kChunkBytes);
+      simt::Complete(copy);
     }
   }
   own.count = kept;

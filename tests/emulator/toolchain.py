@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -37,13 +38,16 @@ def build(source, kernels):
 
 def build_anew(source, kernels):
     lines = ['#include "simt.h"', '#include "tensor_cores.h"']
+    is_for_hopper = "KILN_MULTIPLY" in source
+    lines += ['#include "warpgroups.h"'] * is_for_hopper
     lines += [f"#define {name} {name}_device" for name, _ in kernels]
     lines.append(source)
     for name, threads in kernels:
-        lines.append(f"#undef {name}\nKILN_EMULATE({name}_device, {threads})")
+        [cluster] = re.findall(rf"__cluster_dims__\((\d+)\).* {name}\(", source) or [1]
+        lines.append(f"#undef {name}\nKILN_EMULATE({name}_device, {threads}, {cluster})")
         lines.append(f'extern "C" int {name}() __attribute__((alias("{name}_device_emulated")));')
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        cubin = pool.submit(_native.compile_cuda, source, 90)
+        cubin = pool.submit(_native.compile_cuda, source, 90, is_for_hopper)
         library = Path(folder) / "emulated.so"
         command = [COMPILER, *FLAGS.split(), f"-I{HERE}", "-xc++", "-", "-o", library]
         done = subprocess.run(

@@ -32,6 +32,13 @@ def test_groups_of_rows_and_their_gradients(dtype, is_transposed):
     assert counts.eager_runs <= 1
 
 
+def test_a_few_rows_read_their_own_experts_on_a_gpu(any_gpu):
+    weights = (randn(6, 88, 40, dtype=torch.bfloat16) / 8).mT
+    for ends in (offsets(0, 2, 2, 3, 3, 5), offsets(5, 5, 5, 5, 5, 5)):
+        given = randn(5, 40, dtype=torch.bfloat16), weights, ends
+        assert not any_gpu.check(product, *given, route="capture", tolerance=0.03).fallbacks
+
+
 def test_groups_of_columns():
     given = randn(4, 24, 16), randn(16, 128), offsets(8, 8, 40, 128)
     CPU.check(product, *given, route="capture", tolerance=1e-4, kernels=1)

@@ -4,7 +4,7 @@ import kiln
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Counts, randn
+from harness import Counts, observe, randn, sources
 from packages import Calling
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
@@ -72,6 +72,77 @@ def test_gradients(gpu, kind):
     mask, score_mod = packed_window("cuda"), score_mods("cuda")[kind]
     args = (x.detach().requires_grad_() for x in heads())
     gpu.check(lambda *args: flex_attention(*args, score_mod, mask), *args, tolerance=1e-3)
+
+
+def spelled(query, key, value, mask, modify):
+    """What flex_attention becomes. Unlike that, it has a backward on the emulator's device."""
+    scores = modify(query.float() @ key.float().mT * 0.25)
+    weights = torch.ops.aten._safe_softmax(torch.where(mask, scores, -torch.inf), -1)
+    return weights.to(value.dtype) @ value
+
+
+def assert_fused(machine, function, *args):
+    compiled = machine.capture(function)
+    for _ in range(2):
+        machine.rehearse(compiled, args)
+    before = kiln.stats()
+    actual, expected = (observe(f, machine.place(args)) for f in (compiled, function))
+    for kind in ("results", "gradients"):
+        for ours, theirs in zip(actual[kind], expected[kind], strict=True):
+            bound = theirs.nan_to_num(0, 0, 0).abs().max().item() / 40
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=bound, equal_nan=True)
+    counts = Counts.since(before)
+    assert counts.compiled_runs == 1 + bool(actual["gradients"])
+    assert not counts.eager_runs and not counts.fallbacks
+    assert "modified_by" in "".join(sources(machine, function, *args))
+
+
+def half_heads(*lengths, width=32):
+    return [randn(2, 2, n, width, dtype=torch.bfloat16, grad=True) for n in lengths]
+
+
+@pytest.mark.parametrize("kind", ["capped", "sloped", "looked up", "divided"])
+def test_a_function_of_the_scores_is_in_the_kernel(any_gpu, kind):
+    rows, columns = (torch.arange(n, device=any_gpu.device) for n in (150, 203))
+    table = any_gpu.place(randn(2, 353))
+    modify = {
+        "capped": lambda scores: 3 * (scores / 3).tanh(),
+        "sloped": lambda scores: scores + table[:, :1, None] * (columns - rows[:, None]) / 9,
+        "looked up": lambda scores: scores + table[:, columns - rows[:, None] + 150],
+        "divided": lambda scores: scores / (1 + table[0, :203].abs()),
+    }[kind]
+    # The first rows see nothing, and the last blocks of keys are seen by none.
+    mask = (columns < rows[:, None] - 20) & (rows[:, None] - columns < 70)
+    assert_fused(any_gpu, lambda *args: spelled(*args, mask, modify), *half_heads(150, 203, 203))
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_what_the_mask_hides_still_spoils_as_in_eager(any_gpu, spoilt):
+    mask = any_gpu.place((torch.arange(200) < 40).expand(2, 1, 70, -1).clone())
+    args = half_heads(70, 200, 200, width=16)
+    args[spoilt].data[0, 1, -1, 3] = torch.nan
+    assert_fused(any_gpu, lambda *args: spelled(*args, mask, torch.tanh), *args)
+
+
+def test_scores_that_are_needed_elsewhere_are_not_made_twice(any_gpu):
+    def function(*args):
+        kept = []
+        return spelled(*args, mask, lambda scores: kept.append(scores) or scores), kept[0].sum(-1)
+
+    mask = any_gpu.place(torch.ones(64, 64).tril().bool())
+    with torch.no_grad():
+        assert "modified_by" not in "".join(sources(any_gpu, function, *half_heads(64, 64, 64)))
+
+
+@pytest.mark.parametrize("kind", ["plain", "capped", "sloped"])
+def test_training_in_16_bits_stores_no_scores(gpu, kind):
+    mask, score_mod = packed_window("cuda"), score_mods("cuda")[kind]
+    args = (x.bfloat16().requires_grad_() for x in heads(key_heads=2))
+
+    def attend(*args):
+        return flex_attention(*args, score_mod, mask, enable_gqa=True)
+
+    assert_fused(gpu, attend, *args)
 
 
 @torch.no_grad()

@@ -74,7 +74,11 @@ def test_what_follows_a_convolution_is_in_its_kernel(any_gpu, pixels, channels, 
 
     x, other = image(1, channels, 1, pixels), image(1, features, 1, pixels)
     weight, scale = image(features, channels, 1, 1), image(1, features, 1, 1)
-    assert check(any_gpu, block, x, weight, scale, other, is_for_package=False) == ["product"]
+    kinds = check(any_gpu, block, x, weight, scale, other, is_for_package=False)
+    assert kinds in (["product"], ["pipeline"])
+    # Hopper's pipeline does not take rows that end within a chunk.
+    x, weight = image(1, channels + 4, 1, pixels), image(features, channels + 4, 1, 1)
+    assert check(any_gpu, block, x, weight, scale, other) == ["product"]
 
 
 def test_deep_convolution_stays_with_the_library(any_gpu):
@@ -230,7 +234,7 @@ def test_attention_leaves_its_other_results_to_pytorch():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int64], ids=str)
-@pytest.mark.parametrize(("length", "count"), [(5, 5), (300, 7), (1100, 1100)])
+@pytest.mark.parametrize(("length", "count"), [(5, 5), (300, 40), (1100, 1100)])
 def test_sorting_is_stable_and_puts_nan_last(any_gpu, dtype, length, count):
     def positions(x):
         if count == length:
@@ -244,3 +248,8 @@ def test_sorting_is_stable_and_puts_nan_last(any_gpu, dtype, length, count):
     expected = [x.sort(stable=True, descending=down)[1][:, :count] for down in (False, True)]
     assert kinds.count("selection") == 2
     assert torch.equal(compiled(x), torch.stack(expected))
+
+
+def test_erf_has_eagers_bits(gpu):
+    x = torch.randint(-(2**31), 2**31, (1 << 22,), dtype=torch.int32).view(torch.float32)
+    gpu.check(torch.erf, torch.cat([x, 2 * randn(1 << 22)]), route="capture", tolerance=0)

@@ -323,3 +323,14 @@ def test_what_a_mask_hides_still_spoils_attention(dtype, spoilt, value):
     args[spoilt][0, 1, 300, 5], mask = value, torch.arange(600).expand(70, -1) < 100
     assert F.scaled_dot_product_attention(*args, mask).isnan().any()
     Machine("cpu").check(lambda *x: F.scaled_dot_product_attention(*x, mask), *args, tolerance=0.02)
+
+
+def test_a_run_of_products_adds_up_in_place(any_gpu):
+    def function(x, weights):
+        first = x @ weights[0]
+        kept = torch.addmm(first, x, weights[1])
+        last = torch.addmm(torch.addmm(kept, x, weights[2]), x, weights[3], beta=2)
+        return last, kept.sum(0), torch.addmm(square := x.t() @ x, square, square)
+
+    calls = [(randn(40, 24), randn(4, 24, 56)) for _ in range(4)]
+    any_gpu.check_calls(function, calls, route="capture", tolerance=1e-3)

@@ -1,5 +1,6 @@
-"""Products over packed weights, which a CPU decodes as it multiplies."""
+"""Products over packed weights, which are decoded as they are multiplied."""
 
+import copy
 import operator
 import random
 
@@ -18,19 +19,23 @@ each_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.__n
 def assert_near(actual, exact):
     """Within a few roundings of the largest element."""
     tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5) * exact.abs().max().item()
-    torch.testing.assert_close(actual.double(), exact, rtol=0, atol=tolerance)
+    torch.testing.assert_close(actual.cpu().double(), exact, rtol=0, atol=tolerance)
 
 
-def check(layer, *inputs, **options):
-    compiled, weight = CPU.capture(layer, **options), layer.weight().double()
-    observe(compiled, inputs[:1])
+def check(layer, *inputs, machine=CPU, **options):
+    placed = layer if machine.device == "cpu" else copy.deepcopy(layer).to(machine.device)
+    compiled, weight = machine.capture(placed, **options), layer.weight().double()
+    observe(compiled, machine.place(inputs[:1]))
     before = kiln.stats()
     for x in inputs:
         exact = x.detach().double().requires_grad_(x.requires_grad)
-        actual, expected = observe(compiled, [x]), observe(lambda y: y @ weight.t(), [exact])
+        actual = observe(compiled, machine.place([x]))
+        expected = observe(lambda y: y @ weight.t(), [exact])
         assert_near(actual["results"][0], expected["results"][0])
         for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
-            torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=theirs.abs().max() / 32)
+            torch.testing.assert_close(
+                ours.cpu().double(), theirs, rtol=0, atol=theirs.abs().max() / 32
+            )
     counts = Counts.since(before)
     assert counts.compiled_runs >= len(inputs) and not counts.fallbacks, counts
     return compiled
@@ -40,7 +45,7 @@ def stores_weights(compiled, x):
     """Only a product, or a kernel for the few zero points, may read packed values."""
     report = kiln.explain(compiled)(x)
     names = [name for program in report.programs for name in program.sources]
-    return sum(not name.startswith("kiln_product") for name in names)
+    return sum(not name.startswith(("kiln_product", "kiln_stream")) for name in names)
 
 
 @each_format
@@ -48,6 +53,34 @@ def stores_weights(compiled, x):
 def test_one_row(kind, dtype):
     layer, x = kind(1024, 384, dtype, 64), randn(1, 1024, dtype=dtype)
     assert stores_weights(check(layer, x), x) == (2 if kind is Gptq else 0)
+
+
+@each_format
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (19, torch.float16)], ids=str)
+def test_a_gpu_streams_the_weights(any_gpu, kind, rows, dtype):
+    layer, x = kind(2368, 104, dtype, 64), randn(rows, 2368, dtype=dtype)
+    compiled = check(layer, x, machine=any_gpu)
+    [names] = [own.sources for own in kiln.explain(compiled)(any_gpu.place(x)).programs]
+    assert any(name.startswith("kiln_stream") for name in names)
+    assert stores_weights(compiled, any_gpu.place(x)) <= (2 if kind is Gptq else 0)
+
+
+@pytest.mark.parametrize("kind", [Int8, Halves, Awq])
+def test_any_number_of_rows_on_a_gpu(any_gpu, kind):
+    inputs = (randn(n, 256, dtype=torch.bfloat16, grad=True) for n in (5, 3, 8, 9, 70))
+    check(kind(256, 64, torch.bfloat16, 32), *inputs, machine=any_gpu, dynamic=True)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "group"), [(Int8, 203, 1), (Halves, 96, 6)])
+def test_sizes_that_fill_no_chunk_on_a_gpu(any_gpu, kind, inputs, group):
+    layer = kind(inputs, 37, torch.bfloat16, group)
+    check(layer, randn(3, inputs, dtype=torch.bfloat16), machine=any_gpu)
+
+
+def test_products_of_one_input_share_a_launch(any_gpu):
+    layers = [Halves(256, n, torch.bfloat16, 32).to(any_gpu.device) for n in (64, 16, 16)]
+    x = randn(2, 256, dtype=torch.bfloat16)
+    any_gpu.check(lambda x: [f(x) for f in layers], x, route="capture", kernels=1, tolerance=0.03)
 
 
 @each_format
@@ -99,22 +132,28 @@ def random_step(draw):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_arithmetic_on_codes_is_exact(seed):
+def test_random_arithmetic_on_codes_is_exact(machine, seed):
     def weights(codes, steps):
         x = codes
         for step in steps:
             x = step(x, codes)
-        return x.to(rounding).float() * 0.5
+        return x.to(rounding).to(dtype) * 0.5
 
     draw = random.Random(seed)
     rounding = draw.choice([torch.float32, torch.bfloat16])
+    dtype = torch.float32 if machine.name == "cpu" else torch.bfloat16
     chains = [[random_step(draw) for _ in range(draw.randint(1, 4))] for _ in range(12)]
-    sources = [quantized.codes(40, 64, dtype=draw.choice(INTEGERS[:3])).data for _ in chains]
+    types = INTEGERS[: 3 if machine.name == "cpu" else 2]
+    sources = machine.place(
+        [quantized.codes(40, 64, dtype=draw.choice(types)).data for _ in chains]
+    )
 
     def products(x):
         return [F.linear(x, weights(*given)) for given in zip(sources, chains, strict=True)]
 
-    CPU.check(products, torch.eye(64), route="capture", tolerance=0, kernels=len(chains))
+    kernels = len(chains) if machine.name == "cpu" else None
+    x = torch.eye(64, dtype=dtype)
+    assert not machine.check(products, x, route="capture", tolerance=0, kernels=kernels).fallbacks
 
 
 @pytest.mark.parametrize("kind", [Int8, Halves])
@@ -199,3 +238,19 @@ def test_float8_products(rows, dtype):
     weight, scale = randn(64, 128).to(dtype), torch.tensor(0.02)
     given = randn(rows, 128), scale, randn(64)
     CPU.check(products, *given, route="capture", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_each_float8_weight_on_a_gpu(any_gpu, dtype):
+    weight = any_gpu.place(torch.arange(256).to(torch.uint8).view(dtype).view(16, 16))
+    x = torch.eye(16, dtype=torch.bfloat16)
+    counts = any_gpu.check(
+        lambda x: F.linear(x, weight.to(x.dtype)), x, route="capture", tolerance=0
+    )
+    assert counts.kernel_steps == 1 and not counts.fallbacks
+
+
+def test_few_rows_of_integers_on_a_gpu(any_gpu):
+    x, weight = (quantized.codes(n, 2048, dtype=torch.int8).data for n in (24, 48))
+    x[0], weight[0] = -128, -127
+    any_gpu.check(lambda x, w: torch._int_mm(x, w.t()), x, weight, route="capture")

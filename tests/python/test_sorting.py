@@ -1,9 +1,9 @@
-"""On the CPU, Kiln sorts by itself, and equal values end where eager puts them."""
+"""Kiln sorts by itself, and equal values end where eager puts them."""
 
 import kiln
 import pytest
 import torch
-from harness import Counts
+from harness import Counts, Machine
 from packages import Calling
 from torch.export import Dim
 
@@ -45,6 +45,39 @@ def test_ties_are_eagers(dtype):
         assert_same(compiled(x), ranks(x))
     counts = Counts.since(before)
     assert counts.compiled_runs >= len(shapes) - 2 and not counts.fallbacks, counts
+
+
+SHORT_ROWS = [(2, 4), (7, 32), (33, 40), (5, 64), (3, 200), (300, 9), (2, 1024)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", SHORT_ROWS, ids=str)
+def test_ties_are_eagers_on_a_gpu(gpu, shape, dtype):
+    def short_ranks(x):
+        count = min(x.size(1), 30)
+        return x.topk(count), x.topk(1), x.topk(2, 0, largest=False), x[:, :32].sort(), ranks(x)[-1]
+
+    def long_ranks(x):
+        return *ranks(x)[:3], x.topk(x.size(1) // 2)
+
+    x = with_ties(shape, dtype)
+    gpu.check(short_ranks, x, route="capture", tolerance=0)
+    compiled, x = gpu.capture(long_ranks), x.cuda()
+    for _ in range(2):
+        assert_same(compiled(x), long_ranks(x))
+
+
+@pytest.mark.parametrize("shape", SHORT_ROWS[:5], ids=str)
+def test_distinct_values_on_the_emulator(shape):
+    x = torch.randperm(shape[0] * shape[1]).view(shape)
+    Machine("emulator").check(lambda x: ranks(x)[:3] + ranks(x)[4:7], x, route="capture")
+
+
+def test_a_gpu_chooses_between_zeros_by_their_sign():
+    compiled, x = Machine("emulator").capture(torch.topk), torch.tensor([0.0, -0.0, 1.0, 0.0])
+    for _ in range(2):
+        positions = compiled(x, 1, largest=False).indices
+    assert positions.tolist() == [1]
 
 
 def test_a_long_row_of_booleans():

@@ -58,11 +58,13 @@ def attend(
     is_blind = peak == -math.inf
     powers = (scores - peak.masked_fill(is_blind, 0)).exp()
     total = powers.sum(-1, keepdim=True).masked_fill(is_blind, 1)
-    if is_plain:
+    # A GPU's kernel takes the spelled form whole, and then skips what the mask hides.
+    is_fused = query.is_cuda and query.element_size() == 2 and query.size(-1) in range(16, 129, 16)
+    if is_plain and not is_fused:
         # The scores above are then left out of the program, unless their statistics are used.
         result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
     else:
-        result = (powers * (1 / total)).to(query.dtype) @ value
+        result = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value
     log_sum, peak = ((x / math.log(2)).squeeze(-1) for x in (peak + total.log(), peak))
     return _laid_out_like(result, query), log_sum, peak
 

@@ -5,11 +5,13 @@ namespace kiln::aten {
 namespace {
 
 // The argument after the dimension says whether the largest come first.
-ir::Node describe(const Args& a, size_t dim_at, std::optional<Ranking> ranking) {
+ir::Node describe(const Args& a, size_t dim_at, std::optional<Ranking> ranking,
+                  bool is_stable = false) {
   const int dim = a.dim(dim_at, a.tensor(0)->rank());
   return a.heavy(Heavy::kSort, {{Role::kInput, 0}},
                  {a.number(dim), a.number(a.flag(dim_at + 1) ? 1 : 0),
-                  a.number(ranking ? static_cast<int>(*ranking) : ir::kUnknownRanking)});
+                  a.number(ranking ? static_cast<int>(*ranking) : ir::kUnknownRanking),
+                  a.number(is_stable ? 1 : 0)});
 }
 
 // Takes the very steps of eager's bisection, and so agrees with it on any sequence, NaNs included.
@@ -48,7 +50,7 @@ Term search_sorted(const Args& a) {
 void add_sorting(Registry& ops) {
   ops.add_heavy("sort", [](const Args& a) { return describe(a, 1, a.settings().unstable_sort); });
   ops.add_heavy("sort.stable", [](const Args& a) {
-    return describe(a, 2, a.flag(1) ? Ranking::kStable : a.settings().unstable_sort);
+    return describe(a, 2, a.flag(1) ? Ranking::kStable : a.settings().unstable_sort, a.flag(1));
   });
   ops.add_heavy("topk", [](const Args& a) {
     return describe(a, 2, a.flag(4) ? Ranking::kFirst : Ranking::kFirstInAnyOrder);

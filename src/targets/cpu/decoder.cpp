@@ -19,18 +19,9 @@ constexpr int64_t kMostHeld = 4;  // values for each row
 constexpr int64_t kScaleBytesAhead = 256;
 constexpr int kSeveral = -2;
 
-int before_rounding(const Kernel& kernel, int value) {
-  const Instruction& widened = kernel.body[value];
-  if (!widened.applies(Op::kCast)) return value;
-  const Instruction& rounded = kernel.body[widened.arguments[0]];
-  const bool rounds = rounded.applies(Op::kCast) && is_half(rounded.dtype) &&
-                      kernel.body[rounded.arguments[0]].dtype == DType::kF32;
-  return rounds ? rounded.arguments[0] : value;
-}
-
 }  // namespace
 
-Decoder::Decoder(const DecodedAxes& arranged, bool skips_rounding, int lanes,
+Decoder::Decoder(const loop::DecodedAxes& arranged, bool skips_rounding, int lanes,
                  loop::SourceWriter& out)
     : unit_{arranged.kernel.context, arranged.kernel.device, arranged.kernel.axes},
       out_(out),
@@ -54,7 +45,7 @@ Decoder::Decoder(const DecodedAxes& arranged, bool skips_rounding, int lanes,
   constants_.resize(unit_.body.size());
 }
 
-void Decoder::unroll(const DecodedAxes& arranged, int value) {
+void Decoder::unroll(const loop::DecodedAxes& arranged, int value) {
   const Kernel& kernel = arranged.kernel;
   for (const int axis : arranged.unit)
     (kernel.axes[axis].reduced ? steps_ : rows_) *= kernel.axes[axis].extent->value;

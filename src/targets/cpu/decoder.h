@@ -1,8 +1,8 @@
-// Writes the code that decodes one unit of a factor: see decoded_axes.h.
+// Writes the code that decodes one unit of a factor: see loop/decoded_axes.h.
 #pragma once
 
+#include "loop/decoded_axes.h"
 #include "loop/folding.h"
-#include "targets/cpu/decoded_axes.h"
 #include "targets/cpu/statements.h"
 
 namespace kiln::cpu {
@@ -17,7 +17,8 @@ class Decoder {
   };
 
   // With `skips_rounding`, the factor is not rounded to a 16-bit float at the very end.
-  Decoder(const DecodedAxes& arranged, bool skips_rounding, int lanes, loop::SourceWriter& out);
+  Decoder(const loop::DecodedAxes& arranged, bool skips_rounding, int lanes,
+          loop::SourceWriter& out);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
   ~Decoder() = default;
@@ -74,7 +75,7 @@ class Decoder {
     int value;
   };
 
-  void unroll(const DecodedAxes& arranged, int value);
+  void unroll(const loop::DecodedAxes& arranged, int value);
   std::vector<int> find_small_integers() const;
   void tabulate();
   void add_lookup(int value, int index);

@@ -240,7 +240,10 @@ ProductLoops write_product_loops(const loop::Kernel& kernel, const TargetTraits&
 }
 
 loop::Source generate_product(const loop::Kernel& kernel, const TargetTraits& target) {
-  const std::optional<DecodedAxes> decoded = arrange_decoded(kernel, target.vector_bytes / 4);
+  // A block of panels may be no wider than a unit's rows.
+  const std::optional<loop::DecodedAxes> decoded = arrange_decoded(
+      kernel,
+      {.lanes = target.vector_bytes / 4, .usual_vectors = 4, .most_vectors = 16, .most_rows = 128});
   ProductWriter writer(decoded ? decoded->kernel : kernel, decoded ? &*decoded : nullptr, target);
   loop::Source& source = writer.out().source();
   const Expr rows = writer.extent(writer.factors()[0].rows);

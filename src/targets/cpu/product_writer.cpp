@@ -11,7 +11,7 @@ using loop::Code;
 using loop::Instruction;
 using loop::kNone;
 
-ProductWriter::ProductWriter(const loop::Kernel& kernel, const DecodedAxes* decoded,
+ProductWriter::ProductWriter(const loop::Kernel& kernel, const loop::DecodedAxes* decoded,
                              const TargetTraits& target)
     : kernel_(kernel), target_(target), sweeps_(kernel), out_(kernel), axes_(kernel, sweeps_) {
   auto& [left, right] = factors_;

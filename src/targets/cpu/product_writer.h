@@ -40,7 +40,8 @@ static_assert((kPaired + kSlab * kDeepest) * sizeof(float) <= kWorkspaceBytes);
 class ProductWriter {
  public:
   // If a factor is `decoded`, the kernel is the one that was arranged for that.
-  ProductWriter(const loop::Kernel& kernel, const DecodedAxes* decoded, const TargetTraits& target);
+  ProductWriter(const loop::Kernel& kernel, const loop::DecodedAxes* decoded,
+                const TargetTraits& target);
 
   const loop::Kernel& kernel() const { return kernel_; }
   const TargetTraits& target() const { return target_; }

@@ -80,8 +80,8 @@ class CpuTarget final : public Target {
     return cat("lanes", source.width, " level", architecture);
   }
 
-  std::string prelude(int width, bool has_products) const override {
-    return cat("#define KILN_LANES ", width, '\n', preludes::vector, preludes::vector_math,
+  std::string prelude(const loop::Source& example, bool has_products) const override {
+    return cat("#define KILN_LANES ", example.width, '\n', preludes::vector, preludes::vector_math,
                preludes::scalar_math, preludes::scalar, preludes::float8,
                has_products
                    ? cat(preludes::product, preludes::pairs, preludes::thin, preludes::attention,

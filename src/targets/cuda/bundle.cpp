@@ -5,6 +5,7 @@
 #include "loop/windows.h"
 #include "targets/cuda/index_width.h"
 #include "targets/cuda/launch_shape.h"
+#include "targets/cuda/products/streamed.h"
 #include "targets/cuda/rows.h"
 #include "targets/cuda/tuning.h"
 
@@ -23,6 +24,8 @@ constexpr size_t kMostMembers = 64;
 constexpr size_t kLongestMember = 200;
 
 bool can_share_a_launch(const Kernel& kernel, const TargetTraits& target) {
+  // Its blocks are short, and too few of them would leave the memory idle.
+  if (kernel.is_product()) return write_streamed_product(kernel, target, kThreads).has_value();
   if (!is_light(kernel) || kernel.body.size() > kLongestMember || has_windows(kernel)) return false;
   const LaunchShape shape = choose_launch_shape(kernel, loop::Sweeps(kernel), target, kThreads);
   return shape.threads() == kThreads && shape.starts_early;
@@ -83,7 +86,8 @@ std::string kind_of(const Source& body) {
 
 bool Bundle::add(const Kernel& kernel) {
   const auto conflicts = [&](const Kernel* member) {
-    return member->device != kernel.device || loop::must_take_turns(*member, kernel);
+    return member->device != kernel.device || member->is_product() != kernel.is_product() ||
+           loop::must_take_turns(*member, kernel);
   };
   if (size() == kMostMembers || parameter_count_ > kMostParameters ||
       std::ranges::any_of(members_, conflicts) || !can_share_a_launch(kernel, target_))
@@ -99,7 +103,8 @@ Source Bundle::write_body() const {
   std::unordered_map<std::string, size_t> positions;
   std::vector<std::vector<Source>> kinds;
   for (const Kernel* member : members_) {
-    Source body = write_rows(*member, target_, kThreads);
+    Source body = member->is_product() ? write_streamed_product(*member, target_, kThreads).value()
+                                       : write_rows(*member, target_, kThreads);
     const auto [entry, is_new] = positions.try_emplace(kind_of(body), kinds.size());
     if (is_new) kinds.emplace_back();
     kinds[entry->second].push_back(std::move(body));
@@ -112,6 +117,7 @@ Source Bundle::write_body() const {
   source.width = kThreads;
   source.work = blocks;
   source.waits = true;
+  source.needs_products = members_[0]->is_product();
   for (const std::vector<Source>& members : kinds) {
     for (const Source& member : members) source.cost = source.cost + member.cost;
   }

@@ -53,14 +53,15 @@ class Attention {
               loop::literal({arguments_[4].expr->value}, DType::kF64), "};");
     Expr parts = sym::ceil_div(query_[2], kQueriesInABlock);
     const bool is_backward = call_.heavy == ir::Heavy::kAttentionBackward;
+    write_modifier();
     if (is_backward) {
-      out_.line("AttentionBackward", parameters(), "{head, ", operands({6, 7, 8}), ", ", mask(9),
-                "}.run(part, ", results(3), ");");
+      out_.line("AttentionBackward", parameters(), "{head, modifier, ", operands({6, 7, 8}), ", ",
+                mask(9), "}.run(part, ", results(3), ");");
       parts = parts + sym::ceil_div(key_[2], kQueriesInABlock);
     } else {
       // Under a causal mask the last queries take longest, so they go first.
-      out_.line("Attention", parameters(), "{head}.run((", out_.index(parts - 1), " - part) * ",
-                kQueriesInABlock, ", ", results(2), ");");
+      out_.line("Attention", parameters(), "{head, modifier}.run((", out_.index(parts - 1),
+                " - part) * ", kQueriesInABlock, ", ", results(2), ");");
     }
     Source source = finish_call(out_, "attention", kThreads, heads * parts);
     // Twice as many blocks then fit a multiprocessor, and narrow heads spill little.
@@ -75,9 +76,50 @@ class Attention {
     return loop::memory_type(call_.operands[has_mask() ? arguments_[3].number : 0]->dtype);
   }
 
+  // The text's own names hide the kernel's, so their values pass through others.
+  void write_function(std::string_view name, const Argument& function) {
+    const std::vector<Argument>& tensors = function.items.at(1).items;
+    const std::vector<Argument>& sizes = function.items.at(2).items;
+    out_.block(cat("const auto ", name,
+                   " = [&](f32& result, i32 query, i32 key, f32 score, f32 slope, i32 is_seen)"),
+               [&] {
+                 out_.line("const i32 head = sample * (", out_.index(query_[1]), ") + number;");
+                 for (size_t k = 0; k < tensors.size(); ++k) {
+                   out_.line("const auto* const tensor", k, " = ",
+                             out_.add_pointer(call_.operands[tensors[k].number], false), " + (",
+                             out_.index(tensors[k].layout.value().offset), ");");
+                 }
+                 for (size_t k = 0; k < sizes.size(); ++k)
+                   out_.line("const i64 size", k, " = ", out_.index(sizes[k].expr), ';');
+                 out_.block("", [&] {
+                   for (size_t k = 0; k < tensors.size(); ++k)
+                     out_.line("const auto* const p", k, " = tensor", k, ';');
+                   for (size_t k = 0; k < sizes.size(); ++k)
+                     out_.line("const i64 s", k, " = size", k, ';');
+                   out_.lines(function.items[0].text);
+                 });
+               });
+    out_.line(';');
+  }
+
+  void write_modifier() {
+    if (arguments_.back().kind != Argument::Kind::kList)
+      return out_.line("const Unmodified modifier{};");
+    const std::vector<Argument>& parts = arguments_.back().items;
+    write_function("function", parts.at(1));
+    if (parts.size() > 2) write_function("derivative", parts[2]);
+    const auto spans = [&](const Argument& own) {
+      return rows(call_.operands[own.number], own.layout.value(), false);
+    };
+    out_.line("const auto modifier = modified_by(function, ",
+              parts.size() > 2 ? "derivative, " : "function, ", spans(parts[0].items.front()), ", ",
+              spans(parts[0].items.back()), ");");
+  }
+
   std::string parameters() const {
     return cat('<', call_.operands[0]->dtype == DType::kF16 ? "kF16" : "kBf16", ", ", query_[3],
-               ", ", has_mask() ? 1 : 0, ", ", arguments_[5].expr, ", ", mask_type(), '>');
+               ", ", has_mask() ? 1 : 0, ", ", arguments_[5].expr, ", ", mask_type(),
+               ", decltype(modifier)>");
   }
 
   std::string rows(const ir::Node* value, const Layout& layout, bool is_written) {
@@ -119,14 +161,16 @@ class Attention {
 Source selection(const ir::Node& call, SourceWriter& out) {
   const Layout& rows = call.call->arguments[0].layout.value();
   const ir::Node& chosen = result_of(call);
-  const int threads = static_cast<int>(power_of_two(rows.sizes[1]->hint / 4, 32, 1024));
+  const int threads = static_cast<int>(power_of_two(rows.sizes[1]->hint / 2, 32, 1024));
   const std::string keys = out.add_pointer(call.operands[0], false);
   out.line("const i64 length = ", out.index(rows.sizes[1]),
            ", count = ", out.index(chosen.shape[1]), ';');
   require(out, call, "count <= length", "k is larger than the dimension");
-  out.line("select_row<", threads, ", ", call.call->arguments[1].expr, ">(", keys, " + (",
-           out.index(rows.offset), ") + block * length, length, ", out.add_pointer(&chosen, true),
-           " + block * count, count);");
+  out.line("select_row<", threads, ", ",
+           join(std::span(call.call->arguments).subspan(1), ", ",
+                [](const Argument& flag) { return flag.expr; }),
+           ">(", keys, " + (", out.index(rows.offset), ") + block * length, length, ",
+           out.add_pointer(&chosen, true), " + block * count, count);");
   return finish_call(out, "selection", threads, rows.sizes[0]);
 }
 

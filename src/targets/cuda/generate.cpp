@@ -4,14 +4,20 @@
 #include "targets/cuda/bundle.h"
 #include "targets/cuda/calls.h"
 #include "targets/cuda/cases.h"
-#include "targets/cuda/product.h"
+#include "targets/cuda/products/pipelined.h"
+#include "targets/cuda/products/streamed.h"
+#include "targets/cuda/products/tiled.h"
 #include "targets/cuda/rows.h"
 
 namespace kiln::cuda {
 namespace {
 
 loop::Source write_body(const loop::Kernel& kernel, const TargetTraits& target) {
-  if (kernel.is_product()) return write_product(kernel, target);
+  if (kernel.is_product()) {
+    if (auto streamed = write_streamed_product(kernel, target)) return std::move(*streamed);
+    if (auto pipelined = write_pipelined_product(kernel, target)) return std::move(*pipelined);
+    return write_tiled_product(kernel, target);
+  }
   return has_windows(kernel) ? write_rows(unroll_windows(kernel), target)
                              : write_cases(kernel, target);
 }
@@ -23,8 +29,10 @@ loop::Source with_parameters(loop::Source body) {
   for (size_t k = 0; k < body.buffers.size(); ++k)
     parameters.push_back(cat(body.pointer_type(k), body.waits ? " p" : " __restrict__ p", k));
   for (size_t k = 0; k < body.sizes.size(); ++k) parameters.push_back(cat("i64 s", k));
-  body.definition =
-      cat('(', join(parameters), ") {\n  const u32 block = blockIdx.x;\n", body.definition, "}\n");
+  std::string maps;
+  for (size_t k = 0; k < body.maps.size(); ++k) maps += cat(" KILN_MAP_PARAMETER(m", k, ')');
+  body.definition = cat('(', join(parameters), maps, ") {\n  const u32 block = blockIdx.x;\n",
+                        body.definition, "}\n");
   return body;
 }
 

@@ -59,7 +59,7 @@ int nearest_known(int architecture) {
   return known.empty() ? architecture : std::ranges::max(known);
 }
 
-std::string compile(const std::string& source, int architecture) {
+std::string compile(const std::string& source, int architecture, bool is_specific) {
   const Nvrtc& nvrtc = loaded_nvrtc();
   void* program = nullptr;
   if (nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) != 0) {
@@ -67,7 +67,8 @@ std::string compile(const std::string& source, int architecture) {
   }
   const int known = nearest_known(architecture);
   const bool is_ptx = known != architecture;
-  const std::string target = cat("--gpu-architecture=", is_ptx ? "compute_" : "sm_", known);
+  const std::string target =
+      cat("--gpu-architecture=", is_ptx ? "compute_" : "sm_", known, is_specific ? "a" : "");
   // No contraction, since eager rounds after each operation.
   std::vector options{target.c_str(), "--std=c++17", "--fmad=false", "-w"};
   // The same code, sooner.
@@ -113,7 +114,7 @@ class FirstCompilation {
   explicit FirstCompilation(int architecture) {
     if (version() >= std::pair(13, 2)) return;
     const IgnoredInterrupt ignored;
-    compile("", architecture);
+    compile("", architecture, false);
   }
 };
 
@@ -121,9 +122,9 @@ class FirstCompilation {
 
 std::string identify_nvrtc() { return cat("nvrtc ", version().first, '.', version().second); }
 
-std::string compile_cuda(const std::string& source, int architecture) {
+std::string compile_cuda(const std::string& source, int architecture, bool is_specific) {
   static const FirstCompilation first(architecture);
-  return compile(source, architecture);
+  return compile(source, architecture, is_specific);
 }
 
 }  // namespace kiln::cuda

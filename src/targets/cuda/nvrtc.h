@@ -6,7 +6,8 @@
 namespace kiln::cuda {
 
 // Gives a cubin with its PTX, or that alone if NVRTC is older than the architecture.
-std::string compile_cuda(const std::string& source, int architecture);
+// With `is_specific`, the source may use instructions that later architectures lack.
+std::string compile_cuda(const std::string& source, int architecture, bool is_specific);
 std::string identify_nvrtc();
 
 }  // namespace kiln::cuda

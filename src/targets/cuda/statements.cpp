@@ -23,6 +23,10 @@ std::string when(const std::string& condition) {
 }
 std::string when(const Guard& guard) { return when(both(guard.row, guard.element)); }
 
+std::string math_name(ir::Op op, DType dtype) {
+  return op == ir::Op::kErf && dtype == DType::kF32 ? "erf_f32" : loop::c_math_name(op, dtype);
+}
+
 std::string combine(const Instruction& reduction, const std::string& a, const std::string& b) {
   return loop::scalar_op(traits(reduction.reducer).combine, reduction.dtype, reduction.dtype,
                          std::array{a, b}, loop::c_math_name);
@@ -150,7 +154,7 @@ std::string Statements::expression(int id, const Names& names) {
     const int arity = traits(instruction.op).arity;
     for (int k = 0; k < arity; ++k) operands.push_back(names[instruction.arguments[k]]);
     const DType from = kernel_.body[instruction.arguments[arity - 1]].dtype;
-    return loop::scalar_op(instruction.op, from, instruction.dtype, operands, loop::c_math_name);
+    return loop::scalar_op(instruction.op, from, instruction.dtype, operands, math_name);
   }
   if (instruction.code == Code::kLoad) {
     const std::string value = loop::from_memory(instruction.dtype, element(id, names, varies(id)));

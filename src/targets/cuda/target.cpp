@@ -2,7 +2,6 @@
 
 #include "loop/preludes.h"
 #include "runtime/cuda_driver.h"
-#include "select/sorting.h"
 #include "targets/cuda/generate.h"
 #include "targets/cuda/nvrtc.h"
 #include "targets/cuda/select/select.h"
@@ -13,26 +12,18 @@ extern const std::string_view device;
 extern const std::string_view tiles;
 extern const std::string_view heads;
 extern const std::string_view ranks;
+extern const std::string_view fields;
+extern const std::string_view warpgroups;
+extern const std::string_view pipeline;
 }  // namespace kiln::preludes
 
 namespace kiln::cuda {
 namespace {
 
 constexpr int kFirstWithTensorCores = 80;
-constexpr int64_t kLongestSortedRow = 1 << 18;
+constexpr int kHopper = 90;
 
-// PyTorch sorts faster, and breaks ties in a way of its own. So Kiln's kernel serves only where it
-// spares a package the need for libtorch.
-select::Results sort(const select::HeavyOp& op) {
-  if (!op.purpose().is_for_package)
-    throw Unsupported{"PyTorch sorts faster, and breaks ties in a way of its own"};
-  if (aten::at_least_1d(op.tensor(ir::Role::kInput))->shape[op.integer(0)]->hint >
-      kLongestSortedRow)
-    throw Unsupported{"its rows are too long for one block of threads"};
-  return sort_by_rows(op, [&](Argument keys, const select::TensorType& type) {
-    return op.call_kernel({std::move(keys), op.flag_argument(op.integer(1) != 0)}, {type})[0];
-  });
-}
+bool uses_warpgroups(const loop::Source& source) { return source.shared_bytes > 0; }
 
 class CudaTarget : public Target {
  public:
@@ -55,13 +46,24 @@ class CudaTarget : public Target {
     if (machine.gpu_architecture != 0) own.architecture = machine.gpu_architecture;
     // A package's weights are folded on this GPU, so both must have tensor cores.
     own.has_matrix_units &= own.architecture >= kFirstWithTensorCores;
+    // A package must also run on later GPUs.
+    own.has_warpgroups &= machine.gpu_architecture == 0;
     return own;
+  }
+
+  std::unique_ptr<ir::Graph> join_heavy_ops(const ir::Graph& imported, Device device,
+                                            const TargetTraits& traits) const override {
+    return fuse_modified_attention(imported, device, traits);
   }
 
   Results choose(const HeavyOp& op) const override {
     switch (op.kind()) {
       case ir::Heavy::kMatrixProduct:
         return choose_matrix_product(op);
+      case ir::Heavy::kQuantizedProduct:
+        return choose_quantized_product(op);
+      case ir::Heavy::kGroupedProduct:
+        return choose_grouped_product(op);
       case ir::Heavy::kConvolution:
         return choose_convolution(op);
       case ir::Heavy::kConvolutionBackward:
@@ -71,7 +73,7 @@ class CudaTarget : public Target {
       case ir::Heavy::kAttentionBackward:
         return choose_attention_backward(op);
       case ir::Heavy::kSort:
-        return sort(op);
+        return choose_sort(op);
       default:
         throw Unsupported{"a GPU has no kernel for it"};
     }
@@ -91,25 +93,31 @@ class CudaTarget : public Target {
         .width = 256};
   }
 
-  std::string family(const loop::Source& /*source*/, int architecture) const override {
-    return cat("sm", architecture);
+  std::string family(const loop::Source& source, int architecture) const override {
+    return cat("sm", architecture, uses_warpgroups(source) ? "a" : "");
   }
 
-  std::string prelude(int /*width*/, bool has_products) const override {
-    return cat(preludes::device, preludes::scalar,
-               has_products ? cat(preludes::tiles, preludes::heads, preludes::ranks) : "");
+  std::string prelude(const loop::Source& example, bool has_products) const override {
+    const std::string common =
+        cat(preludes::device, preludes::scalar, has_products ? preludes::tiles : "");
+    if (uses_warpgroups(example)) return cat(common, preludes::warpgroups, preludes::pipeline);
+    return has_products ? cat(common, preludes::heads, preludes::ranks, preludes::fields) : common;
   }
 
   std::string function(const std::string& name, const loop::Source& source) const override {
-    return cat("\nextern \"C\" __global__ void __launch_bounds__(", source.width,
-               source.limits_registers ? cat(", ", kThreadsAt128Registers / source.width) : "",
-               ") ", name, source.definition);
+    const int blocks = source.limits_registers ? kThreadsAt128Registers / source.width : 0;
+    // Registers can move between warps only in a kernel that has a multiprocessor to itself.
+    return cat("\nextern \"C\" __global__ void ",
+               source.cluster > 1 ? cat("__cluster_dims__(", source.cluster, ") ") : "",
+               "__launch_bounds__(", source.width,
+               blocks > 0 || uses_warpgroups(source) ? cat(", ", std::max(blocks, 1)) : "", ") ",
+               name, source.definition);
   }
 
   std::string_view source_extension() const override { return ".cu"; }
   std::string identify_toolchain() const override { return identify_nvrtc(); }
   std::string build(const Unit& unit) const override {
-    return compile_cuda(unit.source, unit.architecture);
+    return compile_cuda(unit.source, unit.architecture, unit.family.ends_with('a'));
   }
 
  protected:
@@ -118,8 +126,10 @@ class CudaTarget : public Target {
             .processors = multiprocessors,
             .architecture = architecture,
             .has_matrix_units = architecture >= kFirstWithTensorCores,
+            .has_warpgroups = architecture == kHopper,
             .launch_cost = 5e5 * multiprocessors,
             .computes_factors = true,
+            .decodes_factors = architecture >= kFirstWithTensorCores,
             .picks_while_reducing = true,
             .pads_by_masks = true,
             .parts_per_row = parts_per_row,
@@ -139,7 +149,6 @@ class EmulatedTarget final : public CudaTarget {
   bool serves(Device /*device*/) const override { return true; }
 
   TargetTraits traits(Device device, const MachineOptions& /*machine*/) const override {
-    constexpr int kHopper = 90;
     return traits_of(device, multiprocessors_, kHopper);
   }
 

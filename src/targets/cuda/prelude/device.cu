@@ -97,6 +97,33 @@ KILN_INLINE f32 quick_exp2(f32 x) {
 #endif
 }
 
+// Of `?:` the compiler may make a branch, which keeps it from interleaving a thread's lanes.
+KILN_INLINE f32 choose(bool is_first, f32 first, f32 second) {
+#ifdef __CUDA_ARCH__
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }"
+      : "+f"(first)
+      : "f"(second), "r"((u32)is_first));
+  return first;
+#else
+  return is_first ? first : second;
+#endif
+}
+
+// It has the bits of CUDA's erff, whose coefficients these are. That one chooses each coefficient,
+// which takes longer than working out both polynomials.
+KILN_INLINE f32 erf_f32(f32 x) {
+  constexpr f32 kNear[] = {8.48349446e-05f, -0.000821309164f, 0.00521348882f, -0.0268687736f,
+                           0.112840049f,    -0.376126647f,    0.128379151f};
+  constexpr f32 kFar[] = {0.000112198715f, -0.00132752524f, 0.00839653518f, -0.0402465835f,
+                          0.159504309f,    0.912917674f,    0.62906003f};
+  const f32 size = fabsf(x), square = x * x;
+  f32 near = kNear[0], far = kFar[0];
+#pragma unroll
+  for (int k = 1; k < 7; ++k) near = fmaf(near, square, kNear[k]), far = fmaf(far, size, kFar[k]);
+  const f32 beyond = copysignf(1 - quick_exp2(fmaf(far, -size, -size)), x);
+  return choose(size >= 1.00295997f, beyond, fmaf(near, x, x));
+}
+
 KILN_INLINE void atomic_add(f32* to, f32 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(f64* to, f64 x) { atomicAdd(to, x); }
 KILN_INLINE void atomic_add(i32* to, i32 x) { atomicAdd(to, x); }

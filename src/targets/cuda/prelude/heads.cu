@@ -23,20 +23,42 @@ struct Head {
   f32 scale;
 };
 
-template <Element ELEMENT>
-KILN_INLINE u32 narrow_pair(f32 first, f32 second) {
-#ifdef __CUDA_ARCH__
-  u32 pair;
-  if constexpr (ELEMENT == kBf16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+struct Unmodified {
+  static constexpr bool kIsGiven = false;
+};
+
+// The user's function of a score, and its derivative. Each block of queries, and each of keys, has
+// the beginning and the end of the others that it sees.
+template <typename Function, typename Derivative>
+struct Modifier {
+  static constexpr bool kIsGiven = true;
+  const Function& function;
+  const Derivative& derivative;
+  Rows<const i32> spans[2];
+};
+
+template <typename Function, typename Derivative>
+KILN_INLINE Modifier<Function, Derivative> modified_by(const Function& function,
+                                                       const Derivative& derivative,
+                                                       Rows<const i32> of_queries,
+                                                       Rows<const i32> of_keys) {
+  return {function, derivative, {of_queries, of_keys}};
+}
+
+struct Span {
+  i32 begin, end;
+};
+
+// Narrows the other rows that the block from `first` on must visit, to whole tiles.
+template <int LINES, typename Modifying>
+KILN_INLINE Span span_of(const Modifying& modifier, bool is_of_keys, i32 first, Span whole) {
+  if constexpr (Modifying::kIsGiven) {
+    const i32* own =
+        modifier.spans[is_of_keys].data + first / 64 * modifier.spans[is_of_keys].stride;
+    return {own[0] / LINES * LINES, own[1]};
   } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return whole;
   }
-  return pair;
-#else
-  if constexpr (ELEMENT == kF16) return narrow_f16(first) | (u32)narrow_f16(second) << 16;
-  return narrow_bf16(round_bf16(first)) | (u32)narrow_bf16(round_bf16(second)) << 16;
-#endif
 }
 
 template <Element ELEMENT, typename Mask>
@@ -187,6 +209,11 @@ struct MaskTile {
     }
   }
 
+  // For a mask of bools.
+  __device__ __forceinline__ bool sees(int own, int k) const {
+    return packs[own][k / kPacked].lane[k % kPacked] != 0;
+  }
+
   __device__ __forceinline__ void apply(f32 (&scores)[2][kCount], f32 scale) const {
 #pragma unroll
     for (int k = 0; k < 2 * kCount; ++k) {
@@ -212,13 +239,15 @@ KILN_INLINE void hide_later_keys(f32 (&scores)[2][COUNT], i32 query, i32 key, i3
   }
 }
 
-template <Element ELEMENT, int WIDTH, bool HAS_MASK, bool IS_CAUSAL, typename Mask>
+template <Element ELEMENT, int WIDTH, bool HAS_MASK, bool IS_CAUSAL, typename Mask,
+          typename Modifying>
 struct Attention {
   // As many as let two stages of keys and values fit in 48 KiB.
   static constexpr int kKeys = WIDTH <= 80 ? 64 : WIDTH <= 176 ? 32 : 16;
   typedef Tiles<ELEMENT, WIDTH, kKeys> T;
 
   const Head<Mask>& head;
+  const Modifying& modifier;
   f32 highest[2] = {-infinity(), -infinity()};
   f32 total[2] = {};
   typename T::Sums sums = {};
@@ -246,13 +275,25 @@ struct Attention {
     typename T::Own queries;
     T::load(queries, head.query, first_query, head.queries);
     const i32 end = IS_CAUSAL ? KILN_MIN(head.keys, first_query + 64) : head.keys;
-    T::stream(stages, head.key, head.value, 0, end, head.keys,
+    const Span span = span_of<kKeys>(modifier, false, first_query, {0, end});
+    T::stream(stages, head.key, head.value, span.begin, span.end, head.keys,
               [&](i32 first, const Chunk* keys, const Chunk* values) {
                 const i32 query = T::own_row(first_query, 0), key = first + T::first_other();
                 const MaskTile<ELEMENT, kKeys, HAS_MASK, Mask> mask(head.mask, query, head.queries,
                                                                     key);
                 T::score(scores, queries, keys);
-                mask.apply(scores, head.scale);
+                if constexpr (Modifying::kIsGiven) {
+#pragma unroll
+                  for (int k = 0; k < kKeys / 2; ++k) {
+                    f32& score = scores[k % 2][k / 2];
+                    modifier.function(score, KILN_MIN(query + k % 2 * 8, head.queries - 1),
+                                      KILN_MIN(key + k / 2, head.keys - 1), score, 0,
+                                      mask.sees(k % 2, k / 2));
+                    if (!mask.sees(k % 2, k / 2)) score = -infinity();
+                  }
+                } else {
+                  mask.apply(scores, head.scale);
+                }
                 hide_later_keys<IS_CAUSAL>(scores, query, key, head.keys);
                 weigh(0);
                 weigh(1);
@@ -272,7 +313,8 @@ struct Attention {
 
 // A block finds the gradients either of 64 queries or of 64 keys and values. So the weights are
 // computed twice, but no sum is shared between blocks, and the bits repeat.
-template <Element ELEMENT, int WIDTH, bool HAS_MASK, bool IS_CAUSAL, typename Mask>
+template <Element ELEMENT, int WIDTH, bool HAS_MASK, bool IS_CAUSAL, typename Mask,
+          typename Modifying>
 struct AttentionBackward {
   // As many as leave room in the registers for the sums.
   static constexpr int kLines = WIDTH <= 80 ? 32 : 16;
@@ -280,6 +322,7 @@ struct AttentionBackward {
   typedef MaskTile<ELEMENT, kLines, HAS_MASK, Mask> Masking;
 
   const Head<Mask>& head;
+  const Modifying& modifier;
   Rows<const f32> overlap;  // of each query's result with its gradient
   Rows<const f32> log_sum;
   Rows<const u16> gradient;
@@ -297,9 +340,21 @@ struct AttentionBackward {
   }
 
   // Turns a score into its weight, and the weight's gradient into the score's.
-  __device__ __forceinline__ void weigh(int own, int k, f32 shift, f32 shared) {
-    weights[own][k] = weight_of(weights[own][k], shift);
-    slopes[own][k] = weights[own][k] * (slopes[own][k] - shared);
+  __device__ __forceinline__ void weigh(const Masking& mask, int own, int k, i32 query, i32 key,
+                                        f32 shift, f32 shared) {
+    f32 &weight = weights[own][k], &slope = slopes[own][k];
+    if constexpr (Modifying::kIsGiven) {
+      const bool is_inside = query < head.queries && key < head.keys, is_seen = mask.sees(own, k);
+      const f32 score = weight;
+      query = KILN_MIN(query, head.queries - 1), key = KILN_MIN(key, head.keys - 1);
+      modifier.function(weight, query, key, score, 0, is_seen);
+      weight = weight_of(is_inside && is_seen ? weight : -infinity(), shift);
+      modifier.derivative(slope, query, key, score, weight * (slope - shared), is_seen);
+      if (!is_inside) slope = 0;
+    } else {
+      weight = weight_of(weight, shift);
+      slope = weight * (slope - shared);
+    }
   }
 
   __device__ __forceinline__ void of_queries(typename T::Stages& stages, i32 first_query,
@@ -312,17 +367,21 @@ struct AttentionBackward {
     const f32 shifts[] = {shift_of(query), shift_of(query + 8)};
     const f32 overlaps[] = {overlap_of(query), overlap_of(query + 8)};
     const i32 end = IS_CAUSAL ? KILN_MIN(head.keys, first_query + 64) : head.keys;
-    T::stream(stages, head.key, head.value, 0, end, head.keys,
+    const Span span = span_of<kLines>(modifier, false, first_query, {0, end});
+    T::stream(stages, head.key, head.value, span.begin, span.end, head.keys,
               [&](i32 first, const Chunk* keys, const Chunk* values) {
                 const i32 key = first + T::first_other();
                 const Masking mask(head.mask, query, head.queries, key);
                 T::score(weights, queries, keys);
                 T::score(slopes, gradients, values);
-                mask.apply(weights, head.scale);
-                hide_later_keys<IS_CAUSAL>(weights, query, key, head.keys);
+                if constexpr (!Modifying::kIsGiven) {
+                  mask.apply(weights, head.scale);
+                  hide_later_keys<IS_CAUSAL>(weights, query, key, head.keys);
+                }
 #pragma unroll
                 for (int k = 0; k < kLines / 2; ++k)
-                  weigh(k % 2, k / 2, shifts[k % 2], overlaps[k % 2]);
+                  weigh(mask, k % 2, k / 2, query + k % 2 * 8, key + k / 2, shifts[k % 2],
+                        overlaps[k % 2]);
                 T::add_weighted(sums, slopes, keys);
               });
 #pragma unroll
@@ -337,7 +396,9 @@ struct AttentionBackward {
     T::load(keys, head.key, first_key, head.keys);
     T::load(values, head.value, first_key, head.keys);
     const i32 key = T::own_row(first_key, 0);
-    T::stream(stages, head.query, gradient, IS_CAUSAL ? first_key : 0, head.queries, head.queries,
+    const Span span =
+        span_of<kLines>(modifier, true, first_key, {IS_CAUSAL ? first_key : 0, head.queries});
+    T::stream(stages, head.query, gradient, span.begin, span.end, head.queries,
               [&](i32 first, const Chunk* queries, const Chunk* gradients) {
                 const Masking mask(turned_mask, key, head.keys, first + T::first_other());
                 // Each lane fetches one query's two numbers for the whole warp.
@@ -345,7 +406,7 @@ struct AttentionBackward {
                 const f32 overlaps = overlap_of(first + threadIdx.x % 32);
                 T::score(weights, keys, queries);
                 T::score(slopes, values, gradients);
-                mask.apply(weights, head.scale);
+                if constexpr (!Modifying::kIsGiven) mask.apply(weights, head.scale);
 #pragma unroll
                 for (int k = 0; k < kLines / 4; ++k) {
                   const int other = T::first_other() + k;
@@ -354,7 +415,7 @@ struct AttentionBackward {
 #pragma unroll
                   for (int own = 0; own < 2; ++own) {
                     if (IS_CAUSAL && first + other < key + 8 * own) weights[own][k] = -infinity();
-                    weigh(own, k, shift, shared);
+                    weigh(mask, own, k, first + other, key + 8 * own, shift, shared);
                   }
                 }
                 T::add_weighted(value_sums, weights, gradients);

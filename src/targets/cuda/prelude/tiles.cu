@@ -57,6 +57,23 @@ KILN_INLINE void multiply_add(f32* upper, f32* lower, const u32* a, const u32* b
   if constexpr (ELEMENT == kTf32) multiply_tf32(upper, lower, a, b);
 }
 
+// Gives a word with `low` in its lower half.
+template <Element ELEMENT>
+KILN_INLINE u32 narrow_pair(f32 low, f32 high) {
+#ifdef __CUDA_ARCH__
+  u32 word;
+  if constexpr (ELEMENT == kF16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  if constexpr (ELEMENT == kF16) return narrow_f16(low) | (u32)narrow_f16(high) << 16;
+  return narrow_bf16(round_bf16(low)) | (u32)narrow_bf16(round_bf16(high)) << 16;
+#endif
+}
+
 // A stage holds four chunks of depth for each row of a tile, and then for each column. They are
 // shuffled, so that eight lines' chunks lie in different banks.
 KILN_INLINE int chunk_at(int line, int chunk) { return line * 4 + (chunk ^ (line >> 1 & 3)); }

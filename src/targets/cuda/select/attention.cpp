@@ -22,8 +22,6 @@ constexpr int64_t kMostRepeatedWork = 1 << 26;
 constexpr int64_t kMostQuickWork = 1 << 26;
 // The same where sizes vary, since only Kiln's kernels let one CUDA graph serve them all.
 constexpr int64_t kMostVaryingWork = 1 << 28;
-// The gradients of wider ones do not fit a thread's registers.
-constexpr int64_t kWidestTrainedHead = 128;
 constexpr int64_t kInAChunk = 8;
 constexpr std::array kRowsOutsideHeads{0, 2, 1, 3};
 constexpr std::array kRowForEachKey{0, 1, 3, 2};
@@ -122,23 +120,10 @@ Term distinct_mask(const HeavyOp& op, const Attention& own) {
   return reshape(mask, {op.number(1), op.number(1), mask->shape[0], mask->shape[1]});
 }
 
-// Gives a copy whose rows are whole chunks, broadcast to all heads. Layers with one mask share it.
-Argument in_chunks(const HeavyOp& op, Term mask) {
-  Shape shape = mask->shape;
-  shape[3] = sym::ceil_div(shape[3], kInAChunk) * kInAChunk;
-  Exprs map = op.indices(shape);
-  map[3] = sym::min(map[3], mask->shape[3] - 1);
-  Argument operand = contiguous_operand(view(mask, shape, std::move(map)));
-  for (int dim = 0; dim < 3; ++dim) {
-    if (shape[dim].is(1)) operand.layout.value().strides[dim] = op.number(0);
-  }
-  return operand;
-}
-
 std::vector<Argument> kernel_operands(const HeavyOp& op, const Attention& own) {
   return {heads(op, Role::kQuery, own.query), heads(op, Role::kKey, own.key),
           heads(op, Role::kValue, own.value),
-          own.mask != nullptr ? in_chunks(op, distinct_mask(op, own)) : Argument()};
+          own.mask != nullptr ? mask_in_chunks(distinct_mask(op, own)) : Argument()};
 }
 
 // Describes result `k` with these heads, as eager lays it out if a kernel can.
@@ -202,7 +187,7 @@ Results backward_in_one_kernel(const HeavyOp& op, const Attention& own) {
       {contiguous_operand(reshape(overlap, per_query(op, own).layout.sizes)),
        log_sum_operand(op, own), heads(op, Role::kGradient, op.tensor(Role::kGradient))});
   if (own.mask != nullptr)
-    tensors.push_back(in_chunks(op, permute(distinct_mask(op, own), kRowForEachKey)));
+    tensors.push_back(mask_in_chunks(permute(distinct_mask(op, own), kRowForEachKey)));
   const Expr count = own.scores[1];
   const std::vector<ir::Value> made = own.call_kernel(
       op, std::move(tensors),
@@ -217,6 +202,22 @@ Results backward_in_one_kernel(const HeavyOp& op, const Attention& own) {
 }
 
 }  // namespace
+
+Argument spread_over_heads(Term x) {
+  Argument operand = contiguous_operand(x);
+  for (int dim = 0; dim < 3; ++dim) {
+    if (x->shape[dim].is(1)) operand.layout.value().strides[dim] = context_of(x).constant(0);
+  }
+  return operand;
+}
+
+Argument mask_in_chunks(Term mask) {
+  Shape shape = mask->shape;
+  shape[3] = sym::ceil_div(shape[3], kInAChunk) * kInAChunk;
+  Exprs map = ir::dim_variables(context_of(mask), shape);
+  map[3] = sym::min(map[3], mask->shape[3] - 1);
+  return spread_over_heads(view(mask, shape, std::move(map)));
+}
 
 Results choose_attention(const HeavyOp& op) {
   const bool is_inference = op.purpose().is_inference;

@@ -4,6 +4,7 @@
 
 #include "loop/windows.h"
 #include "select/convolution.h"
+#include "targets/cuda/products/pipeline_tiles.h"
 #include "targets/cuda/select/pointwise_convolution.h"
 
 namespace kiln::cuda {
@@ -18,6 +19,9 @@ bool beats_cudnn(const HeavyOp& op) {
   constexpr double kDepthOfOneBlock = 250;
   constexpr double kLaunch = 2;
   constexpr double kTile = 128;
+  constexpr int64_t kInAChunk = 8;
+  // The pipeline's time counts its start and its idle multiprocessors, which cuDNN has too.
+  constexpr double kOfOurOwnTime = 0.6;
   const auto count = [&](const Shape& shape) {
     return static_cast<double>(element_count(op.context(), shape)->hint);
   };
@@ -29,8 +33,18 @@ bool beats_cudnn(const HeavyOp& op) {
   const double fetching =
       results * depth * bytes * (1 / kTile + 1 / std::min(features, kTile)) / kCacheBytes;
   const double following = 2 * results * bytes / kMemoryBytes + kLaunch;
-  return std::max({streaming, fetching, depth / kDepthOfOneBlock}) <
-         std::max({streaming, results * depth / kCudnnMultiplyAdds, 2 * kLaunch}) + following;
+  double own = std::max({streaming, fetching, depth / kDepthOfOneBlock});
+  if (op.target().has_warpgroups && depth >= kShallowestPipeline &&
+      features >= kFewestPipelinedLines && results / features >= kFewestPipelinedLines &&
+      sym::is_multiple(op.tensor(Role::kWeight)->shape[1], kInAChunk)) {
+    const PipelineJob job{.rows = static_cast<int64_t>(results / features),
+                          .columns = static_cast<int64_t>(features),
+                          .depth = static_cast<int64_t>(depth),
+                          .uses_threads = true,
+                          .spares_registers = false};
+    own = std::min(own, choose_pipeline_tile(job, op.target()).microseconds * kOfOurOwnTime);
+  }
+  return own < std::max({streaming, results * depth / kCudnnMultiplyAdds, 2 * kLaunch}) + following;
 }
 
 bool prefers_own_kernel(const HeavyOp& op) {
@@ -45,10 +59,13 @@ bool prefers_own_kernel(const HeavyOp& op) {
   if (is_plain && is_depthwise && weight.back()->hi <= loop::kWidestWindow) return true;
   if (!op.target().has_matrix_units) return false;
   if (is_inference && is_for_package) return true;
-  if (!is_plain || groups != 1 || !is_half(op.dtype())) return false;
+  if (!is_half(op.dtype()) || op.integer(1) != 0) return false;
+  // PyTorch would reorder these for cuDNN and back, or run them without tensor cores.
+  if (weight.size() == 3 && is_inference) return !is_depthwise && op.target().has_warpgroups;
+  if (!is_plain || groups != 1) return false;
   // In training, a batch norm's statistics could not join the kernel. But cuDNN is slow on an
   // image's few channels, which it first pads.
-  return is_inference ? beats_cudnn(op) : weight[1]->hi <= kMostColours;
+  return weight[1]->hi <= kMostColours || (is_inference && beats_cudnn(op));
 }
 
 }  // namespace

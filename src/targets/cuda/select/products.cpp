@@ -1,9 +1,13 @@
-// cuBLASLt does the work, except for a product with a vector and for a thin one.
+// cuBLASLt does the work, unless a factor is a vector, thin or decoded, or an epilogue is worth
+// more.
 #include "select/products.h"
 
 #include <algorithm>
 
+#include "ir/decoding.h"
+#include "select/quantized_products.h"
 #include "targets/cuda/select/cublas.h"
+#include "targets/cuda/select/fused_product.h"
 #include "targets/cuda/select/thin_product.h"
 
 namespace kiln::cuda {
@@ -13,6 +17,8 @@ using select::contiguous_operand;
 
 // Below this in any dimension, a product is too light to pay for padded copies.
 constexpr int64_t kSmallestPadded = 128;
+// With more rows, decoding the weights for each few of them costs more than storing them once.
+constexpr int64_t kMostStreamedRows = 96;
 
 bool is_column_major(const HeavyOp& op, Role role) {
   const Exprs strides = op.eager_strides(role);
@@ -109,12 +115,50 @@ bool can_use_cublas(const HeavyOp& op) {
          op.tensor(Role::kLeft)->shape.back()->lo > 0;
 }
 
+bool streams_decoded_factor(const HeavyOp& op) {
+  if (!is_half(op.dtype()) || !has_decoded_factor(op)) return false;
+  const bool decodes_right = ir::find_decoding(op.tensor(Role::kRight)).has_value();
+  return op.shape().end()[decodes_right ? -2 : -1]->hint <= kMostStreamedRows;
+}
+
 }  // namespace
 
+Results choose_quantized_product(const HeavyOp& op) {
+  constexpr int64_t kMostRows = 32;
+  if (!op.target().has_matrix_units) throw Unsupported{"this GPU has no tensor cores for it"};
+  if (op.shape()[0]->hint > kMostRows && !op.purpose().is_for_package)
+    throw Unsupported{"PyTorch's library is faster for so many rows"};
+  return as_decoded_product(op);
+}
+
+// With no more rows than matrices, as in decoding, each row may as well read its own.
+Results choose_grouped_product(const HeavyOp& op) {
+  const Term left = op.tensor(Role::kLeft);
+  const Term right = op.tensor(Role::kRight);
+  const Term ends = op.tensor(Role::kOffsets);
+  if (left->rank() != 2 || right->rank() != 3 || math_type(op.dtype()) != DType::kF32 ||
+      left->shape[1] != right->shape[1] || right->shape[0] != ends->shape[0] ||
+      left->shape[0]->hi > right->shape[0]->lo)
+    throw Unsupported{"PyTorch's library is faster for so many rows"};
+  const Expr one = op.number(1);
+  const Expr groups = ends->shape[0];
+  const Term each_end = broadcast(cast(ends, DType::kI64), {left->shape[0], groups});
+  const Term passed = sum(cast(le(each_end, positions(each_end, 0)), DType::kI64), {1});
+  const Shape shape{left->shape[0], right->shape[2], left->shape[1]};
+  const std::vector<ir::Indirect> group{
+      {broadcast(reshape(minimum(passed, groups - 1), {shape[0], one, one}), shape), groups}};
+  const Exprs at = op.indices(shape);
+  const Term weights = gather(right, shape, {indirect_variable(group, 0), at[2], at[1]}, group);
+  return reshape(sum(reshape(widen(left), {shape[0], one, shape[2]}) * widen(weights), {2}),
+                 op.shape());
+}
+
 Results choose_matrix_product(const HeavyOp& op) {
+  if (streams_decoded_factor(op)) return as_product(op);
   if (has_vector(op)) return as_reduction(op);
   if (is_thin_and_varies(op, op.tensor(Role::kLeft), op.tensor(Role::kRight)))
     return with_addend(op, thin_product(op, op.operand(Role::kLeft), op.operand(Role::kRight)));
+  if (!has_decoded_factor(op) && gains_by_fusing(op)) return as_product(op);
 
   const auto [rows, inner, columns] = choose_padding(op);
   std::vector<std::pair<Role, Argument>> operands;

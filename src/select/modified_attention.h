@@ -1,0 +1,47 @@
+// Finds attention that is spelled out around a function of its scores, as flex_attention is:
+//
+//   safe_softmax(where(mask, function(query @ key.mT), -inf)) @ value
+//
+// The products are batches of [batch * heads] matrices, and the rest has four dimensions.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace kiln::select {
+
+// Products are given by their heavy nodes. Those of a backward pass are null where it lacks them.
+struct ModifiedAttention {
+  struct Pass {
+    const ir::Node* gradient;             // of the result
+    const ir::Node* of_modified;          // the softmax's gradient
+    const ir::Node* of_scores = nullptr;  // what the function's derivative makes of that
+    const ir::Node* for_query = nullptr;
+    const ir::Node* for_turned_key = nullptr;
+    const ir::Node* for_value = nullptr;
+  };
+
+  const ir::Node* scores;
+  const ir::Node* modified;
+  const ir::Node* mask;
+  const ir::Node* result;
+  std::vector<Pass> passes;
+};
+
+std::vector<ModifiedAttention> find_modified_attention(const ir::Graph& imported);
+
+// Where an element comes from, before it was moved.
+struct Reading {
+  const ir::Node* source;
+  Exprs index;
+
+  bool operator==(const Reading& other) const;
+  // As if the source were contiguous.
+  Expr address() const;
+};
+
+Reading follow_moves(const ir::Node* value, Exprs index, bool passes_casts = false);
+
+// The call that a heavy node or a result stands for, or else the node itself.
+const ir::Node* maker_of(const ir::Node* value);
+
+}  // namespace kiln::select

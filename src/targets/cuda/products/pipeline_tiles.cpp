@@ -1,0 +1,88 @@
+#include "targets/cuda/products/pipeline_tiles.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kLineBytes = 2 * kDepthOfAPipelineStep;
+constexpr int kSharedBytes = 227 << 10;
+// For the barriers, the addends and alignment.
+constexpr int kSpareBytes = 3 << 10;
+constexpr int kFewestStages = 3;
+constexpr int kMostStages = 10;
+
+// A deeper product has more use for another stage than for a second tile's sums.
+constexpr int64_t kDeepestBoundByFinishing = 1024;
+constexpr int kWidestPlain = 128;
+
+// These were fitted to an H100. They are microseconds, mostly for a tile of 128 by 128.
+constexpr double kUsualSums = 128 * 128;
+constexpr double kStart = 2.2;
+constexpr double kStep = 0.35;
+constexpr double kShortestStep = 0.16;
+constexpr double kHandOver = 0.25;
+constexpr double kInstruction = 0.1;
+constexpr double kPlainFinish = 0.45;
+constexpr double kFinishersStart = 0.4;
+constexpr double kFinishersLoads = 0.6;
+constexpr double kBytesOfAProcessor = 21e3;
+// These are factors on those times.
+constexpr double kWithThreads = 1.3;
+constexpr double kWideAlone = 1.04;
+constexpr double kWithFewRegisters = 1.15;
+// Multiplying and finishing share a multiprocessor, and so overlap only in part.
+constexpr double kNotOverlapped = 0.7;
+
+double microseconds(const PipelineJob& job, const PipelineTile& tile, int processors) {
+  const auto steps = static_cast<double>(ceil_div(job.depth, kDepthOfAPipelineStep));
+  const int64_t blocks = job.batch * ceil_div(job.columns, tile.columns) *
+                         round_up(ceil_div(job.rows, tile.rows), tile.cluster);
+  const double busy = static_cast<double>(std::min<int64_t>(blocks, processors)) / processors;
+  const double size = tile.rows * tile.columns / kUsualSums;
+  const double fetched = busy * (tile.rows + tile.columns) / (2 * kWidestPlain);
+  const double step = std::max(kStep * std::max(size, fetched), kShortestStep) *
+                      (job.uses_threads ? kWithThreads : 1) *
+                      (tile.columns > kWidestPlain && tile.cluster == 1 ? kWideAlone : 1);
+  const double multiplying = steps * step + kHandOver * size;
+  const double arithmetic =
+      size * job.work * kInstruction * (tile.columns > kWidestPlain ? kWithFewRegisters : 1);
+  const double waits = kFinishersStart + (job.bytes > 2 ? kFinishersLoads : 0) +
+                       (tile.waiting == 1 ? kHandOver * size : 0);
+  const double finishing = std::max(waits + size * kPlainFinish + arithmetic,
+                                    size * kUsualSums * job.bytes * busy / kBytesOfAProcessor);
+  const double both =
+      std::max(multiplying, finishing) + kNotOverlapped * std::min(multiplying, arithmetic);
+  return kStart + multiplying + static_cast<double>(ceil_div(blocks, processors) - 1) * both +
+         finishing;
+}
+
+}  // namespace
+
+PipelineTile choose_pipeline_tile(const PipelineJob& job, const TargetTraits& target) {
+  std::vector<PipelineTile> tiles;
+  for (const int rows : {128, 64}) {
+    const int widest = rows == 64 || !job.spares_registers ? kWidestPlain : 2 * kWidestPlain;
+    for (int columns = widest; columns > 0; columns -= job.column_unit) {
+      const int stage = (rows + columns) * kLineBytes;
+      const int sums = rows * (columns + 8) * job.staged_bytes;
+      const bool has_room = kSpareBytes + 2 * sums + (kFewestStages + 1) * stage <= kSharedBytes;
+      const int waiting = has_room && job.depth <= kDeepestBoundByFinishing ? 2 : 1;
+      const int rest = kSpareBytes + waiting * sums;
+      const int stages = std::min((kSharedBytes - rest) / stage, kMostStages);
+      // Narrower tiles gain nothing from a cluster.
+      const bool may_pair = columns > kWidestPlain && job.rows > rows && target.processors % 2 == 0;
+      for (int cluster = 1; cluster <= (may_pair ? 2 : 1) && stages >= kFewestStages; ++cluster) {
+        PipelineTile& tile =
+            tiles.emplace_back(rows, columns, cluster, stages, waiting, stages * stage + rest);
+        tile.microseconds = microseconds(job, tile, target.processors);
+      }
+    }
+  }
+  return std::ranges::min(tiles, {}, &PipelineTile::microseconds);
+}
+
+}  // namespace kiln::cuda

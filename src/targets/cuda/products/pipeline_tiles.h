@@ -1,0 +1,40 @@
+// Chooses the tile of a pipelined product, and says how long that will take.
+#pragma once
+
+#include "ir/target_traits.h"
+
+namespace kiln::cuda {
+
+inline constexpr int kDepthOfAPipelineStep = 64;
+// A shallower product is mostly its epilogue, for which plain tiles have more threads.
+inline constexpr int64_t kShallowestPipeline = 96;
+inline constexpr int64_t kFewestPipelinedLines = 48;
+
+// The example's sizes.
+struct PipelineJob {
+  int64_t batch = 1;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int64_t depth = 1;
+  double work = 0;            // simple instructions that follow each sum
+  double bytes = 2;           // that those read and write
+  int staged_bytes = 2;       // of a sum, on its way to them
+  int column_unit = 32;       // which divides a tile's columns
+  bool uses_threads = false;  // to fetch a factor
+  // Whether those who fetch and finish can give up registers, as a wide tile needs.
+  bool spares_registers = true;
+};
+
+struct PipelineTile {
+  int rows;
+  int columns;
+  int cluster;  // blocks with the same columns, which fetch those together
+  int stages;
+  int waiting;  // tiles whose sums fit shared memory at once
+  int shared_bytes;
+  double microseconds;
+};
+
+PipelineTile choose_pipeline_tile(const PipelineJob& job, const TargetTraits& target);
+
+}  // namespace kiln::cuda

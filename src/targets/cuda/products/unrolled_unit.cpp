@@ -1,0 +1,210 @@
+#include "targets/cuda/products/unrolled_unit.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/integers.h"
+
+namespace kiln::cuda {
+namespace {
+
+using ir::Op;
+using loop::Code;
+using loop::Instruction;
+using loop::kNone;
+
+constexpr int kWidestPack = 16;
+constexpr int kWordBits = 32;
+// With these, a field and its offset are exact in the digits that prelude/fields.cu leaves them.
+constexpr int kWidestInFloat = 8;
+constexpr int64_t kLargestOffset = 1 << 12;
+
+int64_t constant_term(Expr e) {
+  return e->kind == sym::Kind::kSum || e->kind == sym::Kind::kConst ? e->value : 0;
+}
+
+std::optional<int64_t> whole_constant(const Instruction& own) {
+  if (own.code != Code::kConstant) return std::nullopt;
+  if (!is_float(own.dtype)) return own.scalar.bits;
+  const double real = own.scalar.real();
+  if (!(std::abs(real) <= kLargestOffset) || real != std::floor(real)) return std::nullopt;
+  return static_cast<int64_t>(real);
+}
+
+}  // namespace
+
+UnrolledUnit::UnrolledUnit(const loop::Kernel& kernel, int value, const std::vector<Exprs>& places,
+                           std::string name)
+    : unit_{kernel.context, kernel.device, kernel.axes}, name_(std::move(name)) {
+  loop::Folding folding(unit_);
+  for (const Exprs& axes : places) elements_.push_back(folding.copy(kernel, value, axes));
+  needed_ = loop::Sweeps(unit_).needed(elements_, [](int) { return false; });
+  find_packs();
+  for (const int id : needed_) {
+    if (const std::optional<Field> field = as_field(id)) fields_[id] = *field;
+  }
+}
+
+std::optional<int64_t> UnrolledUnit::position(size_t element) const {
+  const std::optional<Field> field = loaded(elements_[element]);
+  if (!field) return std::nullopt;
+  return static_cast<int64_t>(field->pack) * kWidestPack * 8 + field->shift;
+}
+
+void UnrolledUnit::find_packs() {
+  std::vector<std::map<int64_t, int>> runs;  // of loads, by the constant in their addresses
+  for (const int id : needed_) {
+    const Instruction& own = unit_.body[id];
+    if (own.code != Code::kLoad || !loop::dependencies(own).empty() || own.dtype == DType::kBool ||
+        bits_in(own.dtype) > kWordBits)
+      continue;
+    auto run = std::ranges::find_if(runs, [&](const auto& known) {
+      const Instruction& other = unit_.body[known.begin()->second];
+      return other.buffer == own.buffer && (other.expr - own.expr).constant();
+    });
+    (run != runs.end() ? *run : runs.emplace_back())[constant_term(own.expr)] = id;
+  }
+  for (const auto& run : runs) add_packs(run);
+}
+
+void UnrolledUnit::add_packs(const std::map<int64_t, int>& loads) {
+  for (auto next = loads.begin(); next != loads.end();) {
+    const auto [start, id] = *next;
+    const Instruction& first = unit_.body[id];
+    const int bits = bits_in(first.dtype);
+    // A pack ends with an element that is needed, and so stays within its buffer.
+    int count = first.buffer->unaligned ? 1 : kWidestPack * 8 / bits;
+    while (count > 1 && !(sym::is_multiple(first.expr, count) && loads.contains(start + count - 1)))
+      count /= 2;
+    for (; next != loads.end() && next->first < start + count; ++next) {
+      fields_[next->second] = {packs_.size(), static_cast<int>(next->first - start) * bits, bits,
+                               is_signed_integer(first.dtype)};
+    }
+    packs_.push_back({id, count * bits / 8});
+  }
+}
+
+std::optional<UnrolledUnit::Field> UnrolledUnit::as_field(int id) const {
+  const Instruction& own = unit_.body[id];
+  const bool is_whole = own.dtype == DType::kI32 || own.dtype == DType::kI64;
+  if (own.code != Code::kApply || !(is_whole || own.dtype == DType::kF32)) return std::nullopt;
+  const auto found = fields_.find(own.arguments[0]);
+  const Instruction& source = unit_.body[own.arguments[0]];
+  if (found == fields_.end() ||
+      (is_float(source.dtype) && (source.code == Code::kLoad || is_whole)))
+    return std::nullopt;
+  Field field = found->second;
+  if (own.op == Op::kCast)
+    return field.raised == 0 && (is_whole || field.bits <= kWidestInFloat) ? std::optional(field)
+                                                                           : std::nullopt;
+  const auto second =
+      own.arguments[1] == kNone ? std::nullopt : whole_constant(unit_.body[own.arguments[1]]);
+  if (!second) return std::nullopt;
+  const int64_t number = *second;
+  if (own.op == Op::kAdd || own.op == Op::kSub) {
+    if (std::abs(number) > kLargestOffset) return std::nullopt;
+    field.offset += own.op == Op::kAdd ? number : -number;
+    const bool fits = field.raised == 0 && field.bits <= kWidestInFloat &&
+                      std::abs(field.offset) <= kLargestOffset;
+    return fits ? std::optional(field) : std::nullopt;
+  }
+  if (own.dtype != DType::kI32 || field.offset != 0 || number < 0 || number > INT32_MAX)
+    return std::nullopt;
+  const int count = static_cast<int>(std::min<int64_t>(number, kWordBits));
+  if (own.op == Op::kShiftLeft && field.raised + count < kWordBits) {
+    field.raised += count;
+    // What reaches the top of the word becomes its sign.
+    if (field.raised + field.bits >= kWordBits) {
+      field.bits = kWordBits - field.raised;
+      field.is_signed = true;
+    }
+  } else if (own.op == Op::kShiftRight && count < field.raised + field.bits) {
+    const int dropped = std::max(count - field.raised, 0);
+    field.raised -= count - dropped;
+    field.shift += dropped;
+    field.bits -= dropped;
+  } else if (const int kept = std::countr_one(static_cast<uint64_t>(number));
+             own.op == Op::kAnd && field.raised == 0 && kept > 0 && number >> kept == 0 &&
+             kept <= field.bits) {
+    field.bits = kept;
+    field.is_signed = false;
+  } else {
+    return std::nullopt;
+  }
+  return field;
+}
+
+// Gives the bits that a value only widens.
+std::optional<UnrolledUnit::Field> UnrolledUnit::loaded(int value) const {
+  const Instruction& own = unit_.body[value];
+  const int id = own.applies(Op::kCast) ? own.arguments[0] : value;
+  const auto found = fields_.find(id);
+  const bool is_half_load = unit_.body[id].code == Code::kLoad && is_half(unit_.body[id].dtype);
+  return is_half_load && found != fields_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void UnrolledUnit::declare_packs(int places, loop::SourceWriter& out) const {
+  for (size_t k = 0; k < packs_.size(); ++k) {
+    out.line("Pack<u32, ", ceil_div(packs_[k].bytes, 4), "> ", name_, k, '[', places, "];");
+  }
+}
+
+void UnrolledUnit::load_packs(const std::string& place, const LaunchShape& shape,
+                              loop::SourceWriter& out) const {
+  const loop::Sweeps sweeps(unit_);
+  Statements scalars(unit_, sweeps, shape, out);
+  for (size_t k = 0; k < packs_.size(); ++k) {
+    const auto [first, bytes] = packs_[k];
+    const std::string address = scalars.element(first, {});
+    if (bytes < 4) {
+      out.line(name_, k, '[', place, "].lane[0] = *(const u", 8 * bytes, "*)&", address, ';');
+    } else {
+      out.line(name_, k, '[', place, "] = *(const Pack<u32, ", bytes / 4, ">*)&", address, ';');
+    }
+  }
+}
+
+std::string UnrolledUnit::word_of(const Field& field, const std::string& place) const {
+  return cat(name_, field.pack, '[', place, "].lane[", field.shift / kWordBits, ']');
+}
+
+std::string UnrolledUnit::spell(int id, const Field& field, const std::string& place) const {
+  const Instruction& own = unit_.body[id];
+  const std::string word = word_of(field, place);
+  const int shift = field.shift % kWordBits;
+  if (own.code == Code::kLoad && is_float(own.dtype)) {
+    if (own.dtype == DType::kF8E4M3) return cat("field_as_f8e4m3<", shift, ">(", word, ')');
+    if (own.dtype == DType::kF32) return cat("f32_from_bits(", word, ')');
+    return loop::from_memory(own.dtype, cat(word, " >> ", shift));
+  }
+  const std::string bits =
+      cat('<', shift, ", ", field.bits, ", ", field.is_signed ? 1 : 0, ">(", word);
+  if (is_float(own.dtype)) return cat("field_as_float", bits, ", ", field.offset, ')');
+  return cat("((", loop::value_type(own.dtype), ")((i32)((u32)field", bits, ") << ", field.raised,
+             ") + ", field.offset, "))");
+}
+
+std::vector<std::string> UnrolledUnit::write_pairs(const std::vector<std::array<size_t, 2>>& pairs,
+                                                   DType dtype, const std::string& place,
+                                                   const LaunchShape& shape,
+                                                   loop::SourceWriter& out) const {
+  Names names(unit_.body.size());
+  for (const auto& [id, field] : fields_) names[id] = spell(id, field, place);
+  const loop::Sweeps sweeps(unit_);
+  Statements scalars(unit_, sweeps, shape, out);
+  std::vector<std::string> words;
+  for (const auto& [first, second] : pairs) {
+    const std::optional<Field> low = loaded(elements_[first]);
+    if (low && low->shift % kWordBits == 0 &&
+        position(second) == position(first).value() + kWordBits / 2) {
+      words.push_back(word_of(*low, place));
+      continue;
+    }
+    scalars.write({elements_[first], elements_[second]}, names, {});
+    words.push_back(cat("narrow_pair<", dtype == DType::kF16 ? "kF16" : "kBf16", ">(",
+                        names[elements_[first]], ", ", names[elements_[second]], ')'));
+  }
+  return words;
+}
+
+}  // namespace kiln::cuda

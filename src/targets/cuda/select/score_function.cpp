@@ -1,0 +1,137 @@
+#include "targets/cuda/select/score_function.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/build.h"
+#include "loop/expand.h"
+#include "targets/cuda/statements.h"
+
+namespace kiln::cuda {
+namespace {
+
+using ir::Node;
+using ir::Op;
+using ir::Prim;
+using loop::Code;
+using loop::Instruction;
+
+bool is_constant(const Node* node) {
+  const bool is_derived = node->prim == Prim::kPointwise || node->is_plain_view();
+  return node->prim == Prim::kConstant ||
+         (is_derived && std::ranges::all_of(node->operands, is_constant));
+}
+
+// Copies what a value is computed from into a graph of its own, whose inputs are the rest.
+class Outline {
+ public:
+  Outline(const Node& value, int64_t one_heads_scores)
+      : graph_(value.graph->shared_context()), large_(one_heads_scores) {}
+
+  const std::vector<std::pair<const Node*, const Node*>>& inputs() const { return inputs_; }
+
+  ir::Value cut_at(const Node* node) {
+    const ir::Value input = graph_.add({.prim = Prim::kInput,
+                                        .dtype = node->dtype,
+                                        .device = node->device,
+                                        .shape = node->shape,
+                                        .strides = contiguous_strides(node->shape)});
+    inputs_.emplace_back(input, node);
+    return copies_[select::maker_of(node)] = input;
+  }
+
+  ir::Value copy(const Node* node) {
+    if (const auto found = copies_.find(select::maker_of(node)); found != copies_.end())
+      return found->second;
+    if (node->prim == Prim::kCopy) return copy(node->operands[0]);
+    const bool is_free = is_constant(node) || node->prim == Prim::kIndex || node->is_plain_view();
+    // What is smaller is better computed once, beforehand.
+    const bool is_large = (node->prim == Prim::kPointwise || node->prim == Prim::kView) &&
+                          element_count(node)->hint >= large_;
+    if (!is_free && !is_large) return cut_at(node);
+    Node own = node->duplicate();
+    own.strides.reset();
+    for (ir::Value& operand : own.operands) operand = copy(operand);
+    return copies_[node] = graph_.adopt(std::move(own));
+  }
+
+ private:
+  ir::Graph graph_;
+  int64_t large_;
+  std::map<const Node*, ir::Value> copies_;
+  std::vector<std::pair<const Node*, const Node*>> inputs_;  // with their originals
+};
+
+bool is_finite_constant(const Instruction& own) {
+  return own.code == Code::kConstant && (!is_float(own.dtype) || std::isfinite(own.scalar.real()));
+}
+
+// Whether it makes a finite number of finite ones, unless they are vast.
+bool stays_finite(const loop::Kernel& kernel, const Instruction& own) {
+  constexpr std::array kHarmless{Op::kFma, Op::kAdd,  Op::kSub,   Op::kMul,
+                                 Op::kNeg, Op::kCast, Op::kWhere, Op::kTanh};
+  if (!is_float(own.dtype) || own.code == Code::kIndex || is_finite_constant(own)) return true;
+  if (own.applies(Op::kDiv)) {
+    const Instruction& divisor = kernel.body[own.arguments[1]];
+    return is_finite_constant(divisor) && divisor.scalar.real() != 0;
+  }
+  return own.code == Code::kApply && std::ranges::count(kHarmless, own.op) != 0;
+}
+
+}  // namespace
+
+ScoreFunction spell_score_function(const select::ModifiedAttention& attention, const Node& value,
+                                   const Node* slope, const TargetTraits& target) {
+  const Shape& shape = attention.scores->shape;
+  const Expr heads = attention.mask->shape[1];
+  Outline outline(value, shape[1]->hint * shape[2]->hint);
+  const Node* score_input = outline.cut_at(attention.scores);
+  const Node* slope_input = slope != nullptr ? outline.cut_at(slope) : nullptr;
+  const Node* mask = ir::unmoved_source(attention.mask);
+  const Node* mask_input = mask->prim != Prim::kConstant ? outline.cut_at(mask) : nullptr;
+  const ir::Value root = ir::copy(cast(reshape(outline.copy(&value), shape), DType::kF32),
+                                  contiguous_strides(shape), true);
+  const loop::Kernel kernel = loop::expand(*root, target);
+  const Instruction& store = kernel.body.back();
+
+  Exprs index(3 - kernel.axes.size(), heads * 0);
+  for (const loop::Axis& axis : kernel.axes) index.push_back(axis.variable);
+  const Expr own_mask =
+      select::follow_moves(attention.mask, {index[0] / heads, index[0] % heads, index[1], index[2]})
+          .address();
+  ScoreFunction made{.keeps_zeros = true};
+  loop::SourceWriter out({.context = kernel.context});
+  Names names(kernel.body.size());
+  for (size_t id = 0; id + 1 < kernel.body.size(); ++id) {
+    const Instruction& own = kernel.body[id];
+    const Node* input = own.code == Code::kLoad ? own.buffer : nullptr;
+    if (input != nullptr && (input == score_input || input == slope_input || input == mask_input)) {
+      if (own.expr != (input == mask_input ? own_mask : store.expr) || own.mask != loop::kNone)
+        throw ir::Unsupported{"a score's function reads other scores"};
+      names[id] = input == score_input ? "score" : input == slope_input ? "slope" : "is_seen";
+      continue;
+    }
+    if (input != nullptr) out.add_pointer(input, false);
+    made.keeps_zeros &= stays_finite(kernel, own);
+  }
+
+  const loop::Sweeps sweeps(kernel);
+  const LaunchShape scalar;
+  Statements statements(kernel, sweeps, scalar, out);
+  constexpr std::array<std::string_view, 3> kPlaces{"head", "query", "key"};
+  for (size_t axis = 0; axis < kernel.axes.size(); ++axis)
+    out.line("const ", statements.integer_type(), " a", axis, " = ",
+             kPlaces[3 - kernel.axes.size() + axis], ';');
+  statements.write({store.arguments[0]}, names, {});
+  out.line("result = ", names[store.arguments[0]], ';');
+  for (const Node* input : out.source().buffers) {
+    made.tensors.push_back(
+        std::ranges::find(outline.inputs(), input, &std::pair<const Node*, const Node*>::first)
+            ->second);
+  }
+  made.sizes = out.source().sizes;
+  made.text = out.body();
+  return made;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,148 @@
+"""Hopper's products, which take in the work that follows them."""
+
+import random
+
+import kiln
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Counts, generated, observe, randn
+
+
+@pytest.fixture
+def hopper(any_gpu):
+    if any_gpu.name == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    return any_gpu
+
+
+def many(machine, rows):
+    """The emulator has four multiprocessors, so its blocks take several tiles of fewer rows."""
+    return rows if machine.name == "emulator" else 24 * rows
+
+
+def half(*shape, scale=1.0, dtype=torch.bfloat16, grad=False):
+    return (randn(*shape) * scale).to(dtype).requires_grad_(grad)
+
+
+def pipelines(compiled, args):
+    report = kiln.explain(compiled)(*args)
+    return [k for own in report.programs for k in own.sources if k.startswith("kiln_pipeline")]
+
+
+def assert_near(machine, compiled, function, args):
+    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in args]
+    actual, expected = observe(compiled, machine.place(args)), observe(function, exact)
+    for kind in ("results", "gradients"):
+        for ours, theirs in zip(actual[kind], expected[kind], strict=True):
+            bound = 3 * torch.finfo(ours.dtype).eps * theirs.abs().max().item()
+            torch.testing.assert_close(ours.cpu().double(), theirs, rtol=0, atol=bound)
+
+
+def check(machine, function, *args):
+    compiled = machine.capture(function)
+    machine.rehearse(compiled, args)
+    before = kiln.stats()
+    assert_near(machine, compiled, function, args)
+    assert Counts.since(before).compiled_runs and not Counts.since(before).eager_runs
+    assert pipelines(compiled, machine.place(args))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "activation"), [(600, 264, 504, F.relu), (1100, 96, 72, F.gelu)]
+)
+def test_a_bias_and_an_activation(hopper, dtype, rows, depth, columns, activation):
+    x = half(many(hopper, rows) + 1, depth, dtype=dtype)
+    weight, bias = half(columns, depth, scale=0.1, dtype=dtype), half(columns, dtype=dtype)
+    check(hopper, lambda *args: activation(F.linear(*args)), x, weight, bias)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_factors_in_either_order_and_inside_larger_ones(hopper, seed):
+    draw = random.Random(seed)
+    rows, depth, columns = many(hopper, 456), 8 * draw.randint(12, 40), 8 * draw.randint(24, 50)
+
+    def factor(turns, *shape):
+        whole = half(shape[turns] + 3, shape[1 - turns] + 16, scale=0.3)[3:, 8:-8]
+        return whole.t() if turns else whole
+
+    args = factor(seed % 2, rows, depth), factor(seed // 2, depth, columns), half(rows, columns)
+    check(hopper, lambda a, b, c: (a @ b).tanh() + c, *args)
+
+
+def test_a_batch_whose_sums_are_scaled_before_they_are_rounded(hopper):
+    a, b = half(many(hopper, 6), 250, 200, scale=0.3), half(many(hopper, 6), 200, 248)
+    check(hopper, lambda a, b, c: torch.baddbmm(c, a, b, alpha=0.3).relu(), a, b, half(250, 248))
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_wide_tiles_in_clusters(hopper, is_turned):
+    def function(x, weight, other):
+        return (x @ weight).relu() + other
+
+    # Each multiprocessor then has one such tile, or two narrow ones.
+    rows = (
+        128
+        * (
+            4
+            if hopper.name == "emulator"
+            else torch.cuda.get_device_properties().multi_processor_count
+        )
+        - 9
+    )
+    weight = half(1536, 184, scale=0.1) if is_turned else half(152, 1536, scale=0.1).t()
+    args = half(rows, 1536), weight, half(rows, weight.size(1))
+    check(hopper, function, *args)
+    assert "__cluster_dims__" in generated(hopper, function, *args)
+
+
+def test_a_long_epilogue_in_float64(hopper):
+    def function(x, weight):
+        return (F.conv2d(x, weight).sigmoid().double().add(3).lgamma().pow(1.3) / 9).tan().to(x)
+
+    x = half(1, 128, 16, 32).contiguous(memory_format=torch.channels_last)
+    check(hopper, function, x, half(256, 128, 1, 1, scale=0.1))
+
+
+def test_a_gate_and_its_gradients(hopper):
+    def gated(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    weights = (half(*shape, scale=0.1, grad=True) for shape in ((384, 128), (384, 128), (128, 384)))
+    check(hopper, gated, half(2, many(hopper, 200), 128, grad=True), *weights)
+
+
+def test_heads_that_are_stored_apart(hopper):
+    def heads(x, weight):
+        return F.linear(x, weight).erf().unflatten(-1, (-1, 24)).transpose(1, 2).contiguous()
+
+    check(hopper, heads, half(many(hopper, 4), 150, 128), half(12 * 24, 128, scale=0.1))
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "options"),
+    [
+        ((2, 32, 19, 17), (72, 32, 3, 3), {"padding": 1}),
+        ((2, 3, 96, 128), (64, 3, 8, 8), {"stride": 8}),
+        ((2, 96, 301), (100, 48, 5), {"stride": 2, "padding": 2, "groups": 2}),
+    ],
+)
+def test_convolutions_whose_windows_threads_copy(hopper, image, filters, options):
+    convolve = F.conv2d if len(image) == 4 else F.conv1d
+    args = half(*image), half(*filters, scale=0.1), half(filters[0])
+    check(hopper, lambda *args: convolve(*args, **options).relu(), *args)
+
+
+def test_one_program_serves_any_rows_at_any_address(hopper):
+    def function(x, weight):
+        return F.gelu(F.linear(x, weight))
+
+    compiled, weight = hopper.capture(function, dynamic=True), half(256, 128, scale=0.1)
+    torch._dynamo.mark_static(weight)
+    hopper.rehearse(compiled, [half(many(hopper, 1030), 128), weight])
+    before = kiln.stats()
+    for rows in (1030, 2, 129, 700, 3, 257):
+        assert_near(hopper, compiled, function, [half(rows, 128), weight])
+    assert Counts.since(before).compiled_runs == 6
+    assert pipelines(compiled, hopper.place([half(many(hopper, 1030), 128), weight]))
