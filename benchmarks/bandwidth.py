@@ -14,13 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import kiln
-import report
 import torch
 import torch.nn.functional as F
 import turns
 import workloads
 from measure import describe_machine
-from run import PAGE
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -150,7 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     parser.add_argument("--mebibytes", type=int, default=512, help="of each matrix")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
-    parser.add_argument("--quick", action="store_true", help="only Kiln; writes no docs")
+    parser.add_argument("--quick", action="store_true", help="only Kiln")
     args = parser.parse_args()
     if unknown := [name for name in args.kernels if name not in KERNELS]:
         parser.error(f"unknown kernel {unknown[0]}; choose from {', '.join(KERNELS)}")
@@ -188,10 +186,7 @@ def main() -> None:
     summary = f"The median is {statistics.median(shares):.0%}"
     summary += f", and the least speed-up {min(gains):.2f}x." if gains else "."
     parts = [f"{describe_machine(args.device, DTYPE)}.", "\n".join(lines), summary]
-    table = "\n\n".join([*parts, decoding(copy, copied_bytes, args.device)])
-    print(table)
-    if not args.quick and args.kernels == list(KERNELS):
-        report.write_section(PAGE, f"{args.device} kernels", table)
+    print("\n\n".join([*parts, decoding(copy, copied_bytes, args.device)]))
 
 
 if __name__ == "__main__":

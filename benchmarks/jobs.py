@@ -48,7 +48,9 @@ def compile_with(runner: str, subject: Any) -> Any:
     return subject
 
 
-def measure(name: str, device: str, runner: str, share: float) -> tuple[Figures, list[float]]:
+def measure(
+    name: str, device: str, runner: str, share: float, is_total_timed: bool
+) -> tuple[Figures, list[float]]:
     """The values are those of the first and the last step."""
     job, gpu = JOBS[name], device == "cuda"
     count = max(round((job.gpu_steps if gpu else job.cpu_steps) * share), 2)
@@ -65,10 +67,14 @@ def measure(name: str, device: str, runner: str, share: float) -> tuple[Figures,
         random.seed(0)
         torch.manual_seed(0)
         step = job.build(lambda subject: compile_with(runner, subject), gpu)
-        turns.take_over(lock)
+        if is_total_timed:
+            turns.take_over(lock)
         values, total = run(count)
+        turns.take_over(lock)
         further = max(count // 4, 2)
-        figures = {"total_s": total, "ms": run(further)[1] / further * 1e3}
+        figures = {"ms": run(further)[1] / further * 1e3} | (
+            {"total_s": total} if is_total_timed else {}
+        )
     figures |= {key: kiln.stats()[key] for key in ("programs", "eager_runs", "not_replayed")}
     figures |= {"peak_mib": torch.cuda.max_memory_reserved() >> 20} if gpu else {}
     print(name, runner, figures, values, file=sys.stderr, flush=True)
@@ -82,6 +88,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=[], choices=["inductor", GRAPHS])
     parser.add_argument("--jobs", type=int, default=1, help="processes that set up at once")
     parser.add_argument("--share", type=float, default=1, help="of the steps; writes no docs")
+    parser.add_argument("--settled", action="store_true", help="all compile at once; no totals")
     args = parser.parse_args()
     machine = describe_machine(
         args.device, torch.bfloat16 if args.device == "cuda" else torch.float32
@@ -89,7 +96,10 @@ def main() -> None:
     runners, spawn = ["eager", "kiln", *args.peers], multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
         runs = {
-            name: {own: pool.submit(measure, name, args.device, own, args.share) for own in runners}
+            name: {
+                own: pool.submit(measure, name, args.device, own, args.share, not args.settled)
+                for own in runners
+            }
             for name in args.names
         }
     measured = {name: Result(machine=machine) for name in runs}
@@ -101,7 +111,7 @@ def main() -> None:
         result.figures["kiln"]["error"] = ((ours - eagers) / eagers).abs().max().item()
     table = report.render(measured, {"Jobs": COLUMNS})
     print(table)
-    if args.share == 1 and args.names == IN_TABLE:
+    if args.share == 1 and not args.settled and args.names == IN_TABLE:
         report.write_section(PAGE, f"{args.device} jobs", table)
 
 

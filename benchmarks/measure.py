@@ -87,6 +87,9 @@ class Bench:
         loss.backward()
         return loss
 
+    def dtype(self) -> torch.dtype:
+        return next(self.work.model.parameters()).dtype
+
     def synchronize(self) -> None:
         if self.cuda:
             torch.cuda.synchronize()
@@ -135,7 +138,7 @@ class Bench:
         """Where training magnifies rounding, eager's own error is taken too."""
         self._record_error("error", self.outcome("eager"))
         is_magnified = self.figures["kiln"]["error"] >= 1e-4 and self.work.train
-        if is_magnified and next(self.work.model.parameters()).dtype == torch.float32:
+        if is_magnified and self.dtype() == torch.float32:
             self._record_error(
                 "true_error", Bench(self.name, "cpu", torch.float64).outcome("eager")
             )
@@ -234,7 +237,7 @@ def main() -> None:
 
     bench = Bench(args.workload, args.device, torch.bfloat16 if args.bfloat16 else None)
     run_stage(bench, args.stage, args.lock)
-    machine = describe_machine(args.device, next(bench.work.model.parameters()).dtype)
+    machine = describe_machine(args.device, bench.dtype())
     key = results.Key(args.run, args.device, args.workload, args.stage)
     results.append(args.results, key, machine=machine, figures=bench.figures)
     if args.profile and args.stage == "quick":

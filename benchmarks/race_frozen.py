@@ -22,7 +22,6 @@ import workloads
 from measure import describe_machine
 from race_packages import Exportable
 from results import BACKEND, Result
-from run import PAGE
 
 NAMES = [name for name in workloads.WORKLOADS if not name.endswith("_train")]
 PEERS = {"inductor": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
@@ -110,10 +109,7 @@ def main() -> None:
     with ProcessPoolExecutor(args.jobs, spawn, max_tasks_per_child=1) as pool:
         races = pool.map(race_in_turn, args.workloads)
         measured = dict(zip(args.workloads, races, strict=True))
-    table = report.render(measured, {"Frozen": COLUMNS})
-    print(table)
-    if list(measured) == NAMES:
-        report.write_section(PAGE, "cpu frozen", table)
+    print(report.render(measured, {"Frozen": COLUMNS}))
 
 
 if __name__ == "__main__":

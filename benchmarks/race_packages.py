@@ -24,7 +24,7 @@ import turns
 import workloads
 from measure import describe_machine
 from results import Result
-from run import CACHE_VARIABLES, HERE, PAGE
+from run import CACHE_VARIABLES, HERE
 
 NAMES = [*(name for name in workloads.WORKLOADS if not name.endswith("_train")), "minilm_dynamic"]
 COLUMNS = [
@@ -174,7 +174,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", default=NAMES, help=", ".join(NAMES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
-    parser.add_argument("--quick", action="store_true", help="only Kiln; writes no docs")
+    parser.add_argument("--quick", action="store_true", help="only Kiln")
     args = parser.parse_args()
     measured: dict[str, Result] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -197,9 +197,6 @@ def main() -> int:
             measured[name] = result
             print(name, *filter(None, result.figures.values()), file=sys.stderr)
     print(report.render(measured, {"Packages": COLUMNS, "First result": FIRST_RESULT}))
-    if not args.quick and list(measured) == NAMES:
-        table = report.render(measured, {"Packages": [*COLUMNS, *FIRST_SECONDS]})
-        report.write_section(PAGE, f"{args.device} packages", table)
     return 0 if len(measured) == len(jobs) else 1
 
 
