@@ -68,7 +68,7 @@ def test_factors_in_either_order_and_inside_larger_ones(hopper, seed):
         return whole.t() if turns else whole
 
     args = factor(seed % 2, rows, depth), factor(seed // 2, depth, columns), half(rows, columns)
-    check(hopper, lambda a, b, c: (a @ b).tanh() + c, *args)
+    check(hopper, lambda a, b, c: (a @ b).relu() + c, *args)
 
 
 def test_a_batch_whose_sums_are_scaled_before_they_are_rounded(hopper):
