@@ -81,27 +81,30 @@ std::vector<int64_t> turnover(const Program& program) {
 }
 
 // Before a graph starts, the host makes its results and patches its kernels. Where those are many,
-// as with a growing cache, a short first graph lets the GPU work meanwhile.
-int end_of_head_start(const Program& program, const Segment& run) {
+// as with a growing cache, short graphs come first, and each runs while the next is prepared.
+void add_head_starts(Program& program, Segment& run) {
   constexpr int kFewestVaryingResults = 16;
-  constexpr int kShare = 5;
+  constexpr int kGrowth = 4;
   const auto varies = [&](int id) {
     return !element_count(*program.context, program.buffers[id].sizes).constant();
   };
   const auto is_launch = [](const Step& step) {
     return std::holds_alternative<Launch>(step.action);
   };
-  const int count = run.end - run.begin;
-  const bool gains =
-      count >= kShare * kFewestStepsInPart &&
-      std::ranges::count_if(program.steps.back().operands, varies) >= kFewestVaryingResults &&
-      std::ranges::all_of(std::span(program.steps).subspan(run.begin, count), is_launch);
-  return gains ? run.begin + count / kShare : run.begin;
+  const int begin = run.begin;
+  const int count = run.end - begin;
+  if (std::ranges::count_if(program.steps.back().operands, varies) < kFewestVaryingResults ||
+      !std::ranges::all_of(std::span(program.steps).subspan(begin, count), is_launch))
+    return;
+  for (const int share : {kGrowth * kGrowth, kGrowth}) {
+    const int end = begin + count / share;
+    if (end - run.begin >= kFewestStepsInPart)
+      program.segments.push_back({std::exchange(run.begin, end), end, run.copier});
+  }
 }
 
 void add_parts(Program& program, Segment run, const std::vector<int64_t>& bytes) {
-  if (const int end = end_of_head_start(program, run); end != run.begin)
-    program.segments.push_back({std::exchange(run.begin, end), end, run.copier});
+  add_head_starts(program, run);
   int64_t total = 0;
   for (int k = run.begin; k < run.end; ++k) total += bytes[k];
   program.segments.push_back(run);

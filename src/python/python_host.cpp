@@ -59,6 +59,7 @@ class PythonHost final : public Host {
         view_(services.attr("view")),
         thread_count_(services.attr("thread_count")),
         library_settings_(services.attr("library_settings")),
+        current_gpu_(services.attr("current_gpu")),
         openmp_(openmp_of(nb::cast<std::string>(services.attr("CPU_LIBRARY")))),
         api_(&exchange_api(services.attr("DLPACK_API"))) {
     for_each_host_call(program, [&](const Call& call) {
@@ -87,12 +88,11 @@ class PythonHost final : public Host {
   int64_t number_bits(void* number) override { return bits_of(object(number)); }
 
   HostValue allocate(const TensorInfo& type) override {
-    nb::object& allocator = allocators_[{type.device, type.dtype}];
-    if (!allocator) {
-      nb::object made = services_.attr("allocator")(type.dtype, type.device.cuda_index);
-      if (!allocator) allocator = std::move(made);
-    }
-    return own(allocator(integers(type.sizes), integers(type.strides)));
+    const Allocator& allocator = allocator_for(type);
+    const bool is_direct =
+        !type.device.is_cuda() || nb::cast<int>(current_gpu_()) == type.device.cuda_index;
+    const nb::object& make = is_direct ? allocator.direct : allocator.general;
+    return own(make(integers(type.sizes), integers(type.strides), allocator.dtype));
   }
 
   HostValue borrow(const TensorInfo& tensor) override {
@@ -192,7 +192,21 @@ class PythonHost final : public Host {
     nb::tuple keywords;  // the names of the last arguments
   };
 
+  // See kiln._private.core.allocators.
+  struct Allocator {
+    nb::object direct;
+    nb::object general;
+    nb::object dtype;
+  };
+
   using Key = std::tuple<int, bool, std::string_view>;
+
+  const Allocator& allocator_for(const TensorInfo& type) {
+    const std::pair key(type.device, type.dtype);
+    if (const auto found = allocators_.find(key); found != allocators_.end()) return found->second;
+    const nb::object made = services_.attr("allocators")(type.dtype, type.device.cuda_index);
+    return allocators_.try_emplace(key, Allocator{made[0], made[1], made[2]}).first->second;
+  }
 
   // The names belong to the program's steps, which do not move.
   static Key key_of(const Call& call) { return {call.function, call.writes_out, call.name}; }
@@ -237,10 +251,11 @@ class PythonHost final : public Host {
   nb::object view_;
   nb::object thread_count_;
   nb::object library_settings_;
+  nb::object current_gpu_;
   OpenMp openmp_;
   const dlpack::ExchangeApi* api_;
   std::map<Key, Function> functions_;
-  std::map<std::pair<Device, DType>, nb::object> allocators_;
+  std::map<std::pair<Device, DType>, Allocator> allocators_;
 };
 
 }  // namespace

@@ -29,8 +29,9 @@ std::string type_text(const TensorInfo& info) {
 
 }  // namespace
 
-Bindings::Bindings(const Program& program, Host& host, ScratchPool& pool)
+Bindings::Bindings(const Program& program, const FixedTypes& fixed, Host& host, ScratchPool& pool)
     : program_(program),
+      fixed_(fixed),
       host_(host),
       pool_(pool),
       bound_(program.buffers.size()),
@@ -48,14 +49,19 @@ void Bindings::begin(std::vector<HostValue> arguments, Extents numbers) {
     bind_size(program_.buffers[program_.arguments[k]].number, numbers[k], kCaller);
   described_.clear();
   for (size_t k = 0; k < ids.size(); ++k) {
-    bound_[ids[k]].original = std::move(arguments[k]);
-    if (program_.buffers[ids[k]].is_written) host_.will_write(original(ids[k]));
-    described_.push_back(learn(ids[k], kCaller));
+    const int id = ids[k];
+    bound_[id].original = std::move(arguments[k]);
+    if (const size_t position = numbers.size() + k; fixed_.covers(position)) {
+      const TensorInfo actual = host_.describe(original(id));
+      bound_[id].data = actual.data;
+      if (!fixed_.fits(position, actual)) described_.emplace_back(id, actual);
+      continue;
+    }
+    if (program_.buffers[id].is_written) host_.will_write(original(id));
+    if (const auto actual = learn(id, kCaller)) described_.emplace_back(id, *actual);
   }
   // An argument's sizes may be written in terms of later ones'.
-  for (size_t k = 0; k < ids.size(); ++k) {
-    if (const auto& actual = described_[k]) conform(ids[k], *actual, kCaller);
-  }
+  for (const auto& [id, actual] : described_) conform(id, actual, kCaller);
   reserve_scratch(Slot::kWholeCall);
 }
 

@@ -2,6 +2,7 @@
 // checked here against what the kernels were compiled for.
 #pragma once
 
+#include "runtime/fixed_types.h"
 #include "runtime/host.h"
 #include "runtime/program.h"
 #include "runtime/scratch_pool.h"
@@ -14,7 +15,7 @@ inline bool is_within_bounds(Expr size, int64_t value) {
 
 class Bindings {
  public:
-  Bindings(const Program& program, Host& host, ScratchPool& pool);
+  Bindings(const Program& program, const FixedTypes& fixed, Host& host, ScratchPool& pool);
 
   // The `numbers` are its first arguments, and the host's values are the rest.
   void begin(std::vector<HostValue> arguments, Extents numbers = {});
@@ -70,12 +71,13 @@ class Bindings {
   void reserve_scratch(int segment);
 
   const Program& program_;
+  const FixedTypes& fixed_;
   Host& host_;
   ScratchPool& pool_;
   std::vector<Bound> bound_;
   std::vector<int64_t> sizes_;
   std::vector<bool> is_bound_;
-  std::vector<std::optional<TensorInfo>> described_;
+  std::vector<std::pair<int, TensorInfo>> described_;
   std::vector<int64_t> geometry_;
 
   std::vector<char*> slots_;

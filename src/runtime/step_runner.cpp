@@ -42,6 +42,7 @@ void start_workspace(int64_t threads) {
 LoadedProgram::LoadedProgram(Program loaded, std::shared_ptr<Host> own_host,
                              std::shared_ptr<ScratchPool> pool)
     : program(std::move(loaded)),
+      fixed_types(program),
       host(std::move(own_host)),
       scratch(std::move(pool)),
       code(program.steps.size()) {

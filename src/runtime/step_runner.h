@@ -15,6 +15,7 @@ struct LoadedProgram {
   LoadedProgram(Program loaded, std::shared_ptr<Host> own_host, std::shared_ptr<ScratchPool> pool);
 
   Program program;
+  FixedTypes fixed_types;
   std::shared_ptr<Host> host;
   std::shared_ptr<ScratchPool> scratch;
   std::vector<void*> code;  // by step
@@ -26,7 +27,9 @@ struct LoadedProgram {
 class StepRunner {
  public:
   explicit StepRunner(const LoadedProgram& loaded)
-      : loaded_(loaded), host_(*loaded.host), values_(loaded.program, host_, *loaded.scratch) {}
+      : loaded_(loaded),
+        host_(*loaded.host),
+        values_(loaded.program, loaded.fixed_types, host_, *loaded.scratch) {}
 
   Bindings& values() { return values_; }
 

@@ -129,7 +129,8 @@ _RULES: dict[type, Rule] = {
     bytes: _value(lambda text: (bytes.__bytes__(text),)),
     range: _BY_REPR,
     complex: _BY_REPR,
-    torch.device: _BY_REPR,
+    # Each layer of a cache may hold one, and its repr is slow.
+    torch.device: _value(functools.cache(lambda device: (repr(device),))),
     int: _value(lambda number: (int.__int__(number),)),
     float: _value(lambda number: (float.__float__(number),)),
     str: _value(lambda text: (str.__str__(text),)),

@@ -96,20 +96,21 @@ def fastest_entry(op: OpOverload) -> Callable[..., Any]:
     return op._op if type(op) is OpOverload else op
 
 
-def allocator(dtype: torch.dtype, cuda_index: int) -> Callable[..., torch.Tensor]:
-    """Takes sizes and strides. It skips the dispatcher, which is most of the cost of a call."""
+# Builds without CUDA lack it.
+current_gpu = getattr(torch._C, "_cuda_getDevice", None)
+
+
+def allocators(cuda_index: int) -> tuple[Callable[..., torch.Tensor], ...]:
+    """Both take sizes, strides and a dtype. The first skips the dispatcher, which is most of the
+    cost of a call, but serves a GPU only while that is the current one."""
     direct: Any = torch._C._dynamo.guards
-    if cuda_index < 0:
-        on_cpu = direct._empty_strided_cpu
-        return lambda sizes, strides: on_cpu(sizes, strides, dtype)
-    on_current, current = direct._empty_strided_cuda, torch._C._cuda_getDevice
-
-    def allocate(sizes: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-        if current() == cuda_index:
-            return on_current(sizes, strides, dtype)
-        return torch.empty_strided(sizes, strides, dtype=dtype, device=f"cuda:{cuda_index}")
-
-    return allocate
+    device = torch.device("cuda", cuda_index) if cuda_index >= 0 else torch.device("cpu")
+    return (
+        direct._empty_strided_cuda if cuda_index >= 0 else direct._empty_strided_cpu,
+        lambda sizes, strides, dtype: torch.empty_strided(
+            sizes, strides, dtype=dtype, device=device
+        ),
+    )
 
 
 def is_plain_tensor(value: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -151,8 +152,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
 
 
 class Parameter(NamedTuple):

@@ -18,6 +18,7 @@ CPU_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
 
 thread_count = torch.get_num_threads
 library_settings = core.library_settings
+current_gpu = core.current_gpu
 capture = graph_memory.capture
 TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -48,8 +49,8 @@ def resolve(name: str, given: Any, writes_out: bool) -> tuple[Callable[..., Any]
     return _BINDINGS.get(name) or core.fastest_entry(given), keywords
 
 
-def allocator(dtype: DType, cuda_index: int) -> Callable[..., torch.Tensor]:
-    return core.allocator(getattr(torch, dtype.name), cuda_index)
+def allocators(dtype: DType, cuda_index: int) -> tuple[Any, ...]:
+    return *core.allocators(cuda_index), getattr(torch, dtype.name)
 
 
 def draw(cuda_index: int, count: int) -> tuple[int, int]:

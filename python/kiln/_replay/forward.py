@@ -96,8 +96,8 @@ def run(
     if interface.new_versions:
         eager.increment_versions([picked[k] for k in interface.new_versions])
     results = interface.results
-    for k in range(results.output_count):
-        if eager.base_of(outputs[k]) is not None or k in results.twins:
+    for k, base in enumerate(map(eager.base_of, outputs[: results.output_count])):
+        if base is not None or k in results.twins:
             outputs[k] = outputs[k].detach()
     for k in results.of_other_mode:
         outputs[k] = _in_other_mode(outputs[k])

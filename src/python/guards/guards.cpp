@@ -128,9 +128,12 @@ nb::object Guards::check(Arguments& arguments) {
       !openings_.gather(arguments.tokens(), state.tokens(), arguments.open_values))
     return nb::none();
   const auto given = static_cast<int>(arguments.objects.size());
-  nb::list picked;
-  for (const int k : picks_)
-    picked.append(k < given ? arguments.objects[k] : state.objects[k - given]);
+  nb::object picked = nb::steal(PyList_New(std::ssize(picks_)));
+  if (!picked) throw nb::python_error();
+  for (Py_ssize_t at = 0; const int k : picks_) {
+    nb::object own = k < given ? arguments.objects[k] : state.objects[k - given];
+    PyList_SetItem(picked.ptr(), at++, own.release().ptr());
+  }
   arguments.state = std::move(held);
   return picked;
 }

@@ -33,7 +33,9 @@ void Stamps::add_field(PyObject* object, int position, int path) {
   word_paths_.push_back(path);
 }
 
-void Stamps::add_attributes(PyObject* object, PyObject* dict, int path) {
+void Stamps::add_attributes(PyObject* object, PyObject* dict, int dict_word, int path) {
+  if (dict_word > 0 && follow(words(object), dict_word) == words(dict))
+    return add_field(object, dict_word, path);
   // Where the interpreter manages an object's dict, the pointer comes before the object.
   constexpr unsigned long kHasManagedDict = 1 << 4;
   constexpr int kManagedDict = -3;

@@ -28,7 +28,8 @@ class Stamps {
 
   // The word at this position of the object.
   void add_field(PyObject* object, int position, int path);
-  void add_attributes(PyObject* object, PyObject* dict, int path);
+  // `dict_word` is as in the object's rule.
+  void add_attributes(PyObject* object, PyObject* dict, int dict_word, int path);
   void add_cell(PyObject* cell, PyObject* content, int path);
   // Any value will do where `items` has null. `owner` is set if they are its attributes.
   void add_dict(PyObject* dict, const Items& items, PyObject* owner, int path);

@@ -14,7 +14,8 @@ Types::Types(const nb::object& rules, const Fields& fields)
       ask_subclass_(keep(rules.attr("ask_subclass"))),
       api_(exchange_api(rules.attr("DLPACK_API"))),
       fields_(fields),
-      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))) {}
+      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
+      is_neg_(nb::steal(PyUnicode_InternFromString("is_neg"))) {}
 
 nb::handle Types::keep(nb::handle object) {
   kept_.append(object);

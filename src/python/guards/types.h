@@ -60,6 +60,7 @@ class Types {
   bool describe(PyObject* tensor, Tokens& tokens) const;
   // An attribute of a tensor, or what its method gives. No subclass's code runs for that.
   nb::object ask(PyObject* tensor, nb::handle name, bool is_method = false) const;
+  bool is_negated(PyObject* tensor) const { return ask(tensor, is_neg_, true).is(Py_True); }
   const dlpack::ExchangeApi& api() const { return api_; }
   int traverse(visitproc visit, void* arg) const { return visit(kept_.ptr(), arg); }
 
@@ -81,6 +82,7 @@ class Types {
   const dlpack::ExchangeApi& api_;
   Fields fields_;
   nb::object requires_grad_;
+  nb::object is_neg_;
   std::unordered_map<PyTypeObject*, Rule> rules_;
   std::unordered_map<PyObject*, bool> are_written_in_python_;
 };

@@ -231,7 +231,7 @@ void Walk::visit_attributes(PyObject* object, const Rule& rule) {
   // A class's dict is never replaced, and a tensor's or a function's only by unpickling.
   if (stamps_ && rule.form != Form::kFunction && rule.form != Form::kTensor &&
       rule.form != Form::kClass)
-    stamps_->add_attributes(object, dict.ptr(), path_);
+    stamps_->add_attributes(object, dict.ptr(), rule.dict_word, path_);
   visit_dict(keep(dict), object);
 }
 
@@ -326,6 +326,8 @@ void Walk::visit_dict(PyObject* dict, PyObject* owner) {
   const bool reads_all = owner == nullptr || !reads_.names || is_whole_[position_of(owner)];
   Items items;
   std::vector<nb::object> alive;
+  items.reserve(PyDict_Size(dict));
+  alive.reserve(2 * items.capacity());
   Py_ssize_t position = 0;
   PyObject* key = nullptr;
   PyObject* value = nullptr;
@@ -350,11 +352,10 @@ void Walk::visit_dict(PyObject* dict, PyObject* owner) {
 }
 
 void Walk::visit_tensor(PyObject* tensor, const Rule& rule) {
-  Tokens own;
-  own.reserve(16);
+  Tokens& own = tensor_tokens_;
+  own.clear();
   // Only an argument is asked for its sign, since state keeps its identity from call to call.
-  if (!types_.describe(tensor, own) ||
-      (!stamps_ && types_.ask(tensor, nb::str("is_neg"), true).is(Py_True))) {
+  if (!types_.describe(tensor, own) || (!stamps_ && types_.is_negated(tensor))) {
     has_unusual_tensor = true;
     emit(kUnusual);
     return visit_contents(tensor, types_.unusual_facts(), rule);

@@ -166,6 +166,7 @@ class Walk {
   const Tokens* expected_ = nullptr;
   std::optional<Stamps> stamps_;
   Tokens tokens_;
+  Tokens tensor_tokens_;  // It is reused from one tensor to the next.
   uint64_t family_ = 0;
   size_t depth_ = 0;
   uint64_t root_ = 0;
