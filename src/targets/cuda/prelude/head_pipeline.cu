@@ -76,6 +76,7 @@ struct HeadPipeline {
   typedef f32 Sums[32 * kBoxes];
   typedef u32 Weights[kTerms][kLines / 4];
   typedef Visits<Form::kHasCells, kGroups, kLines, kOwnsKeys> Tiles;
+  KILN_INLINE bool has_numbers(int part) { return kOwnsKeys && part == 0; }
   KILN_INLINE int row_of(int k) { return k / 2 % 2; }
   KILN_INLINE int column_of(int k) { return k / 4 * 8 + k % 2; }
   KILN_INLINE int own_column() { return threadIdx.x % 4 * 2; }
@@ -101,8 +102,8 @@ struct HeadPipeline {
         make_barrier(&memory->own_emptied[k], 4 * kGroups);
       }
       for (int k = 0; k < 2 * kStages; ++k) {
-        make_barrier(&memory->filled[k / 2][k % 2], kOwnsKeys && k % 2 == 0 ? 33 : 1);
-        make_barrier(&memory->emptied[k / 2][k % 2], 4 * kGroups);
+        make_barrier(&memory->filled[k / 2][k % 2], has_numbers(k % 2) ? 33 : 1);
+        make_barrier(&memory->emptied[k / 2][k % 2], (has_numbers(k % 2) ? 128 : 4) * kGroups);
       }
       show_to_tensor_cores();
     }
@@ -185,8 +186,7 @@ struct HeadPipeline {
     for (int part = 0; part < 2; ++part) {
       u64* const barrier = &memory->filled[stage.at][part];
       const bool has_bias = Form::kHasBias && part == 0 && tiles.is_changed;
-      if (!kOwnsKeys || part == 1)
-        wait_for_phase(&memory->emptied[stage.at][part], stage.phase ^ 1);
+      if (!has_numbers(part)) wait_for_phase(&memory->emptied[stage.at][part], stage.phase ^ 1);
       if (threadIdx.x % 32 != 0) continue;
       arrive_expecting(barrier, (kTileLines + (has_bias ? kBiasLines : 0)) * kLineBytes);
       fetch(tile(stage.at, part), job.other[part], head, 0, kBoxes, tiles.first, kLines, barrier);
@@ -233,10 +233,10 @@ struct HeadPipeline {
   __device__ __forceinline__ void await(int part) {
     wait_for_phase(&memory->filled[stage.at][part], stage.phase);
   }
-  // One lane speaks for its warp, whose other lanes have read the stage too.
+  // One lane speaks for its warp, but for the numbers, which each lane has read for itself.
   __device__ __forceinline__ void release(int part) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(&memory->emptied[stage.at][part]);
+    if (has_numbers(part) || threadIdx.x % 32 == 0) arrive(&memory->emptied[stage.at][part]);
   }
 
   // Whether this warpgroup has any rows, from the item's `first` on, that can see the tile.
