@@ -2,6 +2,7 @@
 // are bytes of memory traffic, so a value that fuses into its readers is all but free to recompute.
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "base/min_cut.h"
 #include "passes/passes.h"
@@ -35,15 +36,53 @@ bool can_recompute(const Node& node) {
   }
 }
 
+bool is_stored_plainly(const Node& node) { return node.strides || !can_recompute(node); }
+
+// By id, for the nodes before `end`. A cast that widens a value passes its own uses on.
+std::vector<int> count_uses(const ir::Graph& joint, int end) {
+  std::vector<int> uses(end);
+  for (int id = end; id-- > 0;) {
+    const Node& node = *joint.nodes()[id];
+    for (const Node* operand : node.operands) {
+      const bool widens = node.prim == Prim::kPointwise && node.op == ir::Op::kCast &&
+                          bytes(node) > bytes(*operand);
+      uses[operand->id] += widens ? uses[id] : 1;
+    }
+  }
+  return uses;
+}
+
+// Finds the shared values, such as a residual stream's, that take much more reading to recompute
+// than to keep. The forward stores those, and so would a backward that recomputed them.
+std::vector<bool> find_running_values(const ir::Graph& joint, int end) {
+  constexpr size_t kMostSources = 8;
+  const std::vector<int> uses = count_uses(joint, end);
+  std::vector<bool> is_running(end);
+  std::vector<std::set<const Node*>> sources(end);
+  for (const auto& node : joint.nodes() | std::views::take(end)) {
+    std::set<const Node*>& own = sources[node->id];
+    for (const Node* operand : node->operands) {
+      if (count(*operand) == count(*node) && own.size() < kMostSources)
+        own.insert(sources[operand->id].begin(), sources[operand->id].end());
+    }
+    int64_t read = 0;
+    for (const Node* source : own) read += bytes(*source);
+    is_running[node->id] = node->prim == Prim::kPointwise && uses[node->id] > 1 && own.size() > 2 &&
+                           read > 2 * bytes(*node);
+    if (is_running[node->id] || is_stored_plainly(*node)) own = {node.get()};
+  }
+  return is_running;
+}
+
 int64_t cost_to_recompute(const Node& node, bool needs_memory) {
   if (needs_memory) return 2 * bytes(node) + kBytesPerTensor;
   const int instructions = node.prim == Prim::kPointwise ? traits(node.op).cost : 0;
   return count(node) * instructions / kInstructionsPerByte;
 }
 
-int64_t cost_to_save(const Node& node, bool takes_a_copy) {
+int64_t cost_to_save(const Node& node, bool is_running, bool takes_a_copy) {
   if (node.prim == Prim::kInput && !takes_a_copy) return 0;
-  const bool is_written_anyway = node.strides || !can_recompute(node);
+  const bool is_written_anyway = is_running || is_stored_plainly(node);
   return bytes(node) * (is_written_anyway && !takes_a_copy ? 1 : 2) + kBytesPerTensor;
 }
 
@@ -60,7 +99,8 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
   FlowNetwork network(sink + 1);
   const std::vector<Decoded> decoded = find_decoded(joint, targets);
   std::vector<bool> is_needed(end);
-  std::vector<bool> needs_memory(end);
+  const std::vector<bool> is_running = find_running_values(joint, end);
+  std::vector<bool> needs_memory = is_running;
   for (const auto& user : nodes | std::views::drop(end + 1)) {
     for (const Node* operand : user->operands) {
       if (operand->id >= end) continue;
@@ -80,7 +120,7 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
   for (int id = end; id-- > 0;) {
     if (!is_needed[id]) continue;
     const Node& node = *nodes[id];
-    network.connect(2 * id, 2 * id + 1, cost_to_save(node, may_change[id]));
+    network.connect(2 * id, 2 * id + 1, cost_to_save(node, is_running[id], may_change[id]));
     if (!can_recompute(node)) {
       network.connect(source, 2 * id, FlowNetwork::kUncuttable);
       continue;

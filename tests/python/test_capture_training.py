@@ -1,6 +1,7 @@
 """Backward passes through kiln.compile."""
 
 import copy
+import itertools
 
 import kiln
 import pytest
@@ -203,6 +204,23 @@ def test_the_cut_saves_only_what_is_dear_to_recompute(machine):
     loss = machine.capture(lambda y, w: (y @ w).float().log_softmax(1).square().sum())
     narrow = [t.detach().bfloat16().requires_grad_() for t in (x, weight)]
     assert saved_bytes(loss, *narrow) <= x.nbytes // 2 + 2048
+
+
+def test_a_residual_stream_is_saved_now_and_then_and_not_summed_anew(machine):
+    def stream(x, weight):
+        states = []
+        for _ in range(8):
+            x = x + F.layer_norm(x, (64,)) @ weight
+            states.append(x.detach())
+        return x.sin(), states
+
+    args = machine.place((randn(512, 64, grad=True), randn(64, 64, grad=True)))
+    compiled = machine.capture(lambda *given: stream(*given)[0])
+    compiled(*args).sum().backward()
+    result = compiled(*args)
+    saved = [x for x in result.grad_fn.saved_tensors if x.shape == (512, 64)]
+    is_saved = [any(torch.allclose(x, y, atol=1e-2) for y in saved) for x in stream(*args)[1]]
+    assert all(map(any, itertools.pairwise(is_saved[:-1])))
 
 
 def test_what_the_user_checkpointed_is_not_saved(machine):
