@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import generated, randn
 
 
@@ -92,3 +93,16 @@ def test_random_transpositions(any_gpu):
         any_gpu.check(function, *args, tolerance=0)
         packing += "lane[turn]" in generated(any_gpu, function, *args)
     assert packing >= 6
+
+
+@pytest.mark.parametrize("length", [4099, 9001])
+def test_odd_rows_within_padded_ones_are_loaded_in_whole_units(any_gpu, length):
+    def loss(padded, labels):
+        logits = padded[:, :length].float()
+        return F.cross_entropy(logits, labels, reduction="none"), logits.amax(1), logits.var(1)
+
+    padded = randn(300, -length // 8 * -8, dtype=torch.bfloat16)
+    padded[:, length:] = torch.nan
+    labels = torch.randint(length, (300,)).index_fill(0, torch.tensor(0), length - 1)
+    any_gpu.check(loss, padded, labels, route="capture")
+    assert "Pairs<8>" in generated(any_gpu, loss, padded, labels)

@@ -25,6 +25,26 @@ constexpr int kUnitsToStream = 4;
 constexpr int64_t kGrowth = 8;
 constexpr int kRegisterBytes = 256;  // of each thread, that loads may occupy
 
+// Rows of an odd length may lie in padded ones, as a library's logits do. If they are only read,
+// whole units can be loaded, and the lanes past the end left out.
+bool may_overhang(const Kernel& kernel, int axis, int width) {
+  const loop::Axis& along = kernel.axes[axis];
+  if (!along.reduced || !along.extent.constant() || kernel.stores_elements()) return false;
+  const loop::Lanes lanes(kernel, axis, width);
+  bool gains = false;
+  for (int id = 0; id < std::ssize(kernel.body); ++id) {
+    const Instruction& own = kernel.body[id];
+    if (own.is_check() && lanes.varies(id)) return false;
+    if (!lanes.is_aligned(id)) continue;
+    Expr span = along.extent * 0 + 1;
+    for (int dim = 0; dim < own.buffer->rank(); ++dim)
+      span = span + (own.buffer->shape[dim] - 1) * own.buffer->strides.value()[dim];
+    if (!sym::is_multiple(span, width)) return false;
+    gains = true;
+  }
+  return gains;
+}
+
 void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const TargetTraits& target,
                   LaunchShape& shape) {
   if (shape.axis == kNone || kernel.has(Code::kScan)) return;
@@ -48,6 +68,8 @@ void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const Target
   // Atomics are quickest when a warp's addresses are neighbours.
   shape.packed = (packed * 2 >= lanes && !has_atomics) || extent->hint < 32L * lanes;
   shape.lanes = shape.packed ? packed : lanes;
+  if (!shape.packed && may_overhang(kernel, shape.axis, lanes))
+    shape.packed = shape.overhangs = true;
 }
 
 // A load that is strided for the lanes moves only one element, unless the thread takes its
@@ -174,7 +196,8 @@ void narrow_while_row_is_kept(const Kernel& kernel, const loop::Sweeps& sweeps,
 Expr units(const Kernel& kernel, const LaunchShape& shape, int axis) {
   const Expr extent = kernel.axes[axis].extent;
   if (axis != shape.axis) return extent;
-  return shape.packed ? extent / shape.lanes : sym::ceil_div(extent, shape.lanes);
+  return shape.packed && !shape.overhangs ? extent / shape.lanes
+                                          : sym::ceil_div(extent, shape.lanes);
 }
 
 Expr count(sym::Context& context, const std::vector<Digit>& digits) {

@@ -20,6 +20,8 @@ struct LaunchShape {
   // Packed lanes are neighbours, and move as one access where alignment allows. Otherwise they
   // lie a whole axis of units apart, which suits any size and still keeps loads in flight.
   bool packed = true;
+  // The last packed unit of a reduced axis then reaches into the padding after its row.
+  bool overhangs = false;
 
   // In a transposition, each thread takes a unit at `turns` neighbouring places of this axis. The
   // loads that run along it fetch all of those at once.
