@@ -10,6 +10,7 @@
 #include "compile/build_id.h"
 #include "compile/program_kernels.h"
 #include "compile/reproducer.h"
+#include "select/used_rows.h"
 #include "select/wide_products.h"
 
 namespace kiln {
@@ -59,9 +60,12 @@ class Compiler::Job {
     const TraitsByDevice traits = targets_.traits_for(imported, options_.machine);
     finished("toolchain");
 
+    std::unique_ptr<ir::Graph> rewritten = select::keep_used_rows(imported);
     // A package's example says little about the sizes that it will be run at.
-    std::unique_ptr<ir::Graph> rewritten =
-        options_.purpose.is_for_package ? nullptr : select::split_wide_products(imported, traits);
+    if (!options_.purpose.is_for_package) {
+      if (auto split = select::split_wide_products(rewritten ? *rewritten : imported, traits))
+        rewritten = std::move(split);
+    }
     if (rewritten) finished("rows", *rewritten, ir::verify_joint);
 
     for (const auto& [device, own] : traits) {

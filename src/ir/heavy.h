@@ -90,11 +90,12 @@ enum class Heavy : uint8_t {
   // dimension, whether the largest come first, the Ranking that orders equal values as eager
   // does on a CPU or else kUnknownRanking, and whether the caller asked for a stable sort.
   kSort,
-  // No lowering gives these three, which only name calls of a target's kernels: a long sort's two
-  // steps, and sums of rows by their sorted places.
+  // No lowering gives these four, which only name calls of a target's kernels: a long sort's two
+  // steps, sums of rows by their sorted places, and the end of attention that was done in parts.
   kSortRuns,
   kMergeRuns,
   kSortedSums,
+  kJoinParts,
 };
 
 inline constexpr int kUnknownRanking = -1;
@@ -110,7 +111,7 @@ struct HeavyTraits {
   size_t least_parameters;
 };
 
-inline constexpr std::array<HeavyTraits, 13> kHeavies{
+inline constexpr std::array<HeavyTraits, 14> kHeavies{
     {{"none", set_of(), 0},
      {"matrix_product", set_of(Role::kLeft, Role::kRight), 0},
      {"quantized_product", set_of(Role::kLeft, Role::kRight), 1},
@@ -126,7 +127,8 @@ inline constexpr std::array<HeavyTraits, 13> kHeavies{
      {"sort", set_of(Role::kInput), 4},
      {"sort_runs", set_of(), 0},
      {"merge_runs", set_of(), 0},
-     {"sorted_sums", set_of(), 0}}};
+     {"sorted_sums", set_of(), 0},
+     {"join_parts", set_of(), 0}}};
 
 constexpr const HeavyTraits& traits(Heavy heavy) { return kHeavies[static_cast<size_t>(heavy)]; }
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "aten/tensor_type.h"
-
 namespace kiln::select {
 namespace {
 
@@ -42,10 +40,6 @@ bool reduces_all(const Node& reduction, int begin, int end) {
                      [](Expr size) { return size.is(1); });
 }
 
-Argument tensor_argument(ir::Value memory) {
-  return {.kind = Argument::Kind::kTensor, .number = memory->id};
-}
-
 // Picks before the arithmetic, so that none of that has to be stored for the sake of one element.
 Term pick(Term x, const std::function<Term(Term)>& from_memory,
           std::unordered_map<ir::Value, ir::Value>& picked) {
@@ -55,10 +49,6 @@ Term pick(Term x, const std::function<Term(Term)>& from_memory,
   for (ir::Value& operand : own.operands) operand = pick(operand, from_memory, picked);
   own.shape = own.operands[0]->shape;
   return picked[x] = x->graph->add(std::move(own));
-}
-
-bool is_one(const Node* number) {
-  return number->prim == Prim::kConstant && number->scalar.real() == 1;
 }
 
 }  // namespace
@@ -237,7 +227,7 @@ Term RowBlock::without_repeats(Term x) const {
   return where(lt(positions(x, 0), rows_ - start_), x, 0);
 }
 
-RowBlock::Factor RowBlock::block_factor(const Node& matrix, bool is_transposed) {
+Factor RowBlock::block_factor(const Node& matrix, bool is_transposed) {
   const Term rows = matrix_rows(matrix, is_transposed);
   const Exprs strides = contiguous_strides(rows->shape);
   // Both of a gradient's products read one copy.
@@ -252,25 +242,18 @@ RowBlock::Factor RowBlock::block_factor(const Node& matrix, bool is_transposed) 
   return {turned, std::move(argument)};
 }
 
-RowBlock::Factor RowBlock::whole_factor(const Node& heavy, Role role) {
-  const Node& call = *heavy.operands[0]->operands[0];
-  const auto own = std::ranges::find(heavy.roles, role, &ir::OperandRole::role);
-  Argument argument = call.call->arguments[own->position];
-  argument.number = early_.whole(*call.operands[argument.number])->id;
-  return {early_.whole(*operand_in_role(heavy, role)), std::move(argument)};
+Factor RowBlock::whole_factor(const Node& heavy, Role role) {
+  return same_factor(heavy, role, [&](const Node& node) { return early_.whole(node); });
 }
 
-// Adds what the importer would for a call of mm or addmm.
 Term RowBlock::compute_product(const Node& node, Term so_far) {
   const WideUses& uses = early_.uses();
   const Node& left = *operand_in_role(node, Role::kLeft);
   const Node& right = *operand_in_role(node, Role::kRight);
   const Node* addend = operand_in_role(node, Role::kAddend);
   const bool is_sum = &node != uses.product && is_total(node);
-  if (node.rank() != 2 || (uses.follows[left.id] && uses.follows[right.id]) ||
-      (addend != nullptr && (&node != uses.product || addend->rank() > 1 ||
-                             !is_one(operand_in_role(node, Role::kAlpha)) ||
-                             !is_one(operand_in_role(node, Role::kBeta)))))
+  if (!is_plain_product(node) || (uses.follows[left.id] && uses.follows[right.id]) ||
+      (addend != nullptr && &node != uses.product))
     throw Unsupported{"a product mixes the rows"};
   if (uses.is_late[(uses.follows[left.id] ? right : left).id])
     throw Unsupported{"a factor is known too late"};
@@ -284,34 +267,7 @@ Term RowBlock::compute_product(const Node& node, Term so_far) {
   factors.push_back(block_factor(left, is_sum));
   factors.push_back(is_sum ? block_factor(right, false) : whole_factor(node, Role::kRight));
 
-  ir::Graph& graph = early_.graph();
-  graph.set_origin(node.origin);
-  const bool adds = factors.size() == 3;
-  Node heavy{.prim = Prim::kHeavy,
-             .dtype = node.dtype,
-             .device = node.device,
-             .shape = {factors.end()[-2].value->shape[0], factors.back().value->shape[1]},
-             .heavy = ir::Heavy::kMatrixProduct,
-             .allows_tf32 = node.allows_tf32};
-  Call call{.name = adds ? "aten.addmm.default" : "aten.mm.default", .borrows = true};
-  const auto add_operand = [&](Role role, Term value, Argument argument) {
-    heavy.roles.push_back({role, static_cast<int>(call.arguments.size())});
-    heavy.operands.push_back(value);
-    call.arguments.push_back(std::move(argument));
-  };
-  if (adds) add_operand(Role::kAddend, factors[0].value, factors[0].argument);
-  add_operand(Role::kLeft, factors.end()[-2].value, factors.end()[-2].argument);
-  add_operand(Role::kRight, factors.back().value, factors.back().argument);
-  for (const Role role : adds ? std::vector{Role::kBeta, Role::kAlpha} : std::vector<Role>()) {
-    add_operand(role,
-                ir::constant(graph, DType::kF64, node.device, ir::Scalar::of_real(DType::kF64, 1)),
-                {.kind = Argument::Kind::kInt, .expr = graph.context().constant(1)});
-  }
-  const Layout layout{heavy.shape, contiguous_strides(heavy.shape), graph.context().constant(0)};
-  heavy.operands.insert(
-      heavy.operands.begin(),
-      aten::add_call_node(graph, std::move(call), {{{node.dtype, node.device, layout}}})[0]);
-  return graph.add(std::move(heavy));
+  return add_product(early_.graph(), node, factors);
 }
 
 bool RowBlock::is_total(const Node& exit) const {

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "select/imported_product.h"
 #include "select/wide_uses.h"
 
 namespace kiln::select {
@@ -41,12 +42,6 @@ class RowBlock {
   bool reduces_rows() const { return reduces_rows_; }
 
  private:
-  // A matrix as a product's operand, and as the argument of a call in its place.
-  struct Factor {
-    ir::Term value;
-    Argument argument;
-  };
-
   std::optional<int> leading_dims(const ir::Node& node) const;
   bool keeps_rows(const ir::Node& reduction) const;
   bool reads_wide_rows(const ir::Node& node);

@@ -212,6 +212,17 @@ def test_attention_with_few_queries(any_gpu, queries, keys, kind):
     check(any_gpu, *given, is_for_package=False)
 
 
+@pytest.mark.parametrize(("first", "is_dropped"), [(0, True), (1, False)])
+def test_a_mask_that_hides_nothing_is_not_made(any_gpu, first, is_dropped):
+    def attend(x):
+        places = torch.arange(x.shape[2], device=x.device) + 0
+        is_seen = (places >= first).expand(x.shape[2], -1)
+        return F.scaled_dot_product_attention(x, x, x, is_seen)
+
+    x = randn(2, 3, 40, 32, dtype=torch.bfloat16)
+    assert (check(any_gpu, attend, x) == ["attention"]) == is_dropped
+
+
 def test_little_attention_is_generated_outside_packages_too(any_gpu):
     given = attention_operands(random.Random(0), torch.bfloat16, 67, 64, 64, "keys")
     assert "attention" in check(any_gpu, *given, is_for_package=False)

@@ -1,5 +1,6 @@
 #include "targets/cuda/calls.h"
 
+#include "targets/cuda/attention/few_queries.h"
 #include "targets/cuda/attention/writer.h"
 #include "targets/cuda/products/grouped.h"
 #include "targets/cuda/sorting.h"
@@ -41,10 +42,14 @@ Source write_call(const ir::Node& call, const TargetTraits& target) {
       return write_sorted_sums(call);
     case ir::Heavy::kGroupedProduct:
       return write_grouped_product(call, target);
-    default:
-      return AttentionCall::from(call.call->arguments).is_pipelined
-                 ? write_pipelined_attention(call, target)
-                 : write_tiled_attention(call);
+    case ir::Heavy::kJoinParts:
+      return write_join_parts(call);
+    default: {
+      const AttentionCall own = AttentionCall::from(call.call->arguments);
+      if (own.work == AttentionCall::Work::kInParts) return write_attention_in_parts(call);
+      return own.is_pipelined ? write_pipelined_attention(call, target)
+                              : write_tiled_attention(call);
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "targets/cuda/index_width.h"
+#include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
 namespace {
@@ -115,14 +116,14 @@ void Statements::locate(const std::string& position, const std::vector<Digit>& d
 void Statements::each_lane(const Guard& guard, const std::function<void(const Guard&)>& body) {
   out_.line("#pragma unroll");
   out_.block(cat("for (int l = 0; l < ", shape_.lanes, "; ++l)"), [&] {
-    if (shape_.packed) {
+    if (shape_.packed && !shape_.overhangs) {
       out_.line("const ", integer_type(), " at = a", shape_.axis, " + l;");
       return body(guard);
     }
     const std::string end = index(kernel_.axes[shape_.axis].extent);
-    out_.line("const ", integer_type(), " wanted = a", shape_.axis, " + l * (",
-              index(units(kernel_, shape_, shape_.axis)), "), at = KILN_MIN(wanted, ", end,
-              " - 1);");
+    const std::string apart = shape_.packed ? "1" : index(units(kernel_, shape_, shape_.axis));
+    out_.line("const ", integer_type(), " wanted = a", shape_.axis, " + l * (", apart,
+              "), at = KILN_MIN(wanted, ", end, " - 1);");
     Guard narrower = guard;
     std::string& part = kernel_.axes[shape_.axis].reduced ? narrower.element : narrower.row;
     part = both(part, "wanted == at");
@@ -203,7 +204,10 @@ std::string Statements::lane_of_pack(int id, const std::string& pack) const {
 void Statements::load_pack(int id, Names& names) {
   const Instruction& load = kernel_.body[id];
   const std::string type = pack_type(id);
-  const std::string whole = cat("*(const ", type, "*)&", element(id, names, false));
+  const std::string address = cat("(const ", type, "*)&", element(id, names, false));
+  const bool passes = shape_.lanes * bytes_of(load.dtype) == 16 && load.mask == kNone &&
+                      streams_weight(kernel_, load);
+  const std::string whole = passes ? cat("load_in_passing(", address, ')') : '*' + address;
   std::string name = keeping(id);
   out_.line(name.empty() ? cat("const ", type, " t", id) : name, " = ",
             load.mask == kNone ? whole : cat(names[load.mask], " ? ", whole, " : ", type, "{}"),

@@ -79,4 +79,19 @@ bool is_light(const Kernel& kernel) {
          iterations <= kMostBytes;
 }
 
+bool is_weight(const ir::Node& buffer) {
+  return buffer.prim == ir::Prim::kInput && buffer.stable && !buffer.may_change;
+}
+
+bool is_large_weight(const ir::Node& buffer) {
+  constexpr int64_t kFewestBytes = 1 << 20;
+  return is_weight(buffer) && element_count(&buffer)->hint * bytes_of(buffer.dtype) >= kFewestBytes;
+}
+
+bool streams_weight(const Kernel& kernel, const Instruction& load) {
+  return kernel.has(Code::kReduce) && !kernel.is_product() && !kernel.stores_elements() &&
+         is_large_weight(*load.buffer) &&
+         element_count(load.buffer)->hint == kernel.row_count()->hint * kernel.row_length()->hint;
+}
+
 }  // namespace kiln::cuda

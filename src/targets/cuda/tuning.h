@@ -21,4 +21,11 @@ int64_t column_sum_parts(int64_t processors, int64_t rows, int64_t length, int64
 bool prefers_one_sweep(const loop::Kernel& kernel);
 bool is_light(const loop::Kernel& kernel);
 
+// Says whether it is an input, such as a parameter, that the program does not change.
+bool is_weight(const ir::Node& buffer);
+// Many such weights would drive all else out of the cache.
+bool is_large_weight(const ir::Node& buffer);
+// Says whether a reduction reads each element of a large weight once, by this load.
+bool streams_weight(const loop::Kernel& kernel, const loop::Instruction& load);
+
 }  // namespace kiln::cuda

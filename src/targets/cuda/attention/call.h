@@ -19,6 +19,7 @@ inline constexpr int64_t kSideOfACell = 64;
 struct AttentionCall {
   enum class Work : uint8_t {
     kForward,    // gives the result, its log-sum-exp, and perhaps the rest of that
+    kInParts,    // gives the result for few queries, or else its parts in float32
     kBackward,   // gives the three gradients for each head of queries, in the tiled kernel
     kOfQueries,  // gives their gradient, and perhaps the softmax's, in float32 and whole chunks
     kOfKeys,     // gives their gradient and the values', summed over any heads that those lack

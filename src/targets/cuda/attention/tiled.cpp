@@ -13,8 +13,7 @@ loop::Source write_tiled_attention(const ir::Node& call) {
   const AttentionCall& own = writer.call();
   const Shape& queries = own.queries();
   const Expr keys = own.keys()[2];
-  const std::string_view bias_type =
-      loop::memory_type(writer.buffer(is_given(own.bias) ? own.bias : own.query)->dtype);
+  const std::string_view bias_type = writer.bias_type();
   const auto rows = [&](const Argument& operand) {
     return writer.heads(operand, "u16") + ".of(at)";
   };
@@ -30,9 +29,7 @@ loop::Source write_tiled_attention(const ir::Node& call) {
   };
 
   out.line("wait_for_earlier_kernels();");
-  if (const Expr values = own.value.layout.value().sizes[2]; values != keys)
-    require(out, call, out.index(values - keys) + " == 0",
-            "the keys and the values differ in length");
+  writer.require_equal_lengths();
   const Expr heads = queries[0] * queries[1];
   out.line("const u32 heads = ", writer.number(queries[1]), ", all_heads = ", writer.number(heads),
            ';');

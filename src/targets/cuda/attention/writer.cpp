@@ -1,5 +1,7 @@
 #include "targets/cuda/attention/writer.h"
 
+#include "targets/cuda/calls.h"
+
 namespace kiln::cuda {
 
 AttentionWriter::AttentionWriter(const ir::Node& call)
@@ -15,6 +17,16 @@ const ir::Node* AttentionWriter::result(int number) const {
 
 Expr AttentionWriter::group_of(Expr heads) const {
   return heads.is(1) ? call_.queries()[1] : call_.queries()[1] / heads;
+}
+
+std::string_view AttentionWriter::bias_type() const {
+  return loop::memory_type(buffer(is_given(call_.bias) ? call_.bias : call_.query)->dtype);
+}
+
+void AttentionWriter::require_equal_lengths() {
+  const Expr surplus = call_.value.layout.value().sizes[2] - call_.keys()[2];
+  if (!surplus.is(0))
+    require(out_, node_, out_.index(surplus) + " == 0", "the keys and the values differ in length");
 }
 
 std::string AttentionWriter::number(Expr e) { return cat("(i32)(", out_.index(e), ')'); }

@@ -19,6 +19,10 @@ class AttentionWriter {
   // How many heads of queries share each of so many.
   Expr group_of(Expr heads) const;
 
+  std::string_view bias_type() const;
+  // A growing cache's two lengths may be different symbols.
+  void require_equal_lengths();
+
   // These give expressions of the preludes' types.
   std::string number(Expr e);
   std::string scale() const;

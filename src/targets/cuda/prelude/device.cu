@@ -20,6 +20,22 @@ struct __align__(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T lane[N];
 };
 
+// This is for 16 bytes of weights that are read once. The cache drops them first, and so keeps the
+// code and the small tensors that each layer needs again.
+template <typename T>
+KILN_INLINE T load_in_passing(const T* from) {
+#if __CUDA_ARCH__ >= 800
+  T value;
+  u32* const words = (u32*)&value;
+  asm volatile("ld.global.cs.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(__cvta_generic_to_global(from)));
+  return value;
+#else
+  return *from;
+#endif
+}
+
 KILN_INLINE f32 f32_from_bits(u32 bits) { return __uint_as_float(bits); }
 KILN_INLINE u32 f32_to_bits(f32 x) { return __float_as_uint(x); }
 KILN_INLINE f64 f64_from_bits(u64 bits) { return __longlong_as_double(bits); }

@@ -22,6 +22,9 @@ struct Heads {
   __device__ __forceinline__ Rows<T> of(HeadPlace at) const {
     return {data + at.sample * by_sample + (u32)at.number / group * by_head, by_row};
   }
+  __device__ __forceinline__ T* row(HeadPlace at, i32 number) const {
+    return of(at).data + number * by_row;
+  }
 };
 
 struct Unmodified {

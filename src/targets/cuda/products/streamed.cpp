@@ -127,10 +127,13 @@ class Streamed : ProductWriter {
 
   std::string place() const { return cat("slot * ", turns_, " + turn"); }
 
+  // Units that fill the registers one at a time are decoded a tenth slower after such loads.
+  bool loads_in_passing() const { return in_flight_ > 1 && extent(tokens_)->hint <= tile_tokens(); }
+
   void fetch_weights(const std::string& round) {
     out_.block(cat("if (", round, " < ", index(rounds()), ')'), [&] {
       locate_depth(round);
-      each_turn([&] { weights_->load_packs(place(), scalar_shape_, out_); });
+      each_turn([&] { weights_->load_packs(place(), scalar_shape_, out_, loads_in_passing()); });
     });
   }
 

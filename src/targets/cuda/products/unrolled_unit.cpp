@@ -5,6 +5,7 @@
 
 #include "base/integers.h"
 #include "targets/cuda/products/warpgroup_source.h"
+#include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
 namespace {
@@ -145,10 +146,8 @@ std::optional<UnrolledUnit::Field> UnrolledUnit::loaded(int value) const {
 }
 
 bool UnrolledUnit::loads_only_weights() const {
-  return std::ranges::all_of(packs_, [&](const Pack& pack) {
-    const ir::Node& buffer = *unit_.body[pack.first].buffer;
-    return buffer.prim == ir::Prim::kInput && buffer.stable && !buffer.may_change;
-  });
+  return std::ranges::all_of(
+      packs_, [&](const Pack& pack) { return is_weight(*unit_.body[pack.first].buffer); });
 }
 
 void UnrolledUnit::declare_packs(int places, loop::SourceWriter& out) const {
@@ -158,7 +157,7 @@ void UnrolledUnit::declare_packs(int places, loop::SourceWriter& out) const {
 }
 
 void UnrolledUnit::load_packs(const std::string& place, const LaunchShape& shape,
-                              loop::SourceWriter& out) const {
+                              loop::SourceWriter& out, bool reads_once) const {
   const loop::Sweeps sweeps(unit_);
   Statements scalars(unit_, sweeps, shape, out);
   for (size_t k = 0; k < packs_.size(); ++k) {
@@ -166,6 +165,8 @@ void UnrolledUnit::load_packs(const std::string& place, const LaunchShape& shape
     const std::string address = scalars.element(first, {});
     if (bytes < 4) {
       out.line(name_, k, '[', place, "].lane[0] = *(const u", 8 * bytes, "*)&", address, ';');
+    } else if (reads_once && bytes == kWidestPack && is_large_weight(*unit_.body[first].buffer)) {
+      out.line(name_, k, '[', place, "] = load_in_passing((const Pack<u32, 4>*)&", address, ");");
     } else {
       out.line(name_, k, '[', place, "] = *(const Pack<u32, ", bytes / 4, ">*)&", address, ';');
     }

@@ -18,8 +18,8 @@ class UnrolledUnit {
   // Neighbours in memory are loaded together, into *packs*. Each has so many places.
   void declare_packs(int places, loop::SourceWriter& out) const;
   // Fills that place of each pack that needs no other value. The axes must be defined.
-  void load_packs(const std::string& place, const LaunchShape& shape,
-                  loop::SourceWriter& out) const;
+  void load_packs(const std::string& place, const LaunchShape& shape, loop::SourceWriter& out,
+                  bool reads_once = false) const;
   void move_packs(const std::string& from, const std::string& to, loop::SourceWriter& out) const;
   // Asks the cache for the packs.
   void prefetch_packs(const LaunchShape& shape, loop::SourceWriter& out) const;

@@ -16,6 +16,8 @@ using select::contiguous_operand;
 using select::TensorType;
 
 constexpr int64_t kFewQueries = 4;
+// With no more keys, reductions join the kernels around them.
+constexpr int64_t kFewKeys = 16;
 // Reductions read the keys again for each query of a group, which only so much work can afford.
 constexpr int64_t kMostRepeatedWork = 1 << 26;
 // Multiply-adds, up to which starting a library's kernel takes longer than it saves.
@@ -57,11 +59,11 @@ Term as_long_as_keys(const HeavyOp& op, const Attention& own) {
                  eq(index_value(op.graph(), DType::kI64, op.device(), keys - values), 0));
 }
 
-Term spelled_out(const HeavyOp& op, const Attention& own, bool has_few_queries) {
+Term spelled_out(const HeavyOp& op, const Attention& own, bool by_reductions) {
   const Shape& keys = own.key->shape;
   const Expr one = op.number(1);
   const auto multiply = [&](Term left, Term right, int dim) {
-    return has_few_queries ? sum(left * right, {dim}) : ir::product(left, right, {dim});
+    return by_reductions ? sum(left * right, {dim}) : ir::product(left, right, {dim});
   };
   const auto shared = [&](Term x) {
     return reshape(widen(x), {keys[0], keys[1], one, one, keys[2], keys[3]});
@@ -86,6 +88,10 @@ bool fits_kernel(const HeavyOp& op, const Attention& own, int64_t widest) {
       own.mask == nullptr || own.mask->dtype == op.dtype() || own.mask->dtype == DType::kF32;
   return op.target().has_matrix_units && is_half(op.dtype()) && has_fitting_mask &&
          width % (2 * kInAChunk) == 0 && width <= widest;
+}
+
+bool has_few_queries(const HeavyOp& op, const Attention& own) {
+  return op.purpose().is_inference && own.scores[2]->hi <= kFewQueries;
 }
 
 bool has_varying_length(const Attention& own) {
@@ -124,8 +130,8 @@ AttentionCall describe_call(const HeavyOp& op, const Attention& own) {
                      .is_causal = own.is_causal};
   const Term gradient = op.tensor(Role::kGradient);
   if (gradient != nullptr) call.gradient = heads(op, Role::kGradient, gradient);
-  call.is_pipelined =
-      suits_pipeline(call, op.target()) && (own.mask == nullptr || own.mask->dtype == op.dtype());
+  call.is_pipelined = !has_few_queries(op, own) && suits_pipeline(call, op.target()) &&
+                      (own.mask == nullptr || own.mask->dtype == op.dtype());
   if (own.mask == nullptr) return call;
   Term bias = distinct_mask(op, own);
   if (!call.is_pipelined && gradient != nullptr)
@@ -196,11 +202,15 @@ Results choose_attention(const HeavyOp& op) {
   Attention own(op);
   own.undo_repeats();
   const Expr work = multiply_adds(op, own);
-  const bool reads_keys_once = own.key->shape[1] == own.scores[1] && own.scores[2].is(1);
-  if (is_inference && own.scores[2]->hi <= kFewQueries &&
-      (reads_keys_once || work->hint <= kMostRepeatedWork))
-    return spelled_out(op, own, true);
   const bool fits = fits_kernel(op, own, kWidestHead);
+  if (has_few_queries(op, own)) {
+    if (fits && own.scores[3]->hi > kFewKeys) {
+      const AttentionCall call = describe_call(op, own);
+      return attend_in_parts(own.query, call, result_type(op, 0, call.query), op.target());
+    }
+    const bool reads_keys_once = own.key->shape[1] == own.scores[1] && own.scores[2].is(1);
+    if (reads_keys_once || work->hint <= kMostRepeatedWork) return spelled_out(op, own, true);
+  }
   const AttentionCall call = fits ? describe_call(op, own) : AttentionCall();
   const auto by_kernel = [&] { return attend(own.query, call, result_type(op, 0, call.query)); };
   if (own.library_plans_each_shape && call.is_pipelined) return with_log_sum(op, by_kernel());

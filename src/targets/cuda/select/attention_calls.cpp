@@ -4,6 +4,7 @@
 
 #include "loop/axes.h"
 #include "select/modified_attention.h"
+#include "targets/cuda/attention/few_queries.h"
 
 namespace kiln::cuda {
 namespace {
@@ -52,7 +53,8 @@ Argument cells_operand(Term shows, Term changes, int64_t columns) {
 
 std::vector<ir::Value> emit(Term query, const AttentionCall& call,
                             const select::ResultTypes& types) {
-  const bool is_forward = call.work == AttentionCall::Work::kForward;
+  using Work = AttentionCall::Work;
+  const bool is_forward = call.work == Work::kForward || call.work == Work::kInParts;
   return select::add_kernel_call(*query->graph,
                                  is_forward ? ir::Heavy::kAttention : ir::Heavy::kAttentionBackward,
                                  call.to_arguments(context_of(query)), types);
@@ -173,6 +175,21 @@ std::vector<ir::Value> attend(Term query, const AttentionCall& call, const Tenso
   select::ResultTypes types{result, per_query(query)};
   if (call.keeps_rest) types.emplace_back(per_query(query));
   return emit(query, call, types);
+}
+
+Term attend_in_parts(Term query, AttentionCall call, const TensorType& result,
+                     const TargetTraits& target) {
+  call.work = AttentionCall::Work::kInParts;
+  const FewQueries plan(call);
+  const int64_t most = plan.most_parts(target);
+  if (most == 1) return emit(query, call, {result})[0];
+  Shape shape = query->shape;
+  shape[3] = context_of(query).constant(most * plan.floats_of_a_part());
+  const Term parts =
+      emit(query, call, {select::library_result(widen(query), shape, aten::dim_range(0, 4))})[0];
+  const Argument count{.kind = Argument::Kind::kInt, .expr = plan.parts(most)};
+  return select::add_kernel_call(*query->graph, ir::Heavy::kJoinParts,
+                                 {contiguous_operand(parts), count}, {result})[0];
 }
 
 std::vector<Term> differentiate(Term query, AttentionCall call, const select::ResultTypes& types,

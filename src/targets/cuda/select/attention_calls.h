@@ -30,6 +30,10 @@ select::TensorType heads_type(Term x, const Shape& shape, const Argument& like);
 std::vector<ir::Value> attend(Term query, const AttentionCall& call,
                               const select::TensorType& result);
 
+// Gives the result alone, by the kernels for few queries.
+Term attend_in_parts(Term query, AttentionCall call, const select::TensorType& result,
+                     const TargetTraits& target);
+
 // The call must have the forward's operands, the gradient and the numbers for each query. Gives the
 // three gradients, for the heads that `types` have. With `keeps_softmax`, the softmax's follows.
 std::vector<Term> differentiate(Term query, AttentionCall call, const select::ResultTypes& types,
