@@ -146,6 +146,8 @@ NB_MODULE(_native, module) {
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a, "multiprocessors"_a = 4)
+      .def_static("generating_products",
+                  [] { return new Session{Compiler(cuda::make_generating_target())}; })
       .def_prop_ro("counts",
                    [](const Session& self) {
                      const GraphCounts& counts = *self.graph_counts;

@@ -2,6 +2,7 @@
 
 #include "loop/preludes.h"
 #include "runtime/cuda_driver.h"
+#include "select/products.h"
 #include "targets/cuda/generate.h"
 #include "targets/cuda/nvrtc.h"
 #include "targets/cuda/products/pipeline_tiles.h"
@@ -17,6 +18,7 @@ extern const std::string_view scores;
 extern const std::string_view grouped;
 extern const std::string_view sorted_sums;
 extern const std::string_view heads;
+extern const std::string_view few_queries;
 extern const std::string_view head_pipeline;
 extern const std::string_view pipelined_heads;
 extern const std::string_view ranks;
@@ -116,8 +118,8 @@ class CudaTarget : public Target {
       return cat(common, preludes::warpgroups, preludes::pipeline, preludes::grouped,
                  preludes::scores, preludes::head_pipeline, preludes::pipelined_heads,
                  preludes::fields);
-    return has_products ? cat(common, preludes::scores, preludes::heads, preludes::ranks,
-                              preludes::sorted_sums, preludes::fields)
+    return has_products ? cat(common, preludes::scores, preludes::heads, preludes::few_queries,
+                              preludes::ranks, preludes::sorted_sums, preludes::fields)
                         : common;
   }
 
@@ -159,6 +161,13 @@ class CudaTarget : public Target {
   }
 };
 
+class GeneratingTarget final : public CudaTarget {
+ public:
+  Results choose(const HeavyOp& op) const override {
+    return op.kind() == ir::Heavy::kMatrixProduct ? select::as_product(op) : CudaTarget::choose(op);
+  }
+};
+
 class EmulatedTarget final : public CudaTarget {
  public:
   EmulatedTarget(std::function<std::string(const Unit&)> emulator, int multiprocessors)
@@ -181,6 +190,10 @@ class EmulatedTarget final : public CudaTarget {
 }  // namespace
 
 std::shared_ptr<const Target> make_target() { return std::make_shared<CudaTarget>(); }
+
+std::shared_ptr<const Target> make_generating_target() {
+  return std::make_shared<GeneratingTarget>();
+}
 
 std::shared_ptr<const Target> make_emulated_target(std::function<std::string(const Unit&)> emulator,
                                                    int multiprocessors) {
