@@ -16,7 +16,8 @@ struct Factor {
 Argument tensor_argument(ir::Value memory);
 // Says whether it multiplies two matrices, and at most adds a vector to each row.
 bool is_plain_product(const ir::Node& node);
-// Gives one of a product's operands unchanged. `find` gives what stands for a node in the new graph.
+// Gives one of a product's operands unchanged. `find` gives what stands for a node in the new
+// graph.
 Factor same_factor(const ir::Node& heavy, ir::Role role,
                    const std::function<ir::Term(const ir::Node&)>& find);
 // The factors are any addend, the left and the right one. The rest is as in `like`.

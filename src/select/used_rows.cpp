@@ -66,7 +66,7 @@ class Uses {
     }
     for (const auto& node : graph.nodes() | std::views::reverse) {
       const bool is_needed = counts_[node->id] > 0 || node->call || node->prim == Prim::kWrite ||
- (node->prim == Prim::kHeavy && !is_plain_product(*node));
+                             (node->prim == Prim::kHeavy && !is_plain_product(*node));
       if (!is_needed || products_[node->id] != nullptr) continue;
       for (const Node* operand : node->operands | std::views::drop(is_plain_product(*node) ? 1 : 0))
         ++counts_[value_of(*operand).id];
@@ -99,7 +99,8 @@ bool picks_few_rows(const Node& view) {
   return is_known;
 }
 
-// Gives the ids of the row-wise values that only the view needs, or none if no product is among them.
+// Gives the ids of the row-wise values that only the view needs, or none if no product is among
+// them.
 std::set<int> find_narrowed(const Node& view, const Uses& uses) {
   std::set<int> found;
   bool has_product = false;
