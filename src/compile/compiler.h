@@ -71,9 +71,9 @@ struct Compilation {
 class Compiler {
  public:
   Compiler() = default;
-  // Has one target for all devices, such as an emulator, and keeps nothing on disk.
-  explicit Compiler(std::shared_ptr<const Target> only)
-      : targets_(std::move(only)), may_use_disk_(false) {}
+  // Has other targets than the usual ones, such as an emulator, and keeps nothing on disk.
+  explicit Compiler(std::vector<std::shared_ptr<const Target>> targets)
+      : targets_(std::move(targets)), may_use_disk_(false) {}
 
   const Targets& targets() const { return targets_; }
   // Takes a joint graph too. A failure inside Kiln writes a reproducer, and its message says where.

@@ -59,6 +59,7 @@ class Elision {
 
   void elide(Node& copy) {
     Value source = copy.operands[0];
+    if (copy.fresh && source->prim == Prim::kCopy && !source->fresh) source = source->operands[0];
     Exprs map = ir::dim_variables(graph_.context(), copy.shape);
     if (source->is_plain_view() && !source->strides) {
       map = source->map;

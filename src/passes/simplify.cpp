@@ -71,16 +71,32 @@ Value simplify_view(Node& node) {
   return is_identity ? source : &node;
 }
 
+bool is_lossless_cast(const Node* value) {
+  return value->prim == Prim::kPointwise && value->op == Op::kCast &&
+         is_lossless(value->operands[0]->dtype, value->dtype);
+}
+
+Value simplify_cast(Node& node) {
+  Value& operand = node.operands[0];
+  if (operand->is_plain_view() && is_lossless_cast(operand->operands[0])) {
+    if (const Value source = operand->operands[0]->operands[0]; source->dtype == node.dtype) {
+      node.prim = Prim::kView;
+      node.op = operand->op;
+      node.map = operand->map;
+      operand = source;
+      return simplify_view(node);
+    }
+  }
+  if (is_lossless_cast(operand)) operand = operand->operands[0];
+  return operand->dtype == node.dtype ? operand : &node;
+}
+
 Value simplify_pointwise(Node& node) {
   const Value a = node.operands.front();
   const Value b = node.operands.back();
   switch (node.op) {
     case Op::kCast:
-      if (a->prim == Prim::kPointwise && a->op == Op::kCast &&
-          is_lossless(a->operands[0]->dtype, a->dtype)) {
-        node.operands[0] = a->operands[0];
-      }
-      return node.operands[0]->dtype == node.dtype ? node.operands[0] : &node;
+      return simplify_cast(node);
     case Op::kMul:
       if (is_constant(a, 1)) return b;
       [[fallthrough]];

@@ -22,6 +22,7 @@
 #include "python/scopes.h"
 #include "python/session.h"
 #include "python/watched_tensors.h"
+#include "targets/cpu/target.h"
 #include "targets/cuda/target.h"
 
 namespace kiln::python {
@@ -110,13 +111,13 @@ using Emulator =
 // Its runs count with those of `beside`.
 void emulating_session(Session* self, const Emulator& emulator, const Session& beside,
                        int multiprocessors) {
-  new (self) Session{Compiler(cuda::make_emulated_target(
+  new (self) Session{Compiler({cuda::make_emulated_target(
       [emulator](const Unit& unit) {
         const nb::gil_scoped_acquire locked;
         const nb::bytes made = emulator(unit.source, unit.kernels);
         return std::string(made.c_str(), made.size());
       },
-      multiprocessors))};
+      multiprocessors)})};
   self->runs = beside.runs;
 }
 
@@ -146,8 +147,11 @@ NB_MODULE(_native, module) {
   nb::class_<Session>(module, "Compiler")
       .def(nb::init<>())
       .def("__init__", emulating_session, "emulator"_a, "beside"_a, "multiprocessors"_a = 4)
-      .def_static("generating_products",
-                  [] { return new Session{Compiler(cuda::make_generating_target())}; })
+      .def_static(
+          "generating_products",
+          [] {
+            return new Session{Compiler({cpu::make_target(), cuda::make_generating_target()})};
+          })
       .def_prop_ro("counts",
                    [](const Session& self) {
                      const GraphCounts& counts = *self.graph_counts;

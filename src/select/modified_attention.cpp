@@ -1,6 +1,7 @@
 #include "select/modified_attention.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "aten/compose.h"
@@ -17,6 +18,20 @@ using ir::Role;
 bool applies(const Node* node, Op op) { return node->prim == Prim::kPointwise && node->op == op; }
 const Node* left_of(const Node* product) { return operand_in_role(*product, Role::kLeft); }
 const Node* right_of(const Node* product) { return operand_in_role(*product, Role::kRight); }
+
+std::optional<double> constant_in(const Node* value) {
+  const Node* source = ir::unmoved_source(value);
+  if (source->prim != Prim::kConstant || source->dtype != DType::kF32) return std::nullopt;
+  return source->scalar.real();
+}
+
+Reading operand_of(const Reading& pointwise, int k) {
+  return follow_moves(pointwise.source->operands[k], pointwise.index);
+}
+
+std::optional<double> factor_in(const Reading& own) {
+  return applies(own.source, Op::kMul) ? constant_in(own.source->operands[1]) : std::nullopt;
+}
 
 // The makers of all that has as many elements, and that the value is computed from one by one.
 void collect_sources(const Node* value, std::set<const Node*>& found) {
@@ -62,6 +77,7 @@ class Search {
           follow_moves(node->operands[0], own_weight_.index) == own_weight_)
         add_pass(*node);
     }
+    find_factor();
     return std::move(found_);
   }
 
@@ -92,6 +108,24 @@ class Search {
     if (applies(sum, Op::kAdd) && follow_moves(sum->operands[0], own_weight_.index) ==
                                       Reading{found_.scores, {head_, query_, key_}})
       found_.bias = sum->operands[1];
+  }
+
+  void find_factor() {
+    const Exprs place{head_, query_, key_};
+    const Reading modified = follow_moves(found_.modified, own_weight_.index);
+    const std::optional<double> factor = factor_in(modified);
+    if (!factor || !std::isnormal(*factor) || found_.mask == nullptr ||
+        operand_of(modified, 0) != Reading{found_.scores, place})
+      return;
+    const auto only_scales = [&](const ModifiedAttention::Pass& pass) {
+      const Reading scaled = follow_moves(pass.of_scores, place);
+      if (factor_in(scaled) != factor) return false;
+      const Reading shown = operand_of(scaled, 0);
+      return applies(shown.source, Op::kWhere) && constant_in(shown.source->operands[2]) == 0.0 &&
+             operand_of(shown, 0) == follow_moves(found_.mask, own_weight_.index) &&
+             operand_of(shown, 1) == Reading{pass.of_modified, own_weight_.index};
+    };
+    if (std::ranges::all_of(found_.passes, only_scales)) found_.factor = factor;
   }
 
   bool spans(const Node* matrices, Expr rows, Expr columns) const {

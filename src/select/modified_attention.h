@@ -28,6 +28,8 @@ struct ModifiedAttention {
   std::vector<Pass> passes;
   // If the function only adds something to each score, this is what.
   const ir::Node* bias = nullptr;
+  // If the function and its derivatives only multiply by a number, this is which.
+  std::optional<double> factor;
 };
 
 std::vector<ModifiedAttention> find_modified_attention(const ir::Graph& imported);

@@ -9,7 +9,7 @@ class Targets {
  public:
   // Has every target of src/targets.
   Targets();
-  explicit Targets(std::shared_ptr<const Target> only) : all_{std::move(only)} {}
+  explicit Targets(std::vector<std::shared_ptr<const Target>> all) : all_(std::move(all)) {}
 
   const Target& serving(Device device) const;
   // Describes each device that the graph uses.

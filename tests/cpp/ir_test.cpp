@@ -100,7 +100,7 @@ TEST(Passes, OnlyAttentionThatEndsIn16BitsUsesTf32) {
 }
 
 TEST(Compiler, ProgramsPrintAndParseBack) {
-  Compiler emulated(cuda::make_emulated_target([](const Unit& unit) { return unit.source; }, 4));
+  Compiler emulated({cuda::make_emulated_target([](const Unit& unit) { return unit.source; }, 4)});
   Compiler native;
   for (Compiler* compiler : {&native, &emulated}) {
     const Program program = compiler->compile(*ir::parse(kGraph), {}).parts.at(0).compiled.program;

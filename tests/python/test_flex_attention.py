@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Counts, observe, randn, sources
+from kiln._symbolic.flex_attention import attend as spelled_by_kiln
 from packages import Calling
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
@@ -94,7 +95,9 @@ def assert_fused(machine, function, *args):
     counts = Counts.since(before)
     assert counts.compiled_runs == 1 + bool(actual["gradients"])
     assert not counts.eager_runs and not counts.fallbacks
-    assert "modified_by" in "".join(sources(machine, function, *args))
+    source = "".join(sources(machine, function, *args))
+    assert "kiln_attention" in source
+    return source
 
 
 def half_heads(*lengths, width=32):
@@ -135,8 +138,52 @@ def test_long_rows_with_a_window_and_a_sink(hopper, width):
     def function(*args):
         return spelled(*args, mask, lambda scores: 3 * (scores / 3).tanh())
 
+    source = assert_fused(hopper, function, *args)
+    assert "HeadPipeline" in source and "modified_by" in source
+
+
+@pytest.mark.parametrize("spoilt", [None, 0, 1, 2])
+def test_scores_that_are_only_scaled_need_no_function(hopper, spoilt):
+    rows, count = torch.arange(520, device=hopper.device), 1 if hopper.name == "emulator" else 40
+    mask = (rows < rows[:, None] - 20) & (rows[:, None] - rows < 300)
+    args = [randn(count, 1, 520, 32, dtype=torch.bfloat16, grad=True) for _ in range(3)]
+    if spoilt is not None:
+        args[spoilt].data[0, 0, 100, 3] = torch.nan
+    source = assert_fused(hopper, lambda *args: spelled(*args, mask, lambda x: x), *args)
+    assert "HeadPipeline" in source and "modified_by" not in source
+
+
+def test_a_scale_with_a_derivative_of_its_own_stays_a_function(hopper):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+        backward = staticmethod(lambda _, gradient: gradient * 3)
+
+    def function(query, key, value):
+        scores = torch.where(mask, Doubled.apply(query.float() @ key.float().mT), -torch.inf)
+        return torch.ops.aten._safe_softmax(scores, -1).bfloat16() @ value
+
+    mask, count = hopper.place(torch.ones(300, 300).tril().bool()), 1 + 39 * (hopper.name == "cuda")
+    args = [(randn(count, 1, 300, 16) / 2).bfloat16().requires_grad_() for _ in range(3)]
     assert_fused(hopper, function, *args)
-    assert "HeadPipeline" in "".join(sources(hopper, function, *args))
+
+
+@pytest.mark.parametrize("changed", range(4))
+def test_it_saves_what_eager_saves(any_gpu, changed):
+    def function(*args):
+        blocks = [lambda batch, head, query, key: key <= query]
+        return spelled_by_kiln(*args, lambda score, *_: score.tanh(), blocks, 0.25, {})[0]
+
+    compiled, leaves = any_gpu.capture(function), any_gpu.place(half_heads(70, 70, 70))
+    for _ in range(3):
+        before = kiln.stats()
+        args = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in leaves]
+        gradients = torch.autograd.grad(compiled(*args).sum(), args)
+    assert Counts.since(before).compiled_runs == 2
+    assert [x.stride() for x in gradients] == [x.stride() for x in args]
+    result = compiled(*args)
+    [*args, result][changed].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize("spoilt", range(3))

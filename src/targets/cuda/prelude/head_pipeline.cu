@@ -341,6 +341,13 @@ struct HeadPipeline {
     return Bits(job.sight.bits.of(head), Form::kHasBits && tiles.is_changed, own_row(first),
                 tiles.first + own_column(), job.queries, job.keys);
   }
+  KILN_INLINE void fill_unseen(Scores& values, const Tiles& tiles, const Bits& bits, f32 filler) {
+    if (!Form::kHasBits || !tiles.is_changed) return;
+#pragma unroll
+    for (int k = 0; k < kLines / 2; ++k) {
+      if (!bits.has(row_of(k), column_of(k))) values[k] = filler;
+    }
+  }
   __device__ __forceinline__ ScorePlace place_of(HeadPlace head, i32 first, i32 from,
                                                  const Bits& bits, int k) const {
     const i32 own = own_row(first) + 8 * row_of(k), other = from + own_column() + column_of(k);

@@ -31,12 +31,7 @@ struct PipelinedAttention {
                           KILN_MIN(at.key, job.keys - 1), scores[k], 0, at.is_seen);
       }
     }
-    if (Form::kHasBits && tiles.is_changed) {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) {
-        if (!bits.has(P::row_of(k), P::column_of(k))) scores[k] = -infinity();
-      }
-    }
+    P::fill_unseen(scores, tiles, bits, -infinity());
     pipeline.hide_later_keys(scores, first, tiles.first);
     f32 peaks[4] = {scores[0], scores[1], scores[2], scores[3]}, shifts[2], corrections[2],
         parts[4];
@@ -153,6 +148,7 @@ struct PipelinedBackward {
     P::settle_all(weights);
     pipeline.adjust(weights, tiles);
     if constexpr (!Modifying::kIsGiven) {
+      P::fill_unseen(weights, tiles, bits, -infinity());
       pipeline.hide_later_keys(weights, first, tiles.first);
 #pragma unroll
       for (int k = 0; k < kCount; ++k)
@@ -166,6 +162,7 @@ struct PipelinedBackward {
 #pragma unroll
       for (int k = 0; k < kCount; ++k)
         of_modified[k] = slopes[k] = weights[k] * (slopes[k] - numbers_of(k).overlap);
+      P::fill_unseen(slopes, tiles, bits, 0);
     } else if ((Form::kHasBits && tiles.is_changed) ||
                tiles.first + P::kLines > (P::kOwnsKeys ? job.queries : job.keys)) {
       modify<true>(weights, slopes, of_modified, tiles, bits);

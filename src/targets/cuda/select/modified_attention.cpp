@@ -205,6 +205,9 @@ class Rewriter {
       throw Unsupported{"only Hopper's kernel can serve it"};
     if (plan.bias) {
       call.bias = bias_operand(distinct(narrow(*plan.bias, scores), plan.bias->reading.address()));
+    } else if (found.factor && call.is_pipelined && !plan.is_widened() && !plan.keeps_softmax) {
+      call.scale *= *found.factor;
+      call.keeps_rest = false;
     } else {
       call.function = as_argument(plan.function, heads[0]->device);
     }
@@ -239,11 +242,11 @@ class Rewriter {
     const Term overlap =
         reshape(sum(widen(given) * widen(own.results[0]), {3}), own.results[1]->shape);
     AttentionCall call = own.call;
-    if (!plan.bias) call.derivative = as_argument(plan.derivatives[k], query->device);
+    if (is_given(call.function)) call.derivative = as_argument(plan.derivatives[k], query->device);
     if (is_given(call.cells) && plan.derivatives[k].keeps_zeros && !plan.keeps_softmax)
       skip_if_finite(call, {overlap, query, key});
     call.log_sum = contiguous_operand(own.results[1]);
-    call.log_rest = contiguous_operand(own.results[2]);
+    if (call.keeps_rest) call.log_rest = contiguous_operand(own.results[2]);
     call.overlap = contiguous_operand(overlap);
     call.gradient = heads_operand(given);
     if (call.is_pipelined && !suits_pipeline(call, target_))
