@@ -38,6 +38,22 @@ def test_a_library_that_would_differ_in_one_variant_is_not_told(export):
     check_at(export(Calling(function)), function, ([randn(n, 2)] for n in (2, 17)))
 
 
+def test_a_library_keeps_a_shortcut_that_needs_no_data(export):
+    function = installed("return x + 1e-6 if torch.compiler.is_exporting() else x * 1")
+    x = randn(5, 2)
+    assert torch.equal(export(Calling(function))(x), x)
+
+
+@pytest.mark.parametrize("shortcut", ["x.isnan().any()", "len(x) > 9", "ctypes.CDLL(None).abs(0)"])
+def test_a_library_is_told_if_its_shortcut_would_cost_the_package(tmp_path, shortcut):
+    body = f"import ctypes; return x if not torch.compiler.is_compiling() and {shortcut} else x * 1"
+    path, shapes = tmp_path / "a.kiln", [({0: Dim.AUTO},)]
+    function = installed(body)
+    summary = kiln.export(Calling(function), randn(3, 2), path=path, dynamic_shapes=shapes)
+    assert not summary.needs_libtorch
+    check_at(kiln.load(path), function, ([randn(n, 2)] for n in (2, 17)))
+
+
 def test_a_library_that_differs_and_must_be_told_is_refused(export, tmp_path):
     function = installed("return -x if torch.compiler.is_compiling() or x.isnan().any() else x + 1")
     with pytest.raises(kiln.KilnError, match="exporting changes the values of output"):

@@ -14,11 +14,11 @@ from kiln import _native
 from kiln._base.environment import log
 from kiln._base.errors import KilnError
 from kiln._export import coverage, recorded, trials
-from kiln._export.builds import Builds, choose_targets
+from kiln._export.builds import Builds, choose_targets, pytorch_ops
 from kiln._export.results import Results
-from kiln._export.sizes import Sizes
+from kiln._export.sizes import Point, Sizes
 from kiln._export.sources import ModuleSource, Source, source_of
-from kiln._export.variant import CannotServe, DiffersFromEager, Variant
+from kiln._export.variant import CannotServe, DiffersFromEager, ModelFails, Variant
 from kiln._loading import elements, structure
 from kiln._loading.summary import Summary, summarize
 
@@ -26,12 +26,51 @@ from kiln._loading.summary import Summary, summarize
 _MOST_RECORDED, _MOST_TRACED = 24, 4
 
 
-def _cover(source: Source, targets: tuple[list[int], int]) -> tuple[list[Variant], Sizes, Builds]:
-    def attempt(make: Any, most: int) -> tuple[list[Variant], Sizes, Builds]:
-        sizes, builds = copy.deepcopy(source.sizes), Builds(*targets)
-        make_at = functools.partial(make, source, sizes, builds)
-        return coverage.cover(sizes, make_at, builds, most), sizes, builds
+Covered = tuple[list[Variant], Sizes, Builds]
 
+
+def _attempt(source: Source, targets: tuple[list[int], int], make: Any, most: int) -> Covered:
+    sizes, builds = copy.deepcopy(source.sizes), Builds(*targets)
+    make_at = functools.partial(make, source, sizes, builds)
+    return coverage.cover(sizes, make_at, builds, most), sizes, builds
+
+
+class _MustBeTold(Exception):
+    """The user means the model to know of the export, or a library may do better if it knows."""
+
+
+def _variant_as_in_eager(source: Source, sizes: Sizes, builds: Builds, point: Point) -> Variant:
+    """Gives up wherever a yes might give wider ranges or fewer variants."""
+    try:
+        variant = recorded.make_variant(source, sizes, builds, point)
+    except CannotServe as failure:
+        if source.asks_in_users_code or (source.askers and not isinstance(failure, ModelFails)):
+            raise _MustBeTold from failure
+        raise
+    is_first = point == sizes.general_point
+    if source.asks_in_users_code or (
+        source.askers and is_first and not sizes.are_all_within(variant.domain)
+    ):
+        raise _MustBeTold
+    return variant
+
+
+def _cover_as_in_eager(source: Source, targets: tuple[list[int], int]) -> Covered | None:
+    """Libraries keep their shortcuts this way, and no comparison with eager is needed."""
+    source.is_told = False
+    try:
+        covered = _attempt(source, targets, _variant_as_in_eager, _MOST_RECORDED)
+    except (_MustBeTold, CannotServe, KilnError):
+        return None
+    finally:
+        source.is_told = True
+    return None if source.askers and pytorch_ops(covered[0]) else covered
+
+
+def _cover(source: Source, targets: tuple[list[int], int]) -> Covered:
+    if isinstance(source, ModuleSource) and (covered := _cover_as_in_eager(source, targets)):
+        return covered
+    attempt = functools.partial(_attempt, source, targets)
     try:
         variants, sizes, builds = attempt(recorded.make_variant, _MOST_RECORDED)
         if isinstance(source, ModuleSource) and source.askers and not source.asks_in_users_code:

@@ -71,9 +71,8 @@ class _Recording(Recording):
         self.tape.is_for_package, thread = True, threading.get_ident()
         self.stand_ins.following.hold_for_any_data()
         self.stand_ins.own_shadows = control_flow.shadows(lambda: threading.get_ident() == thread)
-        self.questions = TracingQuestions(denied, source.askers)
-        if source.is_told:
-            self.stand_ins.own_shadows |= self.questions.shadows()
+        self.questions = TracingQuestions(source.is_told, denied, source.askers)
+        self.stand_ins.own_shadows |= self.questions.shadows()
         self.tape.on_custom_op = self.questions.note_custom_op
         self._shells, by_original = self.stand_ins.shells, self.stand_ins.by_original
         shapes = [self._shells.geometry_of(by_original.get(id(x), x))[0] for x in inputs]

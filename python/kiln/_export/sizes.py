@@ -76,6 +76,12 @@ class Sizes:
         ranges = [(x.least, x.most, example, x.is_promised) for x, example in examples]
         return _native.find_uncovered(ranges, self.flat_dims, list(domains))
 
+    def are_all_within(self, domain: _native.Domain) -> bool:
+        """That holds for those that are not promised too."""
+        ranges = zip(self.all, self.general_point, strict=True)
+        promised = [(x.least, x.most, example, True) for x, example in ranges]
+        return _native.find_uncovered(promised, self.flat_dims, [domain]) is None
+
     def spell(self, point: Point) -> str:
         pairs = zip(self.all, point, strict=True)
         return " and ".join(f"{size.name}={value}" for size, value in pairs if size.name)

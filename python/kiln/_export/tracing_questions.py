@@ -21,9 +21,13 @@ Question = tuple[tuple[CodeType, int], ...]
 
 
 class TracingQuestions:
-    """For one recording. The `denied` questions get a no. `askers` gets the files that ask any."""
+    """For one recording. The `denied` questions get a no, and so do all unless it `is_told`.
 
-    def __init__(self, denied: Collection[Question], askers: set[str]) -> None:
+    `askers` gets the files that ask any.
+    """
+
+    def __init__(self, is_told: bool, denied: Collection[Question], askers: set[str]) -> None:
+        self._is_told = is_told
         self._denied, self._askers, self._thread = denied, askers, threading.get_ident()
         self._is_compiling: Callable[[], bool] = torch.compiler.is_compiling
         self._is_exporting: Callable[[], bool] = torch.compiler.is_exporting
@@ -42,12 +46,12 @@ class TracingQuestions:
         frames = itertools.islice(places.frames(), 1, 1 + _FRAMES)
         self._latest = tuple((frame.f_code, frame.f_lineno) for frame in frames)
         self._askers.add(self._latest[0][0].co_filename)
-        return self._latest not in self._denied
+        return self._is_told and self._latest not in self._denied
 
     def _answer_is_exporting(self) -> bool:
         self._askers.add(sys._getframe(1).f_code.co_filename)
         return self._is_exporting()
 
     def note_custom_op(self) -> None:
-        if self._latest:
+        if self._latest and self._is_told:
             self.before_custom_ops.add(self._latest)
