@@ -138,4 +138,34 @@ class Packed(Quantized):
         return torch._weight_int4pack_mm_for_cpu(x, self.codes, self.group, self.pairs)
 
 
+class Tiled(Packed):
+    """ATen's layout for a GPU. `spans` says how many tiles of 16 steps lie together."""
+
+    def __init__(self, inputs, outputs, dtype, group, spans=8):
+        Quantized.__init__(self)
+        self.group, self.levels = group, torch.randint(16, (outputs, inputs), dtype=torch.int32)
+        self.pairs = scales(inputs // group, outputs, 2, dtype=dtype, size=0.02)
+        if torch.cuda.is_available():
+            both = (self.levels[:, ::2] << 4 | self.levels[:, 1::2]).byte().cuda()
+            self.codes = nn.Buffer(torch._convert_weight_to_int4pack(both, spans).cpu())
+        else:
+            fields = self.levels.view(outputs // 8, 8, -1, spans // 2, 4, 4, 2) << _TILED_SHIFTS
+            words = fields.sum((4, 6), dtype=torch.int32).permute(0, 2, 1, 4, 3)
+            self.codes = nn.Buffer(words.flatten(2, 3).contiguous())
+
+    def forward(self, x):
+        return torch._weight_int4pack_mm(x, self.codes, self.group, self.pairs)
+
+
+_TILED_SHIFTS = torch.tensor([[0, 16], [4, 20], [8, 24], [12, 28]], dtype=torch.int32)[:, None]
+
+
+def multiply_by_tiled(x, codes, group, pairs):
+    """Stands in for the GPU's op where the emulator needs an eager answer."""
+    words = codes.unflatten(2, (8, 4)).permute(0, 2, 1, 4, 3)[..., None, :, None]
+    levels = (words >> _TILED_SHIFTS & 15).reshape(-1, x.size(1))
+    scale, offset = pairs.float().repeat_interleave(group, 0).permute(2, 1, 0)
+    return F.linear(x, ((levels - 8) * scale + offset).to(x.dtype))
+
+
 FORMATS = Int8, Halves, Signed, Crumbs, NormalFloat, Gptq, Awq

@@ -92,7 +92,9 @@ class TraceImporter {
 
   void bound_decoded_rows() {
     for (const auto& node : importer_.graph().nodes()) {
-      if (node->prim != ir::Prim::kHeavy || node->heavy != ir::Heavy::kMatrixProduct) continue;
+      const bool is_product =
+          node->heavy == ir::Heavy::kMatrixProduct || node->heavy == ir::Heavy::kQuantizedProduct;
+      if (node->prim != ir::Prim::kHeavy || !is_product) continue;
       const Expr rows = node->shape.end()[-2];
       if (rows.constant() || !solution_.is_given(rows) ||
           !ir::find_decoding(ir::operand_in_role(*node, ir::Role::kRight)))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from harness import Counts, Machine, observe, randn
 from kiln._private import core
-from quantized import FORMATS, Awq, Gptq, Halves, Int8, NormalFloat, Packed
+from quantized import FORMATS, Awq, Gptq, Halves, Int8, NormalFloat, Packed, Tiled
 
 CPU = Machine("cpu")
 each_format = pytest.mark.parametrize("kind", FORMATS, ids=lambda kind: kind.__name__)
@@ -250,6 +250,27 @@ def test_atens_product_with_int4_weights(rows, dtype):
     if not core.INT4_BLOCK:
         pytest.skip("PyTorch packs for this processor in a way that Kiln leaves to it")
     check(Packed(256, 128, dtype, 32), randn(rows, 256, dtype=dtype))
+
+
+@pytest.fixture
+def tiling_gpu(any_gpu):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_weight_int4pack_mm", quantized.multiply_by_tiled, "CPU")
+        yield any_gpu
+
+
+@pytest.mark.parametrize(
+    ("rows", "group", "spans"), [(1, 128, 8), (8, 32, 8), (19, 256, 4), (3, 64, 2), (130, 128, 8)]
+)
+def test_int4_weights_in_a_gpus_layout(tiling_gpu, rows, group, spans):
+    layer, x = Tiled(1024, 72, torch.bfloat16, group, spans), randn(rows, 1024).bfloat16()
+    compiled = check(layer, x, machine=tiling_gpu)
+    assert rows > 96 or not stores_weights(compiled, tiling_gpu.place(x))
+
+
+def test_any_number_of_rows_with_int4_weights_in_a_gpus_layout(tiling_gpu):
+    inputs = [randn(n, 1024).bfloat16() for n in (5, 40, 2)]
+    check(Tiled(1024, 64, torch.bfloat16, 128), *inputs, machine=tiling_gpu, dynamic=True)
 
 
 def test_int4_weights_that_fill_no_block_go_to_pytorch():

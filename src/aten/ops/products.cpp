@@ -39,29 +39,57 @@ ir::Node scaled_product(const Args& a) {
   return quantized_product(a, {{Role::kAlpha, 2}, {Role::kBeta, 3}, {Role::kBias, 4}}, false);
 }
 
-// The codes lie as [blocks, depth, half a block's rows], and each group has a scale and an offset.
-ir::Node product_with_4_bits(const Args& a) {
-  const Term x = a.tensor(0);
-  const Expr rows = a.shape()[1];
-  const Expr depth = x->shape[1];
-  const Expr one = a.number(1);
-  const int64_t block = a.settings().int4_block;
-  if (block == 0 || !sym::is_multiple(rows, block) || !sym::is_multiple(depth, a.integer(2)))
-    throw Unsupported{"its rows fill no whole blocks, or its layout is new to Kiln"};
+// `codes` are [rows, depth], and each group has a scale and an offset.
+Term dequantized(const Args& a, Term codes) {
+  const Expr rows = codes->shape[0];
+  const Expr depth = codes->shape[1];
+  if (!sym::is_multiple(depth, a.integer(2))) throw Unsupported{"its last group is not whole"};
   const Expr groups = depth / a.integer(2);
+  const Term levels = cast(reshape(codes, {rows, groups, depth / groups}), DType::kF32) - 8;
+  const auto of_group = [&](int64_t which) {
+    const Term both = reshape(a.tensor(3), {groups, rows, a.number(2)});
+    return widen(permute(slice(both, 2, a.number(which), a.number(1)), std::array{1, 0, 2}));
+  };
+  return reshape(ir::apply(Op::kFma, {levels, of_group(0), of_group(1)}), codes->shape);
+}
+
+ir::Node product_with(const Args& a, Term weights) {
+  ir::Node product = quantized_product(a, {}, true);
+  product.operands[1] = weights;
+  return product;
+}
+
+// The codes lie as [blocks, depth, half a block's rows].
+ir::Node host_product_with_4_bits(const Args& a) {
+  const Expr rows = a.shape()[1];
+  const Expr depth = a.tensor(0)->shape[1];
+  const int64_t block = a.settings().int4_block;
+  if (block == 0 || !sym::is_multiple(rows, block))
+    throw Unsupported{"its rows fill no whole blocks, or its layout is new to Kiln"};
   const Term bytes = reshape(a.tensor(1), {rows / block, depth, a.number(block / 2)});
   const Term codes =
       ir::concat({ir::apply(Op::kAnd, {bytes, 15}), ir::apply(Op::kShiftRight, {bytes, 4})}, 2);
-  const Term levels = reshape(permute(codes, std::array{0, 2, 1}), {rows, groups, depth / groups});
-  const auto of_group = [&](int64_t which) {
-    const Term both = reshape(a.tensor(3), {groups, rows, a.number(2)});
-    return widen(permute(slice(both, 2, a.number(which), one), std::array{1, 0, 2}));
-  };
-  const Term weights =
-      ir::apply(Op::kFma, {cast(levels, DType::kF32) - 8, of_group(0), of_group(1)});
-  ir::Node product = quantized_product(a, {}, true);
-  product.operands[1] = reshape(weights, {rows, depth});
-  return product;
+  return product_with(a,
+                      dequantized(a, reshape(permute(codes, std::array{0, 2, 1}), {rows, depth})));
+}
+
+// The codes lie as a warp's lanes feed tensor cores: [8 rows, span, 32 lanes, word]. Four lanes
+// share a row, and each one's word has two neighbours from each eight of 32 steps.
+ir::Node gpu_product_with_4_bits(const Args& a) {
+  const Term packed = a.tensor(1);
+  const Shape& tiles = packed->shape;
+  const Expr rows = a.shape()[1];
+  const Expr depth = a.tensor(0)->shape[1];
+  if (packed->dtype != DType::kI32 || packed->rank() != 4 || !tiles[2].is(32) ||
+      tiles[0] * 8 != rows || tiles[1] * tiles[3] * 32 != depth)
+    throw Unsupported{"its layout is new to Kiln"};
+  const Expr four = a.number(4);
+  const Shape shape{tiles[0], a.number(8), tiles[1], tiles[3], four, four, a.number(2)};
+  const Exprs at = a.indices(shape);
+  const Term words = view(packed, shape, {at[0], at[2], at[1] * 4 + at[5], at[3]});
+  const Term shifts = positions(words, 4, DType::kI32) * 4 + positions(words, 6, DType::kI32) * 16;
+  const Term codes = ir::apply(Op::kAnd, {ir::apply(Op::kShiftRight, {words, shifts}), 15});
+  return product_with(a, cast(dequantized(a, reshape(codes, {rows, depth})), a.dtype()));
 }
 
 ir::Node grouped_product(const Args& a) {
@@ -93,7 +121,8 @@ void add_products(Registry& ops) {
   ops.add_heavy("_int_mm", [](const Args& a) { return quantized_product(a, {}, false); });
   ops.add_heavy("_weight_int8pack_mm",
                 [](const Args& a) { return quantized_product(a, {{Role::kBeta, 2}}, true); });
-  ops.add_heavy("_weight_int4pack_mm_for_cpu", product_with_4_bits);
+  ops.add_heavy("_weight_int4pack_mm_for_cpu", host_product_with_4_bits);
+  ops.add_heavy("_weight_int4pack_mm", gpu_product_with_4_bits);
   ops.add_heavy("_scaled_mm", scaled_product);
   ops.add_heavy("_grouped_mm", grouped_product);
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });

@@ -245,14 +245,17 @@ std::optional<std::string> UnrolledUnit::rounded_pair(int low, int high, Pairing
   if (std::optional<std::string> exact = exact_pair(low, high, how)) return exact;
   const Instruction& a = unit_.body[low];
   const Instruction& b = unit_.body[high];
-  constexpr std::array kPaired{Op::kAdd, Op::kSub, Op::kMul};
+  constexpr std::array kPaired{Op::kAdd, Op::kSub, Op::kMul, Op::kFma};
   if (a.code != Code::kApply || !b.applies(a.op) || a.dtype != DType::kF32 || b.dtype != a.dtype ||
       std::ranges::count(kPaired, a.op) == 0)
     return std::nullopt;
-  const std::optional<std::string> left = exact_pair(a.arguments[0], b.arguments[0], how);
-  const std::optional<std::string> right = exact_pair(a.arguments[1], b.arguments[1], how);
-  if (!left || !right) return std::nullopt;
-  return cat(traits(a.op).name, "_pairs<", element_name(how.dtype), ">(", *left, ", ", *right, ')');
+  std::vector<std::string> operands;
+  for (int k = 0; k < traits(a.op).arity; ++k) {
+    std::optional<std::string> operand = exact_pair(a.arguments[k], b.arguments[k], how);
+    if (!operand) return std::nullopt;
+    operands.push_back(std::move(*operand));
+  }
+  return cat(traits(a.op).name, "_pairs<", element_name(how.dtype), ">(", join(operands), ')');
 }
 
 std::vector<std::string> UnrolledUnit::write_pairs(const std::vector<std::array<size_t, 2>>& pairs,

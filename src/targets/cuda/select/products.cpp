@@ -135,11 +135,23 @@ bool decodes_as_it_multiplies(const HeavyOp& op) {
   return op.shape().end()[decodes_right ? -2 : -1]->hint <= kMostStreamedRows;
 }
 
+// The weights are [columns, depth].
+Results with_unpacked_weights(const HeavyOp& op) {
+  if (op.shape()[0]->hint <= kMostStreamedRows || !has_cublas(op)) return as_decoded_product(op);
+  Argument weights = contiguous_operand(op.tensor(Role::kRight));
+  Layout& layout = weights.layout.value();
+  std::ranges::reverse(layout.sizes);
+  std::ranges::reverse(layout.strides);
+  const CublasOperands operands{contiguous_operand(op.tensor(Role::kLeft)), weights, {}, 1, 0};
+  return by_library(op, cublas_call(op, operands, op.shape()), op.shape());
+}
+
 }  // namespace
 
 Results choose_quantized_product(const HeavyOp& op) {
   constexpr int64_t kMostRows = 32;
   if (!op.target().has_matrix_units) throw Unsupported{"this GPU has no tensor cores for it"};
+  if (is_half(op.tensor(Role::kRight)->dtype)) return with_unpacked_weights(op);
   if (op.shape()[0]->hint > kMostRows && !op.purpose().is_for_package)
     throw Unsupported{"PyTorch's library is faster for so many rows"};
   return as_decoded_product(op);
