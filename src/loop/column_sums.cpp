@@ -65,7 +65,8 @@ class Merger {
     const Expr count = context.constant(parts);
     const Expr column = columns_.axes[0].variable;
     const Expr part = context.index(sym::Role::kAxis, 1, count);
-    Kernel rest{&context, rows_.device, {columns_.axes[0], {part, count, true}}};
+    Kernel rest{&context, rows_.device, {columns_.axes[0]}};
+    if (parts > 1) rest.axes.push_back({part, count, true});
     Builder finishing(rest);
     // Reduces `value` over a part in the first kernel, and loads the result in the second.
     std::map<std::pair<ir::Reducer, int>, int> loads;
@@ -90,6 +91,7 @@ class Merger {
           if (own.code != Code::kReduce) return kNone;
           const int value = across.copy(own.arguments[0]);
           const int of_part = partial(own.reducer, value);
+          if (parts == 1) return of_part;
           if (own.reducer == ir::Reducer::kSum) return finishing.reduce(own.reducer, of_part);
           const int sum = partial(ir::Reducer::kSum, value);
           const int one = out.constant(DType::kF32, ir::Scalar::of_real(DType::kF32, 1));
@@ -101,6 +103,7 @@ class Merger {
     }
     if (columns_lead_) along.copy_effects();
     for (Instruction& own : merged.body) own.per_row |= stores(own) && rows_.is_product();
+    for (Instruction& own : rest.body) own.per_row &= parts > 1;
     return {std::move(merged), std::move(rest)};
   }
 

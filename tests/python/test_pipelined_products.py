@@ -200,6 +200,27 @@ def test_column_sums_of_an_activations_gradient(hopper):
     assert "column_sum(" in generated(hopper, function, *args)
 
 
+def test_so_many_columns_that_one_block_adds_up_each(hopper):
+    def function(x, weight):
+        inner = F.gelu(x @ weight)
+        return inner, inner.sum(0)
+
+    args = half(1100, 128), half(128, 512 if hopper.name == "emulator" else 16384, scale=0.1)
+    check(hopper, function, *args)
+    assert "column_sum(" in generated(hopper, function, *args)
+
+
+def test_so_many_channels_that_one_block_takes_each_ones_statistics(hopper):
+    def function(x, weight):
+        return F.batch_norm(F.conv2d(x, weight), None, None, training=True)
+
+    x = half(2, 64, 24, 24).contiguous(memory_format=torch.channels_last)
+    channels = 512 if hopper.name == "emulator" else 16384
+    args = x, half(channels, 64, 1, 1, scale=0.1, grad=True)
+    check(hopper, function, *args)
+    assert "column_deviations" in generated(hopper, function, *args)
+
+
 def test_a_small_deep_product_is_cut_into_parts(hopper):
     def function(x, weight, bias, residual):
         return F.layer_norm(F.linear(x, weight, bias) + residual, [128])
