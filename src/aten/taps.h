@@ -30,7 +30,8 @@ class Taps {
  private:
   Term fold(Reducer reducer, const std::function<Term(const Reach&)>& value) const;
   Term read(Term x, const Reach& reach, ir::Scalar outside = {}) const;
-  Term plane_position(const Exprs& index, const Shape& shape, int rank) const;
+  Expr plane_position(const Exprs& index, const Shape& shape, int rank) const;
+  DType position_type(const Shape& shape, int rank) const;
 
   const Args& a_;
   Shape result_;
