@@ -11,6 +11,7 @@ namespace {
 static_assert(5 * kMostRunsInARow * kRunSteps / 2 <= kPanelRoom);
 
 constexpr int64_t kLeastBytesAhead = 8192;
+constexpr int64_t kLinesAskedForInARun = 12;
 
 // These count the runs of a row, and the blocks in which each lane has one.
 struct Counts {
@@ -58,13 +59,21 @@ int64_t find_scales(ProductWriter& writer, const Counts& counts, const EachRow& 
 
 }  // namespace
 
-void make_digits(ProductWriter& writer) {
+void make_digits(ProductWriter& writer, const std::string& first_row) {
   loop::SourceWriter& out = writer.out();
   const Counts counts(writer);
   declare_digits(writer, counts);
   out.line("inexact[0] = 0;");
   // The last block steps back to stay inside the row, so its first lanes must count for nothing.
   out.line("store_f32(digits[", counts.blocks - 1, "].power, splat_f32(0));");
+  // Memory would be idle meanwhile, so the first rows are asked for.
+  out.line("const u8* first_runs;");
+  out.block("", [&] {
+    writer.locate(writer.decoder().outer_rows(), first_row);
+    writer.locate(writer.decoder().outer_depth(), "0");
+    out.line("first_runs = ", writer.decoder().address_of_runs(), ';');
+  });
+  const int64_t lines = counts.in_unit * kLinesAskedForInARun;
   const int64_t whole = counts.runs / writer.lanes() * writer.lanes();
   out.block(cat("for (i64 u = 0; u < ", counts.runs / counts.in_unit, "; ++u)"), [&] {
     out.line("const f32* const unit = workspace + ", kPanels, " + u * ", writer.decoder().steps(),
@@ -72,6 +81,8 @@ void make_digits(ProductWriter& writer) {
     out.line("const i64 run = u * ", counts.in_unit, ", lane = run % ", writer.lanes(),
              " + (run < ", whole, " ? 0 : ", counts.blocks * writer.lanes() - counts.runs, ");");
     out.line("kiln_digits* const block = digits + run / ", writer.lanes(), ';');
+    out.line("KILN_UNROLLED for (int n = 0; n < ", lines,
+             "; ++n) __builtin_prefetch(first_runs + (u * ", lines, " + n) * KILN_LINE, 0, 2);");
     out.line("int is_exact = 1;");
     for (int k = 0; const NibbleRun& run : writer.decoder().runs())
       out.line("is_exact &= kiln_make_digits(unit + ", run.low_step, ", unit + ", run.high_step,

@@ -10,8 +10,8 @@ namespace kiln::cpu {
 inline constexpr int kRowsWithDigits = 4;
 
 // Writes the row that lies staged at kPanels as digits, which follow it there. The units that
-// digits cannot hold exactly get zeros, and are listed.
-void make_digits(ProductWriter& writer);
+// digits cannot hold exactly get zeros, and are listed. The product will start at `first_row`.
+void make_digits(ProductWriter& writer, const std::string& first_row);
 
 // Calls its argument in a loop over the rows `r` that are multiplied together.
 using EachRow = std::function<void(const std::function<void()>&)>;

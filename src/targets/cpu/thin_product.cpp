@@ -126,7 +126,7 @@ class ThinProduct {
     out_.block(cat("if (depth > ", chunk_, " || *(i64*)workspace != matrix + 1)"), [&] {
       writer_.stage(few_, {few_.rows, "0", "count"}, {writer_.depth(), "k", "k_end"}, staged,
                     kStagedPitch, format_);
-      if (has_digits_) make_digits(writer_);
+      if (has_digits_) make_digits(writer_, "row_begin");
       out_.line("*(i64*)workspace = matrix + 1;");
     });
     out_.line("const kiln_operand few = {", staged, ", ", kStagedPitch, ", 1};");
