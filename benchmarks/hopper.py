@@ -136,6 +136,11 @@ def flex(case: str) -> Races:
     return passes("flex_attention, over Inductor's", case, 128, *compiled)
 
 
+def all_flex() -> Races:
+    """They take turns, since Kiln's first calls are eager's, which store all scores."""
+    return flex("window") | flex("documents") | flex("cap")
+
+
 def microseconds(runner: Runner) -> float:
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
     start.record()
@@ -149,10 +154,12 @@ def race(prepare: Callable[[], Races]) -> dict[tuple[str, str], list[float]]:
     with turns.sharing() as lock:
         races = prepare()
         turns.take_over(lock)
+        before = kiln.stats()["eager_runs"]
         rounds = {
             key: [list(map(microseconds, runners)) for _ in range(ROUNDS)]
             for key, runners in races.items()
         }
+        assert kiln.stats()["eager_runs"] == before
     return {
         key: list(map(statistics.median, zip(*own, strict=True))) for key, own in rounds.items()
     }
@@ -163,7 +170,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     tasks = [functools.partial(products, *layer) for layer in LAYERS]
     tasks += [functools.partial(causal, width) for width in (64, 128)]
-    tasks += [functools.partial(flex, case) for case in ("window", "documents", "cap")]
+    tasks += [functools.partial(all_flex)]
     spawning, kinds = multiprocessing.get_context("spawn"), {}
     with ProcessPoolExecutor(parser.parse_args().jobs, spawning, max_tasks_per_child=1) as pool:
         for times in pool.map(race, tasks):
