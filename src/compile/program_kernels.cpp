@@ -82,7 +82,7 @@ void ProgramKernels::request(Generated made, Device device) {
                        .multiply_adds = source.multiply_adds},
                       source.buffers,
                       made.steps});
-  for (int k = 0; k < std::ssize(source.written) && traits_.at(device).captures_segments; ++k) {
+  for (int k = 0; k < std::ssize(source.written); ++k) {
     if (!source.written[k]) kernels_.back().launch.only_reads.push_back(k);
   }
 }

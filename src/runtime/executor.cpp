@@ -34,8 +34,8 @@ int Executor::run_steps(StepRunner& runner, Progress& progress) {
     for (int step = segment.begin; step < segment.end; ++step) {
       if (progress.on_step) progress.on_step(step);
       progress.step = step;
-      runner.run(step);
-      progress.step = -1;
+      progress.on_step ? runner.run(step) : runner.run_together(progress.step);
+      step = std::exchange(progress.step, -1);
       if (!runner.take_miss()) continue;
       values.abandon();
       return step;

@@ -63,7 +63,7 @@ struct Launch {
   bool starts_early = false;  // on a GPU: the kernel itself waits for the one before it
   int shared_bytes = 0;       // that a block gets at launch
   std::vector<TensorMap> maps;
-  // These two let a graph run steps side by side. The first is null but for a product.
+  // These two let steps run side by side. The first is null but for a product.
   Expr multiply_adds;
   std::vector<int> only_reads;  // positions among the operands
 };

@@ -49,7 +49,45 @@ bool writes_into(const Program& program, const Step& writer, const Step& user) {
   });
 }
 
+bool is_on_cpu(const Step& step) {
+  const auto* launch = std::get_if<Launch>(&step.action);
+  return launch != nullptr && !launch->device.is_cuda();
+}
+
+// Unlike a graph's buffers, these take turns in slots. What the program has not allocated may
+// share its memory with anything.
+bool disturbs(const Program& program, const Step& writer, const Step& user) {
+  return std::ranges::any_of(written_by(writer), [&](int written) {
+    const Buffer& own = program.buffers[written];
+    if (own.storage == Buffer::Storage::kTensor)
+      return std::ranges::count(user.operands, written) != 0;
+    return own.storage != Buffer::Storage::kScratch ||
+           std::ranges::any_of(user.operands, [&](int id) {
+             return program.buffers[id].storage == own.storage &&
+                    program.buffers[id].slot == own.slot;
+           });
+  });
+}
+
 }  // namespace
+
+std::vector<int> last_together_on_cpu(const Program& program) {
+  const std::vector<Step>& steps = program.steps;
+  std::vector<int> lasts(steps.size());
+  for (const Segment& segment : program.segments) {
+    for (int k = segment.end; k-- > segment.begin;) {
+      const auto joins = [&](const Step& later) {
+        return is_on_cpu(later) && !disturbs(program, steps[k], later) &&
+               !disturbs(program, later, steps[k]);
+      };
+      int& last = lasts[k] = k;
+      if (!is_on_cpu(steps[k]) || k + 1 == segment.end) continue;
+      while (last < std::min(lasts[k + 1], k + kMostCpuKernelsAtOnce - 1) && joins(steps[last + 1]))
+        ++last;
+    }
+  }
+  return lasts;
+}
 
 std::vector<int> last_beside_each(const Program& program, const Segment& segment) {
   std::vector<int> lasts;

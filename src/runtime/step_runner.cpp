@@ -11,33 +11,6 @@
 #include "runtime/ranking.h"
 
 namespace kiln {
-namespace {
-
-// Simple instructions that make waking one more thread worth while.
-constexpr int64_t kCostPerThread = 100'000;
-
-[[noreturn]] void report(const Launch& kernel, int status, Extents sizes) {
-  if (status < 0 || status > std::ssize(kernel.checks))
-    fail(Fault::kInput, kernel.name, " stopped with status ", status);
-  const KernelCheck& check = kernel.checks[status - 1];
-  if (!check.bound) fail(Fault::kInput, check.message);
-  fail(Fault::kIndex, check.message, " for a dimension of size ", evaluate(check.bound, sizes));
-}
-
-// One huge page, where the system has them: its lines then spread evenly over the cache.
-void* workspace() {
-  thread_local const ScratchPool::Block memory = ScratchPool::map(2 * kWorkspaceBytes);
-  return memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kWorkspaceBytes;
-}
-
-// It starts with a tag for what it holds, and the number of threads that share the step.
-void start_workspace(int64_t threads) {
-  auto* const words = static_cast<int64_t*>(workspace());
-  words[0] = 0;
-  words[1] = threads;
-}
-
-}  // namespace
 
 LoadedProgram::LoadedProgram(Program loaded, std::shared_ptr<Host> own_host,
                              std::shared_ptr<ScratchPool> pool)
@@ -45,7 +18,8 @@ LoadedProgram::LoadedProgram(Program loaded, std::shared_ptr<Host> own_host,
       fixed_types(program),
       host(std::move(own_host)),
       scratch(std::move(pool)),
-      code(program.steps.size()) {
+      code(program.steps.size()),
+      last_together(last_together_on_cpu(program)) {
   bodies.reserve(program.bodies.size());
   for (const Program& body : program.bodies)
     bodies.push_back(std::make_shared<Executor>(LoadedProgram(body, host, scratch), nullptr));
@@ -73,11 +47,40 @@ void StepRunner::run(int step) {
   for (const int buffer : loaded_.program.steps[step].releases) values_.release(buffer);
 }
 
+void StepRunner::run_together(int& step) {
+  // Longer kernels have nothing to gain, and their buffers would be held for longer.
+  constexpr int64_t kMostCost = 16'000'000;
+  const std::vector<Step>& steps = loaded_.program.steps;
+  const int first = step;
+  const int furthest = loaded_.last_together[first];
+  if (furthest == first) return run(first);
+  int last = first;
+  for (int k = first, shared = 0; k <= furthest; ++k) {
+    const Launch& kernel = std::get<Launch>(steps[k].action);
+    const int64_t cost = evaluate(kernel.cost, values_.sizes());
+    if (cost > kMostCost) break;
+    if (CpuLauncher::is_shared(evaluate(kernel.work, values_.sizes()), cost) && ++shared > 1)
+      last = k;
+  }
+  if (last == first) return run(first);
+  for (int k = first; k <= last; ++k) {
+    for (const int buffer : steps[k].creates) values_.create(buffer);
+    cpu_.add(steps[k], reinterpret_cast<CpuKernel>(loaded_.code[k]));
+  }
+  cpu_.run(step);
+  for (int k = first; k <= last; ++k) {
+    for (const int buffer : steps[k].releases) values_.release(buffer);
+  }
+  step = last;
+}
+
 void StepRunner::perform(int step) {
   const Step& own = loaded_.program.steps[step];
   if (const auto* kernel = std::get_if<Launch>(&own.action)) {
-    if (!kernel->device.is_cuda())
-      return launch_on_cpu(own, *kernel, reinterpret_cast<CpuKernel>(loaded_.code[step]));
+    if (!kernel->device.is_cuda()) {
+      cpu_.add(own, reinterpret_cast<CpuKernel>(loaded_.code[step]));
+      return cpu_.run(step);
+    }
     return CudaDevice::get(kernel->device)
         .launch(prepare_launch(step), host_.current_stream(kernel->device));
   }
@@ -122,36 +125,6 @@ const GpuLaunch& StepRunner::prepare_launch(int step) {
     launch_.encoded_maps.clear();
   }
   return launch_;
-}
-
-template <typename Body>
-void StepRunner::share_out(int64_t work, int64_t cost, const Body& do_range) {
-  const int64_t worth = cost / kCostPerThread;
-  if (std::min(work, worth) <= 1) {
-    start_workspace(1);
-    return do_range(0, work);
-  }
-  shares_.reset(work, std::min(work, worth), work / worth);
-  const auto do_share = [&](int thread, int threads) {
-    start_workspace(threads);
-    shares_.work(thread, threads, do_range);
-  };
-  host_.on_all_threads(std::cref(do_share));
-}
-
-void StepRunner::launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code) {
-  const int64_t work = evaluate(kernel.work, values_.sizes());
-  if (work <= 0) return;
-  pointers_.clear();
-  for (const int buffer : step.operands) pointers_.push_back(values_.data(buffer));
-  numbers_.clear();
-  for (const Expr size : kernel.sizes) numbers_.push_back(evaluate(size, values_.sizes()));
-  std::atomic<int> failed = 0;
-  share_out(work, evaluate(kernel.cost, values_.sizes()), [&](int64_t begin, int64_t end) {
-    const int status = code(pointers_.data(), numbers_.data(), begin, end, workspace());
-    if (status != 0) failed = status;
-  });
-  if (failed != 0) report(kernel, failed, values_.sizes());
 }
 
 void StepRunner::serve(const Step& step, const Call& call) {
@@ -213,7 +186,7 @@ void StepRunner::rank(const Step& step, const Call& call) {
   rows.check();
   const Extents sizes = rows.keys.sizes;
   std::atomic<bool> lacks_memory = false;
-  share_out(sizes[0], sizes[0] * sizes[1] * kCostOfAKey, [&](int64_t begin, int64_t end) {
+  cpu_.share_out(sizes[0], sizes[0] * sizes[1] * kCostOfAKey, [&](int64_t begin, int64_t end) {
     // An exception must not leave one of the host's threads.
     try {
       rows.rank(begin, end);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "runtime/bindings.h"
+#include "runtime/cpu_launcher.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/gpu_products.h"
-#include "runtime/work_shares.h"
 
 namespace kiln {
 
@@ -18,7 +18,9 @@ struct LoadedProgram {
   FixedTypes fixed_types;
   std::shared_ptr<Host> host;
   std::shared_ptr<ScratchPool> scratch;
-  std::vector<void*> code;  // by step
+  // These two are by step.
+  std::vector<void*> code;
+  std::vector<int> last_together;
   std::map<Device, std::unique_ptr<GpuProducts>> products;
   std::vector<std::shared_ptr<Executor>> bodies;
 };
@@ -29,12 +31,16 @@ class StepRunner {
   explicit StepRunner(const LoadedProgram& loaded)
       : loaded_(loaded),
         host_(*loaded.host),
-        values_(loaded.program, loaded.fixed_types, host_, *loaded.scratch) {}
+        values_(loaded.program, loaded.fixed_types, host_, *loaded.scratch),
+        cpu_(host_, values_) {}
 
   Bindings& values() { return values_; }
 
   // Creates the step's buffers, performs it, and releases what it was the last to use.
   void run(int step);
+  // Runs the step, and any short CPU kernels after it that can share its start of the threads. It
+  // leaves in `step` the last of those, or the one that has failed.
+  void run_together(int& step);
   void perform(int step);
   // Whether a check has failed since this was last asked.
   bool take_miss() { return std::exchange(has_missed_, false); }
@@ -52,10 +58,6 @@ class StepRunner {
     HostValue tensor;
   };
 
-  // Has as many threads call `do_range` on parts of the `work` as its `cost` is worth.
-  template <typename Body>
-  void share_out(int64_t work, int64_t cost, const Body& do_range);
-  void launch_on_cpu(const Step& step, const Launch& kernel, CpuKernel code);
   void serve(const Step& step, const Call& call);
   void rank(const Step& step, const Call& call);
   void multiply(const Step& step, const Call& call);
@@ -69,13 +71,12 @@ class StepRunner {
   const LoadedProgram& loaded_;
   Host& host_;
   Bindings values_;
+  CpuLauncher cpu_;
   std::vector<std::vector<Borrowed>> borrowed_;  // by step, and by tensor argument
 
   bool has_missed_ = false;
   // Reused from step to step.
   GpuLaunch launch_;
-  WorkShares shares_;
-  std::vector<void*> pointers_;
   std::vector<int64_t> numbers_;
   std::vector<void*> tensors_;
   std::vector<HostValue> views_;

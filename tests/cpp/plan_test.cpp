@@ -11,6 +11,7 @@
 #include "base/error.h"
 #include "runtime/host.h"
 #include "runtime/segment_uses.h"
+#include "runtime/side_by_side.h"
 
 namespace kiln {
 namespace {
@@ -144,6 +145,18 @@ TEST(Segments, SmallIndependentProductsRunAtOnceAndKeepTheirBuffers) {
   const SegmentUses uses(program, {0, 8});
   EXPECT_EQ(uses.last_beside, (std::vector{1, 3, 4, 3, 5, 5, 6, 7}));
   EXPECT_EQ(uses.lifetimes.at(small).last, uses.lifetimes.at(second).maker);
+}
+
+TEST(Segments, CpuKernelsRunTogetherOnlyIfNoneWritesWhatAnotherUses) {
+  Program program{.buffers = {{Storage::kArgument}, {Storage::kTensor}, {Storage::kArgument}}};
+  for (const int slot : {0, 1, 0, 2})
+    program.buffers.push_back({.storage = Storage::kScratch, .slot = slot});
+  // The fourth takes the slot that the second writes, the fifth reads what the fourth makes, and
+  // the sixth writes an argument.
+  for (const auto& [from, to] : {std::pair{0, 1}, {0, 3}, {0, 4}, {0, 5}, {5, 6}, {0, 2}})
+    program.steps.push_back({Launch{.only_reads = {0}}, {from, to}});
+  program.segments = {{0, 6}};
+  EXPECT_EQ(last_together_on_cpu(program), (std::vector{2, 2, 3, 3, 4, 5}));
 }
 
 // Kernels and products in turn, each on the one before's `rows` by 64 result.

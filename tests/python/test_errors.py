@@ -55,6 +55,20 @@ def test_errors_name_the_line_the_op_and_the_shapes():
     assert line_with("fallback") in caught.value.__notes__[0]
 
 
+def test_an_error_names_its_own_line_among_kernels_that_start_together():
+    def function(x, first, second):
+        one = x[first].sin()  # first
+        return one, x[second].cos()  # second
+
+    x, compiled = randn(5, 64), Machine("cpu").compile(function)
+    good = [torch.randint(5, (count,)) for count in (900, 700)]
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x, *good), function(x, *good))
+    for k, name in enumerate(("first", "second")):
+        with pytest.raises(kiln.KilnIndexError, match=f"at {line_with(name)}"):
+            compiled(x, *(own + 5 * (n == k) for n, own in enumerate(good)))
+
+
 def test_bad_index_writes_nothing_outside_its_tensor():
     def put(table, rows):
         table[rows] = 1.0
