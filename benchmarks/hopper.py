@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     tasks = [functools.partial(products, *layer) for layer in LAYERS]
     tasks += [functools.partial(causal, width) for width in (64, 128)]
-    tasks += [functools.partial(all_flex)]
+    tasks.insert(0, functools.partial(all_flex))  # It takes longest.
     spawning, kinds = multiprocessing.get_context("spawn"), {}
     with ProcessPoolExecutor(parser.parse_args().jobs, spawning, max_tasks_per_child=1) as pool:
         for times in pool.map(race, tasks):
