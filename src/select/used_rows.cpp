@@ -69,14 +69,14 @@ class Uses {
                              (node->prim == Prim::kHeavy && !is_plain_product(*node));
       if (!is_needed || products_[node->id] != nullptr) continue;
       for (const Node* operand : node->operands | std::views::drop(is_plain_product(*node) ? 1 : 0))
-        ++counts_[value_of(*operand).id];
+        ++counts_[id_of_value(*operand)];
     }
   }
 
   int count(const Node& node) const { return counts_[node.id]; }
   // Other calls take a product's result from its own call.
-  const Node& value_of(const Node& node) const {
-    return products_[node.id] != nullptr ? *products_[node.id] : node;
+  int id_of_value(const Node& node) const {
+    return products_[node.id] != nullptr ? products_[node.id]->id : node.id;
   }
 
  private:
@@ -104,14 +104,14 @@ bool picks_few_rows(const Node& view) {
 std::set<int> find_narrowed(const Node& view, const Uses& uses) {
   std::set<int> found;
   bool has_product = false;
-  std::map<int, int, std::greater<>> seen{{uses.value_of(*view.operands[0]).id, 1}};
+  std::map<int, int, std::greater<>> seen{{uses.id_of_value(*view.operands[0]), 1}};
   for (const auto& [id, count] : seen) {
     const Node& node = *view.graph->nodes()[id];
     const std::vector<const Node*> operands = row_operands(node);
     if (count != uses.count(node) || operands.empty()) continue;
     found.insert(id);
     has_product |= node.prim == Prim::kHeavy;
-    for (const Node* operand : operands) ++seen[uses.value_of(*operand).id];
+    for (const Node* operand : operands) ++seen[uses.id_of_value(*operand)];
   }
   return has_product ? found : std::set<int>();
 }
@@ -149,7 +149,7 @@ class Rewriter {
   }
 
   Term rows_of(const Node& node) {
-    if (const auto found = rows_.find(uses_.value_of(node).id); found != rows_.end())
+    if (const auto found = rows_.find(uses_.id_of_value(node)); found != rows_.end())
       return found->second;
     const Exprs at = ir::dim_variables(graph_->context(), matrix_for(node));
     Exprs index = unflatten(at[0], leading(picker_.shape));
@@ -207,7 +207,7 @@ class Rewriter {
   // Leaves out what reads a narrowed value whole, which only a product's call can have needed.
   Value keep(const Node& node) {
     const auto is_left_out = [&](const Node* operand) { return copies_[operand->id] == nullptr; };
-    if (narrowed_.contains(uses_.value_of(node).id)) return nullptr;
+    if (narrowed_.contains(uses_.id_of_value(node))) return nullptr;
     if (std::ranges::any_of(node.operands, is_left_out)) {
       if (!is_plain_product(node) || uses_.count(node) == 0) return nullptr;
       const Value product = multiply(node, {});

@@ -60,7 +60,7 @@ ir::Node product_with(const Args& a, Term weights) {
 }
 
 // The codes lie as [blocks, depth, half a block's rows].
-ir::Node host_product_with_4_bits(const Args& a) {
+ir::Node product_with_blocks_of_4_bits(const Args& a) {
   const Expr rows = a.shape()[1];
   const Expr depth = a.tensor(0)->shape[1];
   const int64_t block = a.settings().int4_block;
@@ -75,7 +75,7 @@ ir::Node host_product_with_4_bits(const Args& a) {
 
 // The codes lie as a warp's lanes feed tensor cores: [8 rows, span, 32 lanes, word]. Four lanes
 // share a row, and each one's word has two neighbours from each eight of 32 steps.
-ir::Node gpu_product_with_4_bits(const Args& a) {
+ir::Node product_with_tiles_of_4_bits(const Args& a) {
   const Term packed = a.tensor(1);
   const Shape& tiles = packed->shape;
   const Expr rows = a.shape()[1];
@@ -121,8 +121,8 @@ void add_products(Registry& ops) {
   ops.add_heavy("_int_mm", [](const Args& a) { return quantized_product(a, {}, false); });
   ops.add_heavy("_weight_int8pack_mm",
                 [](const Args& a) { return quantized_product(a, {{Role::kBeta, 2}}, true); });
-  ops.add_heavy("_weight_int4pack_mm_for_cpu", host_product_with_4_bits);
-  ops.add_heavy("_weight_int4pack_mm", gpu_product_with_4_bits);
+  ops.add_heavy("_weight_int4pack_mm_for_cpu", product_with_blocks_of_4_bits);
+  ops.add_heavy("_weight_int4pack_mm", product_with_tiles_of_4_bits);
   ops.add_heavy("_scaled_mm", scaled_product);
   ops.add_heavy("_grouped_mm", grouped_product);
   ops.add("mv dot vdot", [](const Args& a) { return vector_product(a, 0); });
