@@ -97,9 +97,11 @@ def products(rows: int, width: int, inner: int) -> Races:
 def passes(kind: str, case: str, width: int, *functions: Callable[..., Tensor]) -> Races:
     given = [randn(2, 2048 // width, LENGTH, width).requires_grad_() for _ in range(3)]
     gradient, forwards, backwards = torch.randn_like(given[0]), [], []
-    for function in functions:
+    # Dynamo changes state that Kiln guards, so the first is warmed up again.
+    for function in (*functions, functions[0]):
         for _ in range(3):
             torch.autograd.grad(function(*given), given, gradient)
+    for function in functions:
         forwards.append(repeated(functools.partial(function, *given)))
         backward = functools.partial(torch.autograd.grad, function(*given), given, gradient, True)
         backwards.append(repeated(backward))

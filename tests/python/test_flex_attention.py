@@ -167,13 +167,30 @@ def test_a_scale_with_a_derivative_of_its_own_stays_a_function(hopper):
     assert_fused(hopper, function, *args)
 
 
+def causal_and_capped(*args):
+    blocks = [lambda batch, head, query, key: key <= query]
+    return spelled_by_kiln(*args, lambda score, *_: score.tanh(), blocks, 0.25, {})[0]
+
+
+def test_its_backward_is_compiled_though_python_state_changes(any_gpu):
+    def function(*args):
+        state["calls"] += 1
+        return causal_and_capped(*args)
+
+    state, compiled = {"calls": 0}, any_gpu.capture(function)
+    args = any_gpu.place(half_heads(70, 70, 70))
+    for _ in range(4):
+        before = kiln.stats()
+        gradients = torch.autograd.grad((compiled(*args) + compiled(*args)).sum(), args)
+    counts = Counts.since(before)
+    assert (counts.compiled_runs, counts.eager_runs) == (4, 0)
+    expected = torch.autograd.grad(2 * causal_and_capped(*args).sum(), args)
+    torch.testing.assert_close(gradients, expected, rtol=0.03, atol=0.1)
+
+
 @pytest.mark.parametrize("changed", range(4))
 def test_it_saves_what_eager_saves(any_gpu, changed):
-    def function(*args):
-        blocks = [lambda batch, head, query, key: key <= query]
-        return spelled_by_kiln(*args, lambda score, *_: score.tanh(), blocks, 0.25, {})[0]
-
-    compiled, leaves = any_gpu.capture(function), any_gpu.place(half_heads(70, 70, 70))
+    compiled, leaves = any_gpu.capture(causal_and_capped), any_gpu.place(half_heads(70, 70, 70))
     for _ in range(3):
         before = kiln.stats()
         args = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in leaves]

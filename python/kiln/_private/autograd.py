@@ -94,6 +94,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
+def call_backward_directly(function: Any) -> None:
+    """Its nodes then leave out PyTorch's Python wrapper."""
+    function._backward_cls.apply = function.backward
+
+
 def hooks_of(tensor: torch.Tensor) -> list[dict[Any, Any]]:
     both: Any = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     return [hooks for hooks in both if hooks]

@@ -15,6 +15,7 @@ from torch.autograd.graph import Node
 
 from kiln._base.errors import Refusal
 from kiln._private import autograd
+from kiln._symbolic.saved_copy import runs_users_python
 
 
 class NeedsRewrite(Refusal):
@@ -142,7 +143,7 @@ class Region:
             [],
             dict.fromkeys(range(-len(self.results), len(self.inputs)), 0),
             set(),
-            any(map(autograd.is_written_in_python, order)),
+            any(map(runs_users_python, order)),
         )
         above: defaultdict[Any, int] = defaultdict(int)
         below: defaultdict[Any, int] = defaultdict(int)

@@ -12,34 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kiln._private import flex
-
-
-class _Saved(torch.autograd.Function):
-    """A copy that saves its operand or its result, and lays the gradient out like that.
-
-    The higher-order op does both for the query, the keys, the values and its result. Otherwise the
-    caller could change those before the backward, and the program would have to copy them.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, _saves_result: bool) -> Tensor:
-        return x.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
-        x, saves_result = inputs
-        ctx.save_for_backward(output if saves_result else x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return torch.empty_like(ctx.saved_tensors[0]).copy_(gradients[0]), None
-
-
-def _saved(x: Tensor, is_result: bool = False) -> Tensor:
-    saved: Tensor = _Saved.apply(x, is_result) if x.requires_grad and torch.is_grad_enabled() else x
-    return saved
+from kiln._symbolic.saved_copy import saved_copy
 
 
 def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
@@ -73,7 +46,8 @@ def attend(
     mask_captures: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As the higher-order op, it also gives each row's log-sum-exp and peak, in base two."""
-    query, key, value = _saved(query), _saved(key), _saved(value)
+    # The higher-order op saves these three, and its result.
+    query, key, value = map(saved_copy, (query, key, value))
     key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
     wide = torch.promote_types(query.dtype, torch.float32)
     scores = query.to(wide) @ key.to(wide).mT * scale
@@ -95,7 +69,7 @@ def attend(
     else:
         result = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype) @ value
     log_sum, peak = ((x / math.log(2)).squeeze(-1) for x in (peak + total.log(), peak))
-    return _saved(_laid_out_like(result, query), is_result=True), log_sum, peak
+    return saved_copy(_laid_out_like(result, query), saves_result=True), log_sum, peak
 
 
 def source_of(value: Any) -> Callable[..., Any] | None:
