@@ -98,6 +98,17 @@ def test_a_trace_that_misses_a_use_of_a_size_is_refused(export, rows):
         export(Calling(lambda x: x * len(str(x.size(0)))), rows)
 
 
+def test_a_trace_with_a_loop_and_a_branch_is_compared_whole(export):
+    def function(x):
+        def grow(k, y):
+            return k + 1, torch.cond(k < 2, lambda: y * 2, lambda: y + 1)
+
+        start = torch.tensor(ctypes.CDLL(None).abs(0))  # This cannot be recorded.
+        return torch.while_loop(lambda k, _: k < 3, grow, (start, x))[1]
+
+    check_at(export(Calling(function)), lambda x: 4 * x + 1, ([randn(n, 2)] for n in (2, 7)))
+
+
 def test_a_trace_that_agrees_is_kept(export):
     def function(x):
         return x * ctypes.CDLL(None).abs(-3) + x.size(0)

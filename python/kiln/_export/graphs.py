@@ -1,6 +1,7 @@
 """Runs the graph of an exported program, so that it can be recorded like any other function."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "cond": control_flow.branch,
     "while_loop": control_flow.loop,
     "flex_attention": flex_attention.attend,
+}
+# A recording goes through each block once, which does not give the results.
+_PLAIN_MEANINGS: dict[str, Callable[..., Any]] = _MEANINGS | {
+    "cond": control_flow.plain_branch,
+    "while_loop": control_flow.plain_loop,
 }
 
 
@@ -54,7 +60,8 @@ class _Interpreter(torch.fx.Interpreter):
             return None if numbers.is_required(args[0]) else target(False, *args[1:])
         if target in _ONLY_INFORM:
             return None
-        meaning = _MEANINGS.get(dynamo.higher_order_name(target), target)
+        meanings = _MEANINGS if self._owner.is_recorded else _PLAIN_MEANINGS
+        meaning = meanings.get(dynamo.higher_order_name(target), target)
         return meaning(*args, **kwargs)
 
 
@@ -72,11 +79,20 @@ class Graph:
         }
         # The latest to run of those that know their line.
         self.node: Node | None = None
+        self.is_recorded = True
 
     @property
     def line(self) -> str:
         place = places.of_node(self.node) if self.node else places.Place()
         return f"{place.file}:{place.line}" if place.file else ""
+
+    @contextlib.contextmanager
+    def run_for_results(self) -> Iterator[None]:
+        self.is_recorded = False
+        try:
+            yield
+        finally:
+            self.is_recorded = True
 
     def run(self, stored: Sequence[torch.Tensor], *inputs: torch.Tensor) -> list[Any]:
         """It writes to the stored tensors and the inputs where the program says so."""

@@ -56,7 +56,8 @@ def _restoring_tensors(source: Source) -> Iterator[None]:
 
 def _results(source: Source, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
     trial = _Trial(source, [x.clone() for x in inputs])
-    with _restoring_tensors(source):
+    plainly = source.graph.run_for_results() if source.graph else contextlib.nullcontext()
+    with _restoring_tensors(source), plainly:
         trial.run(is_trial=True)
     return trial.results
 

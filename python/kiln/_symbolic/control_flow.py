@@ -98,6 +98,16 @@ def loop(goes_on: Block, body: Block, carried: Sequence[Any], fixed: Sequence[An
     return rebuild_results(_like(torch.ops.kiln.end_blocks(after), values))
 
 
+def plain_branch(condition: Any, if_true: Block, if_false: Block, operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
+
+
+def plain_loop(goes_on: Block, body: Block, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    while goes_on(*carried, *fixed):
+        carried = body(*carried, *fixed)
+    return tuple(carried)
+
+
 def shadows(is_recording: Callable[[], bool]) -> dict[int, Any]:
     """By the id of the original, which other threads still get."""
     _library()  # Within the recorded call, defining the ops would count as the model's doing.
