@@ -47,9 +47,10 @@ def _variant_as_in_eager(source: Source, sizes: Sizes, builds: Builds, point: Po
         if source.asks_in_users_code or (source.askers and not isinstance(failure, ModelFails)):
             raise _MustBeTold from failure
         raise
-    is_first = point == sizes.general_point
     if source.asks_in_users_code or (
-        source.askers and is_first and not sizes.are_all_within(variant.domain)
+        source.askers
+        and point == sizes.general_point
+        and sizes.find_uncovered([variant.domain], promises_all=True) is not None
     ):
         raise _MustBeTold
     return variant

@@ -71,16 +71,12 @@ class Sizes:
         given = array.array("q", _native.evaluate_sizes(self.flat_dims, point))
         return domain.admit(given.tobytes()) is not None
 
-    def find_uncovered(self, domains: Sequence[_native.Domain]) -> Point | None:
+    def find_uncovered(
+        self, domains: Sequence[_native.Domain], promises_all: bool = False
+    ) -> Point | None:
         examples = zip(self.all, self.general_point, strict=True)
-        ranges = [(x.least, x.most, example, x.is_promised) for x, example in examples]
+        ranges = [(x.least, x.most, own, promises_all or x.is_promised) for x, own in examples]
         return _native.find_uncovered(ranges, self.flat_dims, list(domains))
-
-    def are_all_within(self, domain: _native.Domain) -> bool:
-        """That holds for those that are not promised too."""
-        ranges = zip(self.all, self.general_point, strict=True)
-        promised = [(x.least, x.most, example, True) for x, example in ranges]
-        return _native.find_uncovered(promised, self.flat_dims, [domain]) is None
 
     def spell(self, point: Point) -> str:
         pairs = zip(self.all, point, strict=True)
