@@ -23,6 +23,7 @@ import workloads
 from measure import describe_machine
 from race_packages import Exportable
 from results import BACKEND, Result
+from workload_kinds import Workload
 
 NAMES = [name for name in workloads.WORKLOADS if not name.endswith("_train")]
 PEERS = {"inductor": "Inductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
@@ -44,7 +45,7 @@ PAUSE_SECONDS = 0.3
 Runners = dict[str, Callable[[], Any]]
 
 
-def onnx_runners(work: workloads.Workload, folder: str) -> Runners:
+def onnx_runners(work: Workload, folder: str) -> Runners:
     import onnxruntime
     import openvino
 

@@ -25,6 +25,7 @@ import workloads
 from measure import describe_machine
 from results import Result
 from run import CACHE_VARIABLES, HERE
+from workload_kinds import Workload
 
 NAMES = [*(name for name in workloads.WORKLOADS if not name.endswith("_train")), "minilm_dynamic"]
 COLUMNS = [
@@ -54,7 +55,7 @@ FIRST_RESULT = [
 
 
 class Exportable(torch.nn.Module):
-    def __init__(self, work: workloads.Workload) -> None:
+    def __init__(self, work: Workload) -> None:
         super().__init__()
         self.model, self.step = work.model, work.forward
 
@@ -62,7 +63,7 @@ class Exportable(torch.nn.Module):
         return self.step(*inputs)
 
 
-def export_minilm(device: str) -> tuple[workloads.Workload, torch.export.ExportedProgram]:
+def export_minilm(device: str) -> tuple[Workload, torch.export.ExportedProgram]:
     """Exported at other sizes than it runs at. A GPU gets random weights, as the workloads do."""
     if device == "cuda":
         config = hf.BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
@@ -74,7 +75,7 @@ def export_minilm(device: str) -> tuple[workloads.Workload, torch.export.Exporte
         mask = torch.arange(length) < torch.randint(length // 2, length, (batch, 1))
         return torch.randint(999, 30000, mask.shape).to(device), mask.long().to(device)
 
-    work = workloads.Workload(model, lambda *x: model(*x).last_hidden_state, padded(8, 100), False)
+    work = Workload(model, lambda *x: model(*x).last_hidden_state, padded(8, 100), False)
     sizes = {0: torch.export.Dim("batch", max=256), 1: torch.export.Dim("length", max=512)}
     shapes = ((sizes, sizes),)
     return work, torch.export.export(Exportable(work), padded(4, 64), dynamic_shapes=shapes)

@@ -19,7 +19,7 @@ from pathlib import Path
 import report
 import results
 import turns
-from workloads import HEAVY, WORKLOADS
+from workloads import SUITES
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
@@ -28,8 +28,10 @@ CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KILN_CACHE_DI
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"by default {', '.join(WORKLOADS)}")
-    parser.add_argument("--heavy", action="store_true", help=f"{', '.join(HEAVY)}; writes no docs")
+    parser.add_argument("workloads", nargs="*", help="by default, the whole suite")
+    parser.add_argument(
+        "--suite", choices=SUITES, default="reference", help="only the default writes docs"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     parser.add_argument(
@@ -45,9 +47,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--bfloat16", action="store_true", help="on the CPU, with one of those two")
     parser.add_argument("--profile", action="store_true", help="with --quick: profile a Kiln step")
     args = parser.parse_args()
-    args.suite = HEAVY if args.heavy else WORKLOADS
-    if unknown := [name for name in args.workloads if name not in args.suite]:
-        parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(args.suite)}")
+    args.names = list(SUITES[args.suite])
+    if unknown := [name for name in args.workloads if name not in args.names]:
+        parser.error(f"unknown workload {unknown[0]}; choose from {', '.join(args.names)}")
     if args.profile and not args.quick:
         parser.error("--profile needs --quick")
     if args.bfloat16 and not (args.quick or args.run_time):
@@ -92,7 +94,7 @@ def measure_workload(args: argparse.Namespace, run: str, workload: str) -> None:
 
 def measure(args: argparse.Namespace) -> None:
     run = datetime.now().astimezone().isoformat()
-    names = list(dict.fromkeys(args.workloads or args.suite))
+    names = list(dict.fromkeys(args.workloads or args.names))
     args.results.parent.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
         # In waves, or a workload that is ready to be timed would keep waiting for fresh compiles.
@@ -103,11 +105,11 @@ def measure(args: argparse.Namespace) -> None:
 
 def publish(args: argparse.Namespace) -> int:
     recorded = results.load(args.results, args.device) if args.results.exists() else {}
-    latest = {name: recorded[name] for name in args.suite if name in recorded}
+    latest = {name: recorded[name] for name in args.names if name in recorded}
     if not latest:
         sys.exit(f"{args.results} holds no results for {args.device}")
     print(report.render(latest, report.RUN_TIME if args.run_time else report.TABLES), flush=True)
-    if not (args.quick or args.run_time or args.heavy):
+    if args.suite == "reference" and not (args.quick or args.run_time):
         report.write_section(PAGE, args.device, report.render(latest, report.PAGE_TABLE))
     problems = [
         f"{name}: {problem}"
