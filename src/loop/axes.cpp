@@ -217,6 +217,21 @@ bool rows_run_along_memory(const Kernel& kernel) {
   return along >= 0;
 }
 
+int64_t interleaved_run(const Kernel& kernel) {
+  constexpr int64_t kLongestRun = 32;
+  constexpr int64_t kFewestRuns = 128;
+  const int parallel = kernel.parallel_count();
+  const int64_t run = kernel.axes.empty() ? 0 : kernel.axes.back().extent.constant().value_or(0);
+  if (parallel == 0 || run < 2 || run > kLongestRun || kernel.is_product() ||
+      kernel.row_length()->hint < kFewestRuns * run)
+    return 1;
+  double interleaved = 0;
+  for (const auto& [access, distance, bytes] : traffic_of(kernel)) {
+    if (distance.back() == 1) interleaved += distance[parallel - 1] == run ? bytes : -bytes;
+  }
+  return interleaved > 0 ? run : 1;
+}
+
 int transposed_axis(const Kernel& kernel) {
   const int inner = kernel.parallel_count() - 1;
   int best = kNone;

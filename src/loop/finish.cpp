@@ -1,18 +1,17 @@
 #include "loop/finish.h"
 
-#include "loop/axes.h"
 #include "loop/rewrites.h"
 
 namespace kiln::loop {
 
 std::vector<Kernel> finish(Kernel kernel, bool may_split, const TargetTraits& target,
                            const NewBuffer& new_buffer) {
+  if (target.pads_by_masks && !kernel.is_product()) kernel = unmask_ends(std::move(kernel));
   if (target.pads_by_masks) kernel = pad_by_masks(std::move(kernel));
-  const int64_t parts =
-      may_split && kernel.has(Code::kReduce)
-          ? parts_per_row(target, kernel.row_count()->hint, kernel.row_length()->hint,
-                          rows_run_along_memory(kernel))
-          : 1;
+  const int64_t parts = may_split && kernel.has(Code::kReduce)
+                            ? parts_per_row(target, kernel.row_count()->hint,
+                                            kernel.row_length()->hint, RowOrder(kernel))
+                            : 1;
   const bool may_sweep_once = target.prefers_one_sweep != nullptr && kernel.row_length()->lo > 0;
   const auto choose_sweeps = [&](const Kernel& own) {
     return may_sweep_once && target.prefers_one_sweep(own) ? sum_exponentials_at_once(own)

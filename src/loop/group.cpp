@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "loop/axes.h"
-#include "loop/split.h"
 
 namespace kiln::loop {
 namespace {
@@ -16,7 +15,7 @@ constexpr size_t kMaxAccesses = 128;
 
 Group::Group(const Kernel& kernel, int position)
     : instruction_count_(kernel.body.size()),
-      along_memory_(rows_run_along_memory(kernel)),
+      order_(kernel),
       is_product_(kernel.is_product()),
       has_checks_(std::ranges::any_of(kernel.body, &Instruction::is_check)) {
   Member member{&kernel, position};
@@ -106,7 +105,7 @@ class Group::Matching {
     host_.needs_whole_rows_ |= guest_.needs_whole_rows_;
     if (host_.needs_whole_rows_ &&
         parts_per_row(target, host_.extent_product(false)->hint, host_.extent_product(true)->hint,
-                      host_.along_memory_) > 1) {
+                      host_.order_) > 1) {
       return std::nullopt;
     }
     host_.instruction_count_ += guest_.instruction_count_;

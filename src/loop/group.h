@@ -1,8 +1,7 @@
 // Kernels that will run as one, and the rule for when two such groups can join.
 #pragma once
 
-#include "ir/target_traits.h"
-#include "loop/kernel.h"
+#include "loop/split.h"
 
 namespace kiln::loop {
 
@@ -24,7 +23,7 @@ class Group {
   bool needs_whole_rows() const { return needs_whole_rows_ || is_product_; }
   bool is_product() const { return is_product_; }
   bool reduces() const;
-  bool reduces_columns() const { return reduces() && !along_memory_ && !needs_whole_rows(); }
+  bool reduces_columns() const { return reduces() && !order_.along_memory && !needs_whole_rows(); }
 
  private:
   struct Loop {
@@ -56,7 +55,7 @@ class Group {
   std::vector<Member> members_;
   std::vector<Access> accesses_;
   size_t instruction_count_;
-  bool along_memory_;
+  RowOrder order_;
   bool is_product_;
   bool has_checks_;
   bool needs_whole_rows_ = false;

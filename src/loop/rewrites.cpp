@@ -44,6 +44,20 @@ int exponent_of(const Kernel& kernel, const Instruction& sum) {
 
 }  // namespace
 
+Kernel unmask_ends(Kernel kernel) {
+  constexpr int64_t kMostPadding = 7;
+  constexpr int64_t kShortestAxis = 128;
+  for (Instruction& load : kernel.body) {
+    if (load.code != Code::kLoad || load.mask == kNone) continue;
+    const Instruction& mask = kernel.body[load.mask];
+    if (mask.code == Code::kCondition && mask.expr->lo >= -kMostPadding &&
+        mask.expr->hi >= kShortestAxis && sym::is_nonnegative(load.expr) &&
+        sym::is_nonnegative(span_of(*load.buffer) - 1 - load.expr))
+      load.mask = kNone;
+  }
+  return kernel;
+}
+
 Kernel pad_by_masks(Kernel kernel) {
   const auto is_needless = [&](const Instruction& own) {
     return pads_with_zero(kernel, own) &&

@@ -5,6 +5,10 @@
 
 namespace kiln::loop {
 
+// Drops a mask that only rounds a long axis up, from each load that is inside its buffer all the
+// same, so that whole vectors can be loaded. This must come before the next.
+Kernel unmask_ends(Kernel kernel);
+
 // A masked load gives zero already, so nothing need choose between it and zero padding. This must
 // follow fusion, which replaces loads with values that have no mask.
 Kernel pad_by_masks(Kernel kernel);

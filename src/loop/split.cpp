@@ -16,21 +16,22 @@ using sym::Role;
 // How the reduced axes divide into axes that count parts, and axes within a part.
 struct Cut {
   size_t first_inner;  // reduced axes before this one count parts
-  int64_t chunk;       // this one is cut into chunks
-  Exprs part_extents;
+  size_t end;          // and so does an interleaved run after these
+  int64_t chunk;       // the first inner one is cut into chunks
+  Exprs part_extents;  // but for the run
 };
 
-Cut choose_cut(const Kernel& kernel, int64_t parts, bool along_memory) {
-  Cut cut{static_cast<size_t>(kernel.parallel_count())};
-  while (cut.first_inner + 1 < kernel.axes.size() &&
-         kernel.axes[cut.first_inner].extent->hint <= parts) {
+Cut choose_cut(const Kernel& kernel, int64_t parts, RowOrder order) {
+  Cut cut{static_cast<size_t>(kernel.parallel_count()),
+          kernel.axes.size() - (order.run > 1 ? 1 : 0)};
+  parts /= order.run;
+  while (cut.first_inner + 1 < cut.end && kernel.axes[cut.first_inner].extent->hint <= parts) {
     cut.part_extents.push_back(kernel.axes[cut.first_inner++].extent);
     parts = ceil_div(parts, std::max<int64_t>(cut.part_extents.back()->hint, 1));
   }
   const Expr extent = kernel.axes[cut.first_inner].extent;
   // Chunks of the innermost axis hold whole vectors, and a whole number for each thread.
-  const bool is_innermost = cut.first_inner + 1 == kernel.axes.size();
-  const int64_t granule = is_innermost ? (along_memory ? 256 : 32) : 1;
+  const int64_t granule = cut.first_inner + 1 == cut.end ? (order.along_memory ? 256 : 32) : 1;
   cut.chunk = std::max<int64_t>(round_up(ceil_div(extent->hint, parts), granule), 2);
   cut.part_extents.push_back(sym::ceil_div(extent, cut.chunk));
   return cut;
@@ -38,7 +39,7 @@ Cut choose_cut(const Kernel& kernel, int64_t parts, bool along_memory) {
 
 // One of the two kernels. Both have the same rows and parts, in another order.
 struct Half {
-  Half(const Kernel& whole, const Cut& cut, bool combines, bool along_memory)
+  Half(const Kernel& whole, const Cut& cut, bool combines, RowOrder order)
       : kernel{.context = whole.context, .device = whole.device},
         builder(kernel),
         old_axes(whole.axes.size()) {
@@ -50,12 +51,19 @@ struct Half {
     };
     if (!combines) add_parts();
     Expr row = context.constant(0);
+    Expr in_run = row;
     for (size_t k = 0; k < parallel; ++k) {
-      old_axes[k] = add_axis(whole.axes[k].extent, false);
+      // The runs of neighbouring rows make one axis.
+      const int64_t run = !combines && k + 1 == parallel ? order.run : 1;
+      const Expr place = add_axis(whole.axes[k].extent * run, false);
+      old_axes[k] = place / run;
+      in_run = place % run;
       row = row * whole.axes[k].extent + old_axes[k];
     }
     if (combines) add_parts();
+    if (combines && order.run > 1) in_run = add_axis(whole.axes.back().extent, true);
     std::ranges::copy(parts, old_axes.begin() + static_cast<ptrdiff_t>(parallel));
+    if (order.run > 1) old_axes.back() = in_run;
 
     const Expr whole_extent = whole.axes[cut.first_inner].extent;
     const Expr start = parts.back() * cut.chunk;
@@ -63,13 +71,13 @@ struct Half {
     part_length =
         sym::is_multiple(whole_extent, cut.chunk) ? chunk : min(chunk, whole_extent - start);
     if (!combines) old_axes[cut.first_inner] = start + add_axis(part_length, true);
-    for (size_t k = cut.first_inner + 1; k < whole.axes.size(); ++k) {
+    for (size_t k = cut.first_inner + 1; k < cut.end; ++k) {
       if (!combines) old_axes[k] = add_axis(whole.axes[k].extent, true);
       part_length = part_length * whole.axes[k].extent;
     }
     const Expr part = dot(context, parts, contiguous_strides(cut.part_extents));
-    slot = along_memory ? row * element_count(context, cut.part_extents) + part
-                        : part * whole.row_count() + row;
+    slot = order.along_memory ? row * element_count(context, cut.part_extents) + part
+                              : (part * whole.row_count() + row) * order.run + in_run;
   }
 
   Expr add_axis(Expr extent, bool reduced) {
@@ -98,10 +106,15 @@ int divide(Builder& out, int total, Expr count) {
 
 }  // namespace
 
-int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, bool along_memory) {
+RowOrder::RowOrder(const Kernel& kernel)
+    : run(interleaved_run(kernel)), along_memory(run == 1 && rows_run_along_memory(kernel)) {}
+
+int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, RowOrder order) {
   if (target.parts_per_row == nullptr) return 1;
-  return std::max<int64_t>(
-      target.parts_per_row(target.processors, std::max<int64_t>(rows, 1), length, along_memory), 1);
+  const int64_t parts =
+      target.parts_per_row(target.processors, std::max<int64_t>(rows, 1) * order.run,
+                           length / order.run, order.along_memory);
+  return std::max<int64_t>(parts, 1) * order.run;
 }
 
 // Each part's deviations are from its own mean; the distance to the row's makes up the rest.
@@ -116,11 +129,12 @@ int combine_deviations(Builder& out, int deviations, int sum, int length, Expr r
 
 std::pair<Kernel, Kernel> split_rows(const Kernel& kernel, int64_t parts,
                                      const NewBuffer& new_buffer) {
-  const bool along_memory = rows_run_along_memory(kernel);
-  const Cut cut = choose_cut(kernel, parts, along_memory);
-  const Expr slots = kernel.row_count() * element_count(*kernel.context, cut.part_extents);
-  Half first(kernel, cut, false, along_memory);
-  Half second(kernel, cut, true, along_memory);
+  const RowOrder order(kernel);
+  const Cut cut = choose_cut(kernel, parts, order);
+  const Expr slots =
+      kernel.row_count() * element_count(*kernel.context, cut.part_extents) * order.run;
+  Half first(kernel, cut, false, order);
+  Half second(kernel, cut, true, order);
   Transplant into_first(kernel, first.builder, first.old_axes);
 
   // Reduces `value` over a part in the first kernel, and loads the result in the second.

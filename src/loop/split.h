@@ -6,8 +6,17 @@
 
 namespace kiln::loop {
 
+// How a kernel's rows lie in memory.
+struct RowOrder {
+  explicit RowOrder(const Kernel& kernel);
+
+  // See interleaved_run. Each place in such a run is reduced apart, like a column.
+  int64_t run;
+  bool along_memory;
+};
+
 // Into how many parts to cut each row; 1 keeps rows whole.
-int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, bool along_memory);
+int64_t parts_per_row(const TargetTraits& target, int64_t rows, int64_t length, RowOrder order);
 
 // Makes a buffer for partial results.
 using NewBuffer = std::function<const ir::Node*(DType, Expr elements)>;

@@ -18,9 +18,13 @@ struct Window {
 class Elision {
  public:
   explicit Elision(ir::Graph& graph)
-      : graph_(graph), windows_(graph.size()), claimed_(graph.size()) {}
+      : graph_(graph), windows_(graph.size()), claimed_(graph.size()), is_fixed_(graph.size()) {}
 
   void run() {
+    for (const auto& node : graph_.nodes()) {
+      for (const Node* operand : node->operands)
+        is_fixed_[operand->id] = is_fixed_[operand->id] || node->call != nullptr;
+    }
     // Results go first: unlike an operand, a result cannot be served by someone else's copy.
     for (const bool fresh : {true, false}) {
       for (const auto& node : graph_.nodes()) {
@@ -57,6 +61,13 @@ class Elision {
     return dense_strides(shape, memory_order(keys));
   }
 
+  // Kiln's attention writes its rows to wherever they are wanted.
+  bool may_reorder_rows(const Node& source) const {
+    if (source.prim != Prim::kResult || source.rank() != 4 || is_fixed_[source.id]) return false;
+    const ir::Heavy kind = source.operands[0]->heavy;
+    return kind == ir::Heavy::kAttention || kind == ir::Heavy::kAttentionBackward;
+  }
+
   void elide(Node& copy) {
     Value source = copy.operands[0];
     if (copy.fresh && source->prim == Prim::kCopy && !source->fresh) source = source->operands[0];
@@ -68,12 +79,10 @@ class Elision {
     const bool is_whole = element_count(source) == element_count(&copy);
     if (source->prim == Prim::kCopy) return;
     if (copy.fresh && !(is_whole && can_give_away(*source))) return;
-    Expr offset;
-    if (source->strides) {
-      offset = offset_within(copy, map, *source->strides);
-    } else if (is_whole) {
+    Expr offset = source->strides ? offset_within(copy, map, *source->strides) : Expr();
+    if (!offset && is_whole && (!source->strides || may_reorder_rows(*source))) {
       Exprs strides = following(copy, map, source->shape);
-      offset = offset_within(copy, map, strides);
+      if (!source->strides || strides.back().is(1)) offset = offset_within(copy, map, strides);
       if (offset) source->strides = std::move(strides);
     }
     // A library may insist on the alignment that a copy would have had.
@@ -81,6 +90,7 @@ class Elision {
       return;
     if (copy.fresh && !offset.is(0)) return;
     claimed_[source->id] = claimed_[source->id] || copy.fresh;
+    is_fixed_[source->id] = true;
     windows_[copy.id] = {source, offset};
   }
 
@@ -113,6 +123,7 @@ class Elision {
   ir::Graph& graph_;
   std::vector<Window> windows_;
   std::vector<bool> claimed_;
+  std::vector<bool> is_fixed_;  // a call relies on its layout
 };
 
 }  // namespace

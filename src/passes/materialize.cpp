@@ -17,6 +17,8 @@ constexpr double kCheap = 8;      // always worth repeating
 constexpr double kSharable = 48;  // worth repeating for a few users
 constexpr double kLargest = 400;  // bounds the depth of one expression
 
+constexpr double kLanes = 8;
+
 // Uses are counted by site: the nearest node downstream that fixes at which indices the value is
 // needed. Any number of uses from one site cost one evaluation.
 struct Demand {
@@ -37,7 +39,7 @@ struct Cost {
   };
   std::vector<Part> parts;
   bool reads_reduction = false;
-  bool reads_product = false;     // its float32 sums
+  bool reads_wide_sums = false;   // those of a product or of windows, in float32
   bool is_normalized = false;     // it reads a reduction of which each result serves many elements
   bool picks_normalized = false;  // it gathers from such a value, as a loss does
 
@@ -52,6 +54,12 @@ double count(const Node& node) {
   double total = 1;
   for (const Expr size : node.shape) total *= static_cast<double>(size->hint);
   return std::max(total, 1.0);
+}
+
+bool sums_windows(const Node& node) {
+  constexpr double kLargestWindow = 81;
+  return node.prim == Prim::kReduce && node.dtype == DType::kF32 && node.dims.size() > 1 &&
+         count(*node.operands[0]) <= kLargestWindow * count(node);
 }
 
 bool is_forced(const Node& node) {
@@ -106,7 +114,7 @@ Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
   for (const Node* operand : node.operands) {
     const Cost& other = costs[operand->id];
     cost.reads_reduction |= other.reads_reduction && count(*operand) == count(node);
-    cost.reads_product |= other.reads_product && count(*operand) == count(node);
+    cost.reads_wide_sums |= other.reads_wide_sums && count(*operand) == count(node);
     cost.is_normalized |=
         other.is_normalized || (other.reads_reduction && count(*operand) < count(node));
     cost.picks_normalized |=
@@ -118,7 +126,10 @@ Cost cost_of(const Node& node, const std::vector<Cost>& costs) {
                      std::back_inserter(both));
       cost.parts = std::move(both);
     } else {
-      own.work += other.total(&Cost::Part::work) + (node.is_plain_view() ? 0 : 2);
+      // The lanes of a vector share what is repeated along a row.
+      const bool is_shared = count(*operand) * kLanes * kLanes <= count(node);
+      own.work += other.total(&Cost::Part::work) / (is_shared ? kLanes : 1) +
+                  (node.is_plain_view() ? 0 : 2);
       own.bytes += other.total(&Cost::Part::bytes) * std::min(1.0, count(*operand) / count(node));
     }
   }
@@ -133,7 +144,7 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   const double work = cost.total(&Cost::Part::work);
   if (work > kLargest) return true;
   // Otherwise a reader that joins another product would have them stored at twice the width.
-  if (cost.reads_product && node.prim == Prim::kPointwise && is_half(node.dtype)) return true;
+  if (cost.reads_wide_sums && node.prim == Prim::kPointwise && is_half(node.dtype)) return true;
   if (target.picks_while_reducing && cost.picks_normalized && demand.is_reduced) return true;
   const double extra = demand.evaluations - count(node);
   const double users = demand.site_count;
@@ -230,7 +241,7 @@ std::vector<bool> choose_materialized(const ir::Graph& graph, const TraitsByDevi
     kept[node.id] = true;
     cost = {{{node.id, 0, static_cast<double>(bytes_of(node.dtype))}},
             node.prim == Prim::kReduce || node.prim == Prim::kProduct || cost.reads_reduction,
-            node.prim == Prim::kProduct};
+            node.prim == Prim::kProduct || sums_windows(node)};
   };
   for (const auto& node : graph.nodes()) {
     if (node->call) continue;

@@ -72,7 +72,7 @@ Term convolve_by_library(const HeavyOp& op, bool includes_bias) {
                          {library_result(input, op.shape(), kChannelsLast)})[0];
 }
 
-Results convolve_backward_by_library(const HeavyOp& op) {
+Results convolve_backward_by_library(const HeavyOp& op, Term for_input) {
   const Term for_bias = bias_gradient(op);
   std::vector<std::pair<Role, Argument>> operands;
   for (const Role role : {Role::kGradient, Role::kInput, Role::kWeight})
@@ -80,13 +80,15 @@ Results convolve_backward_by_library(const HeavyOp& op) {
   Call call = op.pytorch_call(operands);
   std::vector<Argument>& wanted = call.arguments.back().items;
   wanted.at(2).expr = op.number(0);
+  if (for_input != nullptr) wanted[0].expr = op.number(0);
+  if (wanted[0].expr.is(0) && wanted[1].expr.is(0)) return {for_input, {}, for_bias};
   ResultTypes types(3);
   for (size_t k = 0; k < 2; ++k) {
     if (!wanted[k].expr.is(0))
       types[k] = library_result(op.tensor(Role::kGradient), op.shape(k), kChannelsLast);
   }
   const std::vector<ir::Value> results = op.call_library(std::move(call), types);
-  return {results[0], results[1], for_bias};
+  return {for_input != nullptr ? for_input : Term(results[0]), results[1], for_bias};
 }
 
 Term with_bias(const HeavyOp& op, Term features) {

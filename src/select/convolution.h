@@ -27,7 +27,9 @@ void require_image(const HeavyOp& op, Role role);
 
 // These two give PyTorch channels-last operands, which spares it transpositions of its own.
 Term convolve_by_library(const HeavyOp& op, bool includes_bias);
-Results convolve_backward_by_library(const HeavyOp& op);
+// Unless it is null, `for_input` stands for the input's gradient, which the library then leaves
+// out.
+Results convolve_backward_by_library(const HeavyOp& op, Term for_input = {});
 
 // Adds the bias to the features, if the op has one.
 Term with_bias(const HeavyOp& op, Term features);

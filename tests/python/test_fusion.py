@@ -193,6 +193,37 @@ def test_norm_backward_sums_its_columns_as_it_goes(any_gpu, width, dtype):
     assert generated(any_gpu, backward, *args).count("f32 carried") == 2
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(32, 8), (24, 2), (64, 2)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_group_norm_over_channels_that_come_last(machine, channels, groups, dynamic):
+    def function(x, weight, bias):
+        return F.silu(F.group_norm(x, groups, weight, bias))
+
+    x = (randn(3, 19, 17, channels) + 20 * randn(channels)).permute(0, 3, 1, 2).requires_grad_()
+    args = x, randn(channels, grad=True), randn(channels, grad=True)
+    machine.check(function, *args, tolerance=1e-4, dynamic=dynamic)
+
+
+def test_a_softmax_gathers_its_scores_once(any_gpu):
+    def function(scores, table, places, is_hidden):
+        return (scores + table.gather(1, places)).masked_fill(is_hidden, -1e4).softmax(1)
+
+    args = randn(70, 256).bfloat16(), randn(70, 40).bfloat16(), torch.randint(40, (70, 256))
+    args += (randn(70, 256) > 1,)
+    any_gpu.check(function, *args, kernels=1)
+    assert generated(any_gpu, function, *args).count("index out of range") == 1
+
+
+def test_logits_of_odd_width_get_one_gradient(any_gpu):
+    def loss(x, weight, bias, labels):
+        return F.cross_entropy(F.linear(x, weight, bias), labels)
+
+    args = [randn(*shape, dtype=torch.bfloat16, grad=True) for shape in ([136, 128], [301, 128])]
+    args += randn(301, dtype=torch.bfloat16, grad=True), torch.randint(301, [136])
+    args[1].data /= 8
+    any_gpu.check(loss, *args, tolerance=2**-7)
+
+
 def test_every_norm_of_a_deep_backward_sums_its_columns(any_gpu):
     def backward(x, weight):
         sums = []

@@ -152,6 +152,23 @@ def test_depthwise_convolutions(any_gpu, seed):
     assert len(check(any_gpu, block, x, weight, bias, is_for_package=False)) <= 2
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_gradients_of_depthwise_convolutions(any_gpu, seed):
+    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float32)[seed % 2]
+    channels, taps = draw.choice([3, 8, 32]), draw.choices([1, 3, 3, 5, 7], k=2)
+    stride, padding, dilation = 1 + seed // 4, draw.randint(0, 3), draw.choice([1, 1, 2])
+    learns = seed % 4 < 2
+
+    def block(x, weight):
+        return F.conv2d(x, weight, None, stride, padding, dilation, channels)
+
+    x = image(2, channels, draw.randint(13, 16), draw.randint(13, 22), dtype=dtype)
+    weight = (randn(channels, 1, *taps, dtype=dtype) / 4).requires_grad_(learns)
+    tolerance = 2**-5 if dtype == torch.bfloat16 else 1e-4
+    counts = any_gpu.check(block, x.requires_grad_(), weight, tolerance=tolerance)
+    assert bool(counts.fallbacks) == learns
+
+
 @pytest.mark.parametrize("width", [7, 8])
 def test_depthwise_convolution_added_in_place(any_gpu, width):
     def accumulate(total, x, weight):

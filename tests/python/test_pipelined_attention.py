@@ -74,14 +74,40 @@ def test_a_bias_for_each_head(hopper):
     check(hopper, F.scaled_dot_product_attention, *args, randn(1, 3, 150, 203).bfloat16())
 
 
+@pytest.mark.parametrize("filler", [-torch.inf, -65504])
 @pytest.mark.parametrize("is_spoilt", [False, True])
-def test_a_mask_that_hides_whole_tiles(hopper, is_spoilt):
+def test_a_mask_that_hides_whole_tiles(hopper, is_spoilt, filler):
     is_seen = torch.zeros(140, 1100, dtype=torch.bool)
     is_seen[:, :256], is_seen[70:, 700:790], is_seen[5, 1099] = True, True, True
     args = [heads(hopper, 1, rows, 16) for rows in (140, 1100, 1100)]
     args[2].data[0, 0, 500, 3] = torch.nan if is_spoilt else 1
-    mask = torch.where(is_seen, 0, -torch.inf).bfloat16()
+    mask = torch.where(is_seen, 0, filler).bfloat16()
     check(hopper, F.scaled_dot_product_attention, *args, mask)
+
+
+@pytest.mark.parametrize("reason", ["its whole row is hidden", "its score is vast"])
+def test_a_key_shows_through_a_finite_mask(hopper, reason):
+    query, key, value = (heads(hopper, 1, rows, 16).detach() for rows in (140, 1100, 1100))
+    mask = torch.zeros(140, 1100, dtype=torch.bfloat16)
+    mask[:, 256:], value[:, :, 256:] = -65504, value[:, :, 256:] + 3
+    if reason == "its whole row is hidden":
+        mask[9] = -65504
+    else:
+        query[0, 0, 9, 0] = key[0, 0, 900, 0] = 1024
+    check(hopper, F.scaled_dot_product_attention, query, key, value, mask)
+
+
+def test_heads_that_a_model_makes_contiguous_are_not_copied(hopper):
+    def layer(x, weights):
+        projected = ((x @ weight).unflatten(2, (2, 32)).transpose(1, 2) for weight in weights[:3])
+        result = F.scaled_dot_product_attention(*(own.contiguous() for own in projected))
+        return result.transpose(1, 2).flatten(2) @ weights[3]
+
+    args = randn(samples(hopper), 200, 64).bfloat16(), (randn(4, 64, 64) / 8).bfloat16()
+    hopper.check(layer, *args, tolerance=2**-6)
+    [program] = kiln.explain(hopper.capture(layer))(*hopper.place(args)).programs
+    names = " ".join(step.name for step in program.steps)
+    assert "kiln_attention" in names and "kiln_map" not in names and "kiln_bundle" not in names
 
 
 def test_one_program_serves_any_length(hopper):

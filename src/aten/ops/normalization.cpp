@@ -225,14 +225,18 @@ Results group_norm_backward(const Args& a) {
   per_group.resize(rank + 1, a.number(1));
   const Term rstd = reshape(arg(3), per_group);
   const Term standardized = (grouped(arg(1), a.size(8), rank) - reshape(arg(2), per_group)) * rstd;
-  const Term input_gradient =
-      through_standardization(scaled(gradient, grouped(arg(4), a.size(8), rank)), standardized,
-                              rstd, dim_range(2, rank + 1));
-  const auto channel_sum = [&](Term x) {
-    return reshape(sum(sum(x, dim_range(3, rank + 1)), {0}), {arg(1)->shape[1]});
+  // The sums of each channel, which the weight and the bias need, also give those of each group.
+  const std::vector<int> pixels = dim_range(3, rank + 1);
+  const Term overlaps = sum(gradient * standardized, pixels);
+  const Term totals = sum(gradient, pixels);
+  const Term weight = grouped(arg(4), a.size(8), rank);
+  const auto group_mean = [&](Term sums) {
+    return sum(scaled(sums, weight), {2}) / count_along(gradient, dim_range(2, rank + 1));
   };
-  return {reshape(input_gradient, arg(1)->shape), channel_sum(gradient * standardized),
-          channel_sum(gradient)};
+  const Term input_gradient =
+      (scaled(gradient, weight) - group_mean(totals) - standardized * group_mean(overlaps)) * rstd;
+  const auto channel_sum = [&](Term sums) { return reshape(sum(sums, {0}), {arg(1)->shape[1]}); };
+  return {reshape(input_gradient, arg(1)->shape), channel_sum(overlaps), channel_sum(totals)};
 }
 
 // The overloads that update the running statistics in place, where they have none to update.

@@ -4,6 +4,7 @@
 
 #include "base/integers.h"
 #include "loop/axes.h"
+#include "targets/cuda/kept_values.h"
 #include "targets/cuda/tuning.h"
 
 namespace kiln::cuda {
@@ -36,11 +37,12 @@ bool may_overhang(const Kernel& kernel, int axis, int width) {
     const Instruction& own = kernel.body[id];
     if (own.is_check() && lanes.varies(id)) return false;
     if (!lanes.is_aligned(id)) continue;
-    Expr span = along.extent * 0 + 1;
-    for (int dim = 0; dim < own.buffer->rank(); ++dim)
-      span = span + (own.buffer->shape[dim] - 1) * own.buffer->strides.value()[dim];
-    if (!sym::is_multiple(span, width)) return false;
-    gains = true;
+    // One that is the same for all rows, such as a bias, can be read element by element.
+    if (sym::is_multiple(loop::span_of(*own.buffer), width)) {
+      gains = true;
+    } else if (element_count(own.buffer) != along.extent) {
+      return false;
+    }
   }
   return gains;
 }
@@ -177,6 +179,9 @@ int choose_unrolling(const Kernel& kernel, const loop::Sweeps& sweeps, const Lau
     if (load.code != Code::kLoad || !sweeps.is_per_element(id)) continue;
     bytes += shape.packed ? bytes_of(load.dtype) : std::max(bytes_of(load.dtype), 4);
   }
+  // Loads that are soon combined need not all be in flight at once.
+  if (sweeps.count() > 1 && turns <= kUnitsToKeep)
+    bytes = std::min(bytes, 2 * choose_kept_values(kernel, sweeps).bytes);
   const int budget = shape.threads() > 512 ? kRegisterBytes / 2 : kRegisterBytes;
   return turns == 1 || turns * shape.lanes * bytes <= budget ? turns : 0;
 }

@@ -35,7 +35,7 @@ struct LaunchShape {
   int rows_per_block = 1;
   int threads_per_row = 1;
   bool row_is_fastest = false;  // neighbouring threads take neighbouring rows
-  // If not zero, each thread takes this many units of its row, and keeps its loads in registers.
+  // If not zero, each thread takes this many units of its row, and keeps them in registers.
   int unrolled = 0;
   // Before the kernel ahead of it has ended, for which it then waits.
   bool starts_early = true;

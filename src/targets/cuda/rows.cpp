@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "targets/cuda/kept_values.h"
 #include "targets/cuda/statements.h"
 
 namespace kiln::cuda {
@@ -70,17 +71,6 @@ class Rows {
     });
   }
 
-  // Loads that several sweeps need stay in registers.
-  void declare_kept_loads() {
-    std::vector<int> uses(kernel_.body.size());
-    for (int sweep = 0; sweep < sweeps_.count(); ++sweep) {
-      for (const int id : in_sweep(sweep)) {
-        if (kernel_.body[id].code == Code::kLoad && sweeps_.is_per_element(id) && ++uses[id] == 2)
-          statements_.keep(id, shape_.unrolled);
-      }
-    }
-  }
-
   void sweep(int number, Names& names) {
     const Expr length = count(*kernel_.context, shape_.element_digits);
     const int threads = shape_.threads_per_row;
@@ -144,7 +134,10 @@ class Rows {
 
   void sweep_row() {
     Names names(kernel_.body.size());
-    if (shape_.unrolled != 0) declare_kept_loads();
+    if (shape_.unrolled != 0) {
+      for (const int id : choose_kept_values(kernel_, sweeps_).ids)
+        statements_.keep(id, shape_.unrolled);
+    }
     for (int number = 0; number < sweeps_.count(); ++number) {
       statements_.hoist(sweeps_.goals(number), names,
                         [&](int id) { return sweeps_.is_per_element(id); });

@@ -131,6 +131,12 @@ void Statements::each_lane(const Guard& guard, const std::function<void(const Gu
   });
 }
 
+bool Statements::is_packed(int id) const {
+  return varies(id) && lanes_.is_aligned(id) &&
+         (!shape_.overhangs ||
+          sym::is_multiple(loop::span_of(*kernel_.body[id].buffer), shape_.lanes));
+}
+
 bool Statements::is_in_pairs(int id) const {
   const Instruction& access = kernel_.body[id];
   return access.dtype == DType::kBF16 && is_packed(id) && !access.accumulates;
@@ -185,10 +191,15 @@ void Statements::check(int id, const Names& names) {
               mask.empty() ? value : cat(mask, " ? ", value, " : 0"), ';');
 }
 
-// Where a load is kept for later sweeps, or an empty string.
+// Where a value is kept for later sweeps, or an empty string.
 std::string Statements::keeping(int id) const {
   if (!kept_[id]) return "";
-  return cat("kept", id, varies(id) && !is_packed_load(id) ? "[turn][l]" : "[turn]");
+  const bool is_whole = !varies(id) || is_packed_load(id) || is_kept_in_pairs(id);
+  return cat("kept", id, is_whole ? "[turn]" : "[turn][l]");
+}
+
+bool Statements::is_kept_in_pairs(int id) const {
+  return kernel_.body[id].dtype == DType::kBF16 && varies(id) && !is_packed_load(id);
 }
 
 bool Statements::is_packed_load(int id) const {
@@ -227,7 +238,9 @@ void Statements::define(int id, Names& names) {
     out_.line("const ", value_type(instruction.dtype), " t", id, " = ", expression(id, names), ';');
   }
   names[id] = cat('t', id);
-  if (const std::string kept = keeping(id); !kept.empty()) out_.line(kept, " = ", names[id], ';');
+  if (kept_[id])
+    out_.line(keeping(id),
+              is_kept_in_pairs(id) ? cat(".set(l, ", names[id], ");") : cat(" = ", names[id], ';'));
 }
 
 void Statements::store_element(int id, const std::string& value, const Names& names,
@@ -378,17 +391,19 @@ void Statements::load_across(int load, Names& names) {
   names[load] = loop::from_memory(dtype, cat('t', load, "[l].lane[turn]"));
 }
 
-void Statements::keep(int load, int turns) {
-  const DType dtype = kernel_.body[load].dtype;
-  const bool packs = is_packed_load(load);
-  kept_[load] = true;
-  out_.line(packs ? pack_type(load) : cat(value_type(dtype)), " kept", load, '[', turns, ']',
-            varies(load) && !packs ? cat('[', shape_.lanes, "];") : ";");
+void Statements::keep(int id, int turns) {
+  kept_[id] = true;
+  if (is_packed_load(id)) return out_.line(pack_type(id), " kept", id, '[', turns, "];");
+  if (is_kept_in_pairs(id))
+    return out_.line("Pairs<", shape_.lanes, "> kept", id, '[', turns, "];");
+  out_.line(value_type(kernel_.body[id].dtype), " kept", id, '[', turns, ']',
+            varies(id) ? cat('[', shape_.lanes, "];") : ";");
 }
 
-std::string Statements::kept_value(int load) const {
-  const std::string kept = keeping(load);
-  return !kept.empty() && is_packed_load(load) ? lane_of_pack(load, kept) : kept;
+std::string Statements::kept_value(int id) const {
+  if (!kept_[id]) return "";
+  if (is_packed_load(id)) return lane_of_pack(id, keeping(id));
+  return keeping(id) + (is_kept_in_pairs(id) ? ".get(l)" : "");
 }
 
 }  // namespace kiln::cuda

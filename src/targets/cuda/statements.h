@@ -45,13 +45,13 @@ class Statements {
 
   // Fetches a load's values for all lanes, ahead of the loop over `turn` in a transposition.
   void load_across(int load, Names& names);
-  // From now on, a load that is written in a loop over `turn` stays in registers.
-  void keep(int load, int turns);
+  // From now on, a value that is written in a loop over `turn` stays in registers.
+  void keep(int id, int turns);
   // Its value in later loops over `turn`, or an empty string if it is not kept.
-  std::string kept_value(int load) const;
+  std::string kept_value(int id) const;
 
  private:
-  bool is_packed(int id) const { return varies(id) && lanes_.is_aligned(id); }
+  bool is_packed(int id) const;
   bool is_staged(int id) const;
   std::string index(Expr e, const Names& names, bool per_lane);
   std::string number_in_lane(Expr e, const Names& names);
@@ -59,6 +59,7 @@ class Statements {
   std::string pack_type(int id) const;
   std::string lane_of_pack(int id, const std::string& pack) const;
   std::string keeping(int id) const;
+  bool is_kept_in_pairs(int id) const;
   std::string expression(int id, const Names& names);
   void set_in_pair(int id, const Names& names);
   std::string stored_value(int id, const Names& names) const;

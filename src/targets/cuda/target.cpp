@@ -93,6 +93,7 @@ class CudaTarget : public Target {
   void refine_choices(ir::Graph& graph, Device device) const override {
     speed_up_spelled_attention(graph);
     sum_scattered_rows_in_order(graph, device);
+    sum_padded_columns(graph);
   }
 
   Generated generate(const loop::Schedule& schedule, size_t first,

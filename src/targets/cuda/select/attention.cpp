@@ -3,6 +3,7 @@
 // as long as many calls. PyTorch's fused kernels have the rest.
 #include <algorithm>
 
+#include "select/modified_attention.h"
 #include "targets/cuda/select/attention_calls.h"
 #include "targets/cuda/select/flash_attention.h"
 
@@ -76,6 +77,12 @@ Term spelled_out(const HeavyOp& op, const Attention& own, bool by_reductions) {
 
 Argument heads(const HeavyOp& op, Role role, Term x) {
   if (ir::Value{x} != ir::Value{op.tensor(role)}) return heads_operand(x);
+  // A model may make its projections contiguous, which a kernel has no need of.
+  const auto [source, index] = select::follow_moves(x, op.indices(x->shape));
+  if (source->prim == ir::Prim::kResult && !source->unaligned &&
+      element_count(source)->hint >= element_count(x)->hint) {
+    if (std::optional<Argument> window = window_on_source(x)) return std::move(*window);
+  }
   const Argument operand = as_in_eager(op, role);
   const bool is_aligned =
       !op.graph().nodes()[operand.number]->unaligned && has_aligned_rows(operand.layout.value());
@@ -142,10 +149,9 @@ AttentionCall describe_call(const HeavyOp& op, const Attention& own) {
   // One that differs by head is seldom a mask.
   if (!call.is_pipelined || !bias->shape[1].is(1) || own.scores[3]->hint < kFewestSkippedKeys)
     return call;
-  show_by_bias(call, bias);
   std::vector tensors{own.query, own.key, own.value};
   if (gradient != nullptr) tensors.push_back(gradient);
-  skip_if_finite(call, tensors);
+  show_by_bias(call, bias, tensors);
   return call;
 }
 

@@ -51,6 +51,15 @@ Argument cells_operand(Term shows, Term changes, int64_t columns) {
   return spread_over_heads(reshape(cells, {shape[0], shape[1], shape[2], shape[4]}));
 }
 
+Term are_finite(std::span<const Term> tensors) {
+  Term total;
+  for (const Term x : tensors) {
+    const Term own = reshape(sum(widen(x) * 0.0, aten::dim_range(0, x->rank())), {});
+    total = total != nullptr ? total + own : own;
+  }
+  return eq(total, 0);
+}
+
 std::vector<ir::Value> emit(Term query, const AttentionCall& call,
                             const select::ResultTypes& types) {
   using Work = AttentionCall::Work;
@@ -84,7 +93,7 @@ bool has_aligned_rows(const Layout& layout) {
          std::ranges::all_of(std::span(layout.strides).first(3), is_aligned);
 }
 
-Argument heads_operand(Term x) {
+std::optional<Argument> window_on_source(Term x) {
   // A projection may hold the query, the keys and the values, of which the last two are smaller.
   constexpr int64_t kLargestSource = 16;
   const Exprs at = ir::dim_variables(context_of(x), x->shape);
@@ -95,16 +104,21 @@ Argument heads_operand(Term x) {
   for (int dim = 0; dim < x->rank(); ++dim) {
     const Expr stride =
         x->shape[dim].is(1) ? x->shape[dim] * 0 : loop::stride_along(layout.offset, at[dim]);
-    if (!stride) return contiguous_operand(x);
+    if (!stride) return std::nullopt;
     layout.strides.push_back(stride);
     layout.offset = layout.offset - stride * at[dim];
   }
   if (layout.offset.uses_indices() || !has_aligned_rows(layout) ||
       element_count(source)->hint > kLargestSource * element_count(x)->hint)
-    return contiguous_operand(x);
+    return std::nullopt;
   Argument operand = select::library_operand(source, std::move(strides));
   operand.layout = std::move(layout);
   return operand;
+}
+
+Argument heads_operand(Term x) {
+  std::optional<Argument> window = window_on_source(x);
+  return window ? std::move(*window) : contiguous_operand(x);
 }
 
 Argument bias_operand(Term bias) {
@@ -146,17 +160,30 @@ void show_by_bits(AttentionCall& call, Term mask) {
   call.cells = cells_operand(ne(words, 0), ne(words, -1), kSideOfACell / kBitsOfAWord);
 }
 
-void show_by_bias(AttentionCall& call, Term bias) {
-  call.cells = cells_operand(ne(widen(bias), -aten::kInf), ne(widen(bias), 0), kSideOfACell);
+void show_by_bias(AttentionCall& call, Term bias, const std::vector<Term>& tensors) {
+  // Masks seldom hold -inf: PyTorch gives cuDNN -65504. A weight is exactly zero all the same if
+  // its bias is far enough below the highest in its row, and the scores cannot make up for that.
+  constexpr double kLargestScore = 16384;
+  constexpr double kHidingGap = 2.5 * kLargestScore;
+  const Term given = widen(bias);
+  const Term allowed = call.is_causal
+                           ? where(le(positions(given, 3), positions(given, 2)), given, -aten::kInf)
+                           : given;
+  const Term highest = reduce(Reducer::kMax, allowed, {3});
+  const Term is_hidden = le(allowed - highest, -kHidingGap) | eq(highest, -aten::kInf);
+  call.cells = cells_operand(~is_hidden, ne(given, 0), kSideOfACell);
+
+  const auto longest_squared = [](Term x) {
+    return reshape(reduce(Reducer::kMax, sum(widen(x) * widen(x), {3}), {0, 1, 2}), {});
+  };
+  const Term squared_score =
+      longest_squared(tensors[0]) * longest_squared(tensors[1]) * (call.scale * call.scale);
+  call.may_skip = contiguous_operand(le(squared_score, kLargestScore * kLargestScore) &
+                                     are_finite(std::span(tensors).subspan(2)));
 }
 
 void skip_if_finite(AttentionCall& call, const std::vector<Term>& tensors) {
-  Term total;
-  for (const Term x : tensors) {
-    const Term own = reshape(sum(widen(x) * 0.0, aten::dim_range(0, x->rank())), {});
-    total = total != nullptr ? total + own : own;
-  }
-  call.may_skip = contiguous_operand(eq(total, 0));
+  call.may_skip = contiguous_operand(are_finite(tensors));
 }
 
 TensorType per_query(Term query) {

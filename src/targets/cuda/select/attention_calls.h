@@ -7,7 +7,9 @@
 namespace kiln::cuda {
 
 bool has_aligned_rows(const Layout& layout);
-// Gives [batch, heads, rows, width] from where it lies, if that suits the kernels, or else a copy.
+// Both give [batch, heads, rows, width] from where it lies, if that suits the kernels. Otherwise
+// the second gives a copy.
+std::optional<Argument> window_on_source(Term x);
 Argument heads_operand(Term x);
 // Its rows are padded to whole chunks. Layers with one bias share the copy.
 Argument bias_operand(Term bias);
@@ -17,7 +19,9 @@ bool suits_pipeline(const AttentionCall& call, const TargetTraits& target);
 
 // Both tell the kernel which squares of scores a mask hides or leaves alone.
 void show_by_bits(AttentionCall& call, Term mask);
-void show_by_bias(AttentionCall& call, Term bias);
+// The tensors are the query, the keys, the values and any gradient. It also says whether those
+// allow hidden squares to be left out.
+void show_by_bias(AttentionCall& call, Term bias, const std::vector<Term>& tensors);
 // Eager multiplies what is hidden too, so nothing is left out unless these are all finite.
 void skip_if_finite(AttentionCall& call, const std::vector<Term>& tensors);
 

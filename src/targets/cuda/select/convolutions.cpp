@@ -57,6 +57,18 @@ bool would_carry_sums(const HeavyOp& op, Expr channels, Expr depth) {
          sym::is_multiple(depth, kInAChunk);
 }
 
+bool is_depthwise(const HeavyOp& op) {
+  const Shape& weight = op.tensor(Role::kWeight)->shape;
+  return op.integer(0) > 1 && weight[0].is(op.integer(0)) && weight[1].is(1);
+}
+
+// Whether it is a reduction whose neighbouring windows can share their loads.
+bool slides_windows(const HeavyOp& op) {
+  const Shape& weight = op.tensor(Role::kWeight)->shape;
+  return weight.size() == 4 && op.integer(1) == 0 && is_depthwise(op) &&
+         weight.back()->hi <= loop::kWidestWindow;
+}
+
 bool prefers_own_kernel(const HeavyOp& op) {
   constexpr int64_t kMostColours = 4;
   if (math_type(op.dtype()) != DType::kF32) return false;
@@ -65,13 +77,12 @@ bool prefers_own_kernel(const HeavyOp& op) {
   const Shape& weight = op.tensor(Role::kWeight)->shape;
   const int64_t groups = op.integer(0);
   const bool is_plain = weight.size() == 4 && op.integer(1) == 0;
-  const bool is_depthwise = groups > 1 && weight[0].is(groups) && weight[1].is(1);
-  if (is_plain && is_depthwise && weight.back()->hi <= loop::kWidestWindow) return true;
+  if (slides_windows(op)) return true;
   if (!op.target().has_matrix_units) return false;
   if (is_inference && is_for_package) return true;
   if (!is_half(op.dtype()) || op.integer(1) != 0) return false;
   // PyTorch would reorder these for cuDNN and back, or run them without tensor cores.
-  if (weight.size() == 3 && is_inference) return !is_depthwise && op.target().has_warpgroups;
+  if (weight.size() == 3 && is_inference) return !is_depthwise(op) && op.target().has_warpgroups;
   if (!is_plain || groups != 1) return false;
   // cuDNN is slow on an image's few channels, which it first pads.
   if (weight[1]->hi <= kMostColours) return true;
@@ -92,6 +103,9 @@ Results choose_convolution(const HeavyOp& op) {
 
 Results choose_convolution_backward(const HeavyOp& op) {
   require_image(op, Role::kGradient);
+  // cuDNN's gradient of a depthwise convolution's input takes twice as long as a forward of Kiln's.
+  if (slides_windows(op) && op.has_result(0))
+    return convolve_backward_by_library(op, convolve_backward_by_products(op)[0]);
   if (!is_pointwise(op)) return convolve_backward_by_library(op);
   const Term gradient = op.tensor(Role::kGradient);
   const Term for_bias = bias_gradient(op);

@@ -33,6 +33,9 @@ std::vector<ir::Value> sort_by_merging(Term keys, bool descends);
 // atomics.
 void sum_scattered_rows_in_order(ir::Graph& graph, Device device);
 
+// Has reductions over a matrix's rows read a padded copy of it, if there is one.
+void sum_padded_columns(ir::Graph& graph);
+
 // By id: whether anything sees more of the value than 16 bits.
 std::vector<bool> find_seen_whole(const ir::Graph& graph);
 // Lets the float32 products of widened 16-bit attention use tensor cores, in a prepared graph.
