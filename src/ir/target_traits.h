@@ -54,6 +54,8 @@ struct TargetTraits {
 
   // How many simple instructions on elements take as long as starting one more kernel.
   double launch_cost = 0;
+  // The same for moving a byte between two kernels.
+  double byte_cost = 0;
   // A product reads an operand in panels of this many rows, unless it is zero.
   int64_t panel_width = 0;
   // A product that fetches each element of a factor once can compute the element as it does.

@@ -207,7 +207,11 @@ bool rows_run_along_memory(const Kernel& kernel) {
   if (parallel == 0) return true;
   double along = 0;
   for (const auto& [access, distance, bytes] : traffic_of(kernel)) {
-    if (distance[last] == 1) along += bytes;
+    // Each row gathers its own elements, though their addresses do not name the row.
+    const bool gathers = kernel.has(Code::kReduce) && access->expr.uses(Role::kIndirect) &&
+                         !access->expr.uses(kernel.axes[parallel - 1].variable);
+    if (distance[last] == 1)
+      along += bytes * static_cast<double>(gathers ? kernel.axes[parallel - 1].extent->hint : 1);
     // A scatter's indices come from along its ordered axis, though its addresses do not name that.
     const bool repeats = !kernel.has(Code::kReduce) && access->expr.uses(Role::kIndirect) &&
                          !access->expr.uses(kernel.axes[last].variable);
@@ -215,6 +219,16 @@ bool rows_run_along_memory(const Kernel& kernel) {
       along -= bytes * static_cast<double>(repeats ? kernel.axes[last].extent->hint : 1);
   }
   return along >= 0;
+}
+
+int64_t neighbouring_rows(const Kernel& kernel) {
+  const std::vector<Traffic> all = traffic_of(kernel);
+  const auto largest = std::ranges::max_element(all, {}, &Traffic::bytes);
+  int axis = kernel.parallel_count() - 1;
+  int64_t rows = kernel.axes[axis].extent->hint;
+  while (largest != all.end() && --axis >= 0 && largest->distances[axis] == rows)
+    rows *= kernel.axes[axis].extent->hint;
+  return rows;
 }
 
 int64_t interleaved_run(const Kernel& kernel) {

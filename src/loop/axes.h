@@ -22,6 +22,9 @@ Expr stride_along(Expr e, Expr variable);
 // Whether most of a normalized kernel's traffic runs along its rows, and not across them.
 bool rows_run_along_memory(const Kernel& kernel);
 
+// How many rows lie side by side in the memory of the largest access.
+int64_t neighbouring_rows(const Kernel& kernel);
+
 // Whether rows lie in memory in short runs that take turns, as the groups of a norm do when their
 // channels come last. Gives the length of such a run, which is the last axis, or else 1.
 int64_t interleaved_run(const Kernel& kernel);

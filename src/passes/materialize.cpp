@@ -156,7 +156,12 @@ bool is_worth_keeping(const Node& node, const Demand& demand, const Cost& cost,
   }
   if (extra <= 0) return false;
   // What follows a reduction joins its kernel, so keeping it starts no other.
-  return cost.reads_reduction || (work >= kCheap && work * extra > target.launch_cost);
+  if (cost.reads_reduction) return true;
+  // One that is computed from fewer bytes than it has would add to the traffic.
+  const bool is_widened = node.prim == Prim::kPointwise && node.op != ir::Op::kCast &&
+                          cost.total(&Cost::Part::bytes) < bytes_of(node.dtype);
+  const double moving = is_widened ? 2 * count(node) * bytes_of(node.dtype) * target.byte_cost : 0;
+  return work >= kCheap && work * extra > target.launch_cost + moving;
 }
 
 // The nodes from a computed value to a cast that widens it, or else only `node`. Keeping the first

@@ -17,6 +17,7 @@ using ir::Prim;
 // What allocating and passing one more tensor is worth.
 constexpr int64_t kBytesPerTensor = 4096;
 constexpr int64_t kInstructionsPerByte = 16;
+constexpr int kManyViews = 8;
 
 int64_t count(const Node& node) { return element_count(&node)->hint; }
 
@@ -101,13 +102,16 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
   std::vector<bool> is_needed(end);
   const std::vector<bool> is_running = find_running_values(joint, end);
   std::vector<bool> needs_memory = is_running;
+  std::vector<int> views(end);
   for (const auto& user : nodes | std::views::drop(end + 1)) {
     for (const Node* operand : user->operands) {
       if (operand->id >= end) continue;
       if (!is_needed[operand->id])
         network.connect(2 * operand->id + 1, sink, FlowNetwork::kUncuttable);
       is_needed[operand->id] = true;
-      if (user->call) needs_memory[operand->id] = true;
+      // A value needs memory for a call, and so does one that is read in many ways, as by each tap of a window.
+      const bool is_viewed_often = user->prim == Prim::kView && ++views[operand->id] >= kManyViews;
+      if (user->call || is_viewed_often) needs_memory[operand->id] = true;
     }
     for (size_t k = 0; user->prim == Prim::kProduct && k < 2; ++k) {
       const Node* factor = ir::factor_behind(user->operands[k]);

@@ -156,6 +156,7 @@ def test_depthwise_convolutions(any_gpu, seed):
 def test_gradients_of_depthwise_convolutions(any_gpu, seed):
     draw, dtype = random.Random(seed), (torch.bfloat16, torch.float32)[seed % 2]
     channels, taps = draw.choice([3, 8, 32]), draw.choices([1, 3, 3, 5, 7], k=2)
+    taps = [7, 7] if seed == 0 else taps
     stride, padding, dilation = 1 + seed // 4, draw.randint(0, 3), draw.choice([1, 1, 2])
     learns = seed % 4 < 2
 
@@ -166,7 +167,7 @@ def test_gradients_of_depthwise_convolutions(any_gpu, seed):
     weight = (randn(channels, 1, *taps, dtype=dtype) / 4).requires_grad_(learns)
     tolerance = 2**-5 if dtype == torch.bfloat16 else 1e-4
     counts = any_gpu.check(block, x.requires_grad_(), weight, tolerance=tolerance)
-    assert bool(counts.fallbacks) == learns
+    assert bool(counts.fallbacks) == (learns and taps[0] * taps[1] > 25)
 
 
 @pytest.mark.parametrize("width", [7, 8])

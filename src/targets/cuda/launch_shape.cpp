@@ -19,6 +19,7 @@ constexpr int64_t kBlock = 256;
 constexpr int64_t kLargestBlock = 1024;
 constexpr int kMaxLanes = 8;
 constexpr int kMaxUnrolled = 8;
+constexpr int kMostSums = 100;
 // Units for each thread. A row that is read once, and leaves only sums, takes fewer threads, since
 // combining their results would otherwise be much of the work.
 constexpr int kUnitsToKeep = 3;
@@ -61,6 +62,9 @@ void choose_lanes(const Kernel& kernel, const loop::Sweeps& sweeps, const Target
     }
   }
   int lanes = std::min(target.vector_bytes / narrowest, kMaxLanes);
+  // Each lane of a column has sums of its own.
+  const int64_t sums = std::ranges::count(kernel.body, Code::kReduce, &Instruction::code);
+  while (lanes > 1 && !kernel.axes[shape.axis].reduced && lanes * sums > kMostSums) lanes /= 2;
   // A small kernel ends soonest when spread over the most threads.
   const int64_t elements = kernel.row_count()->hint * kernel.row_length()->hint;
   const bool is_one_long_row = kernel.axes[shape.axis].reduced && extent->hint > kLargestBlock;
@@ -244,7 +248,7 @@ LaunchShape choose_launch_shape(const Kernel& kernel, const loop::Sweeps& sweeps
     if (!streams && rows * kBlock >= target.processors * kLargestBlock)
       narrow_while_row_is_kept(kernel, sweeps, shape);
   } else {
-    shape_columns(rows, shape.row_digits[0].extent->hint, length,
+    shape_columns(rows, ceil_div(loop::neighbouring_rows(kernel), shape.lanes), length,
                   std::ranges::count(kernel.body, Code::kReduce, &Instruction::code), target,
                   shape);
   }

@@ -148,6 +148,7 @@ class CudaTarget : public Target {
             .has_matrix_units = architecture >= kFirstWithTensorCores,
             .has_warpgroups = architecture == kHopper,
             .launch_cost = 5e5 * multiprocessors,
+            .byte_cost = 5,
             .computes_factors = true,
             .decodes_factors = architecture >= kFirstWithTensorCores,
             .picks_while_reducing = true,

@@ -69,6 +69,44 @@ bool slides_windows(const HeavyOp& op) {
          weight.back()->hi <= loop::kWidestWindow;
 }
 
+// Each tap has a sum of its own. They become one kernel, which reads both operands once.
+Term depthwise_weight(const HeavyOp& op) {
+  const select::ConvolutionParameters given(op);
+  const Term gradient = op.operand(Role::kGradient);
+  const Shape& weight = op.tensor(Role::kWeight)->shape;
+  const Term image = op.tensor(Role::kInput);
+  const auto of_tap = [&](std::array<int64_t, 2> tap) {
+    Exprs map = op.indices(gradient->shape);
+    Exprs conditions;
+    for (size_t dim = 0; dim < tap.size(); ++dim) {
+      Expr& at = map[dim + 2];
+      at = at * given.stride[dim] + tap[dim] * given.dilation[dim] - given.padding[dim];
+      if (given.padding[dim] != 0)
+        conditions.insert(conditions.end(), {at, image->shape[dim + 2] - 1 - at});
+    }
+    return sum(gradient * widen(view(image, gradient->shape, map, conditions)), {0, 2, 3});
+  };
+  std::vector<Term> rows;
+  for (int64_t row = 0; row < weight[2]->hint; ++row) {
+    std::vector<Term> taps;
+    for (int64_t column = 0; column < weight[3]->hint; ++column)
+      taps.push_back(of_tap({row, column}));
+    rows.push_back(concat(taps, 3));
+  }
+  return reshape(concat(rows, 2), weight);
+}
+
+// cuDNN is slower at these, and takes a third of a second to build its kernel for each shape. It
+// keeps the weights of windows whose sums would not fit a thread's registers.
+Results depthwise_backward(const HeavyOp& op) {
+  constexpr int64_t kMostTaps = 25;
+  const Shape& weight = op.tensor(Role::kWeight)->shape;
+  const Term for_input = convolve_backward_by_products(op)[0];
+  if ((weight[2] * weight[3]).constant().value_or(kMostTaps + 1) > kMostTaps)
+    return convolve_backward_by_library(op, for_input);
+  return {for_input, depthwise_weight(op), bias_gradient(op)};
+}
+
 bool prefers_own_kernel(const HeavyOp& op) {
   constexpr int64_t kMostColours = 4;
   if (math_type(op.dtype()) != DType::kF32) return false;
@@ -103,9 +141,7 @@ Results choose_convolution(const HeavyOp& op) {
 
 Results choose_convolution_backward(const HeavyOp& op) {
   require_image(op, Role::kGradient);
-  // cuDNN's gradient of a depthwise convolution's input takes twice as long as a forward of Kiln's.
-  if (slides_windows(op) && op.has_result(0))
-    return convolve_backward_by_library(op, convolve_backward_by_products(op)[0]);
+  if (slides_windows(op)) return depthwise_backward(op);
   if (!is_pointwise(op)) return convolve_backward_by_library(op);
   const Term gradient = op.tensor(Role::kGradient);
   const Term for_bias = bias_gradient(op);
