@@ -11,6 +11,7 @@
 #include "loop/expand.h"
 #include "loop/finish.h"
 #include "loop/group.h"
+#include "loop/rewrites.h"
 #include "loop/task_graph.h"
 
 namespace kiln::loop {
@@ -301,16 +302,18 @@ class Fusion {
 
   void emit(int leader) {
     Task& task = tasks_[leader];
-    const auto is_needed = [&](const Node* value) {
-      return value->is_external() || is_returned_[value->id] ||
-             std::ranges::any_of(readers_[value->id],
+    const auto is_read = [&](const Node* value) {
+      return std::ranges::any_of(readers_[value->id],
                                  [&](int reader) { return order_.leader(reader) != leader; });
+    };
+    const auto is_needed = [&](const Node* value) {
+      return value->is_external() || is_returned_[value->id] || is_read(value);
     };
     if (task.group) {
       const TargetTraits& target = targets_.at(task.node->device);
       for (Kernel& kernel :
-           finish(task.group->assemble(is_needed, target), !task.group->needs_whole_rows(), target,
-                  new_buffer_beside(*task.node)))
+           finish(set_unread_aside(task.group->assemble(is_needed, target), is_read),
+                  !task.group->needs_whole_rows(), target, new_buffer_beside(*task.node)))
         schedule_.steps.emplace_back(std::move(kernel));
     } else if (!task.carrying.empty()) {
       for (const Kernel& kernel : task.carrying)

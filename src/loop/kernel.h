@@ -65,8 +65,9 @@ struct Instruction {
   bool per_row = false;      // a store made once for each row, not for each element
   // A store of the sum over a part's rows, at `expr` in that part's own row of the buffer.
   bool is_carried = false;
-  bool allows_tf32 = false;  // a sum of products
-  std::string_view origin;   // the op that a failed check names
+  bool is_set_aside = false;  // a store that should leave the cache to the kernel's others
+  bool allows_tf32 = false;   // a sum of products
+  std::string_view origin;    // the op that a failed check names
 
   bool operator==(const Instruction&) const = default;
   int argument_count() const {

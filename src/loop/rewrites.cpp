@@ -69,6 +69,20 @@ Kernel pad_by_masks(Kernel kernel) {
   });
 }
 
+Kernel set_unread_aside(Kernel kernel, const std::function<bool(const ir::Node*)>& is_read) {
+  constexpr int64_t kFewestBytes = 4 << 20;
+  const auto is_large = [](const Instruction& own) {
+    return own.code == Code::kStore && !own.buffer->is_external() &&
+           element_count(own.buffer)->hint * bytes_of(own.dtype) >= kFewestBytes;
+  };
+  const auto is_wanted = [&](const Instruction& own) {
+    return is_large(own) && is_read(own.buffer);
+  };
+  if (std::ranges::none_of(kernel.body, is_wanted)) return kernel;
+  for (Instruction& own : kernel.body) own.is_set_aside = is_large(own) && !is_read(own.buffer);
+  return kernel;
+}
+
 Kernel sum_exponentials_at_once(const Kernel& kernel) {
   if (!rows_run_along_memory(kernel)) return kernel;
   return rewrite(kernel, [&](Builder& out, Transplant& into, const Instruction& own) {

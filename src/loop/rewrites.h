@@ -13,6 +13,10 @@ Kernel unmask_ends(Kernel kernel);
 // follow fusion, which replaces loads with values that have no mask.
 Kernel pad_by_masks(Kernel kernel);
 
+// Marks large stores that no later step reads, as those saved for a backward pass, if the kernel
+// also makes a large one that is read.
+Kernel set_unread_aside(Kernel kernel, const std::function<bool(const ir::Node*)>& is_read);
+
 // Finds a softmax's total in the sweep that finds its largest element, if rows run along memory.
 Kernel sum_exponentials_at_once(const Kernel& kernel);
 

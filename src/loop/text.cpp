@@ -12,8 +12,9 @@ namespace {
 
 using ir::Node;
 
-constexpr std::array<Flag<Instruction>, 4> kFlags{{{"per_row", &Instruction::per_row},
+constexpr std::array<Flag<Instruction>, 5> kFlags{{{"per_row", &Instruction::per_row},
                                                    {"carried", &Instruction::is_carried},
+                                                   {"aside", &Instruction::is_set_aside},
                                                    {"tf32", &Instruction::allows_tf32},
                                                    {"accumulates", &Instruction::accumulates}}};
 

@@ -109,7 +109,8 @@ std::vector<bool> choose_saved(const ir::Graph& joint, const std::vector<bool>& 
       if (!is_needed[operand->id])
         network.connect(2 * operand->id + 1, sink, FlowNetwork::kUncuttable);
       is_needed[operand->id] = true;
-      // A value needs memory for a call, and so does one that is read in many ways, as by each tap of a window.
+      // A value needs memory for a call, and so does one that is read in many ways, as by each tap
+      // of a window.
       const bool is_viewed_often = user->prim == Prim::kView && ++views[operand->id] >= kManyViews;
       if (user->call || is_viewed_often) needs_memory[operand->id] = true;
     }

@@ -152,7 +152,10 @@ void shape_columns(int64_t rows, int64_t across, Expr units, int64_t reductions,
                    const TargetTraits& target, LaunchShape& shape) {
   const int64_t length = rows < target.processors * kBlock ? longest_expected(units) : units->hint;
   shape.row_is_fastest = true;
-  const bool fills_device = rows * reductions >= target.processors * 1024L || length <= 4;
+  // Threads with so many sums are few on a multiprocessor, and small blocks of them fit best.
+  const bool is_heavy = reductions > 4;
+  const bool fills_device =
+      rows * (is_heavy ? 2 : reductions) >= target.processors * 1024L || length <= 4;
   if (fills_device && length <= 512) {
     // Smaller blocks fit a multiprocessor better where threads are few, or have many registers.
     shape.rows_per_block = rows < target.processors * 1024L || reductions > 2 ? kBlock / 2 : kBlock;
@@ -161,7 +164,9 @@ void shape_columns(int64_t rows, int64_t across, Expr units, int64_t reductions,
   int64_t width = power_of_two(across, 1, 32);
   while (width > 4 && rows / width < target.processors) width /= 2;
   const bool is_short_of_blocks = width <= 8 && rows / width < target.processors;
-  const int64_t threads = is_short_of_blocks && shape.lanes <= 2 ? kLargestBlock : kBlock;
+  const int64_t threads = is_short_of_blocks && shape.lanes <= 2 ? kLargestBlock
+                          : is_heavy && shape.lanes > 2          ? kBlock / 2
+                                                                 : kBlock;
   shape.rows_per_block = static_cast<int>(width);
   const int64_t wanted = std::max(units->hint, std::min(length, kBlock / width));
   shape.threads_per_row = static_cast<int>(power_of_two(wanted, 32 / width, threads / width));

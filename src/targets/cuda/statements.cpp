@@ -349,8 +349,11 @@ void Statements::finish_store(int id, Names& names, const Guard& guard) {
   const Instruction& store = kernel_.body[id];
   if (!varies(id)) return statement(id, names, guard);
   if (is_packed(id) && !store.accumulates) {
-    return out_.line(when(guard), "*(", pack_type(id), "*)&", element(id, names, false), " = t", id,
-                     ';');
+    const std::string address = cat('(', pack_type(id), "*)&", element(id, names, false));
+    const bool passes = store.is_set_aside && shape_.lanes * bytes_of(store.dtype) == 16 &&
+                        store.buffer->overwrites == nullptr;
+    return out_.line(when(guard), passes ? cat("store_in_passing(", address, ", t", id, ");")
+                                         : cat('*', address, " = t", id, ';'));
   }
   each_lane(guard, [&](const Guard& lane_guard) {
     store_element(id, cat('t', id, ".lane[l]"), names, lane_guard);

@@ -36,6 +36,18 @@ KILN_INLINE T load_in_passing(const T* from) {
 #endif
 }
 
+// The same for 16 bytes that nothing will read for long.
+template <typename T>
+KILN_INLINE void store_in_passing(T* to, T value) {
+#if __CUDA_ARCH__ >= 800
+  const u32* const words = (const u32*)&value;
+  asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+#else
+  *to = value;
+#endif
+}
+
 KILN_INLINE f32 f32_from_bits(u32 bits) { return __uint_as_float(bits); }
 KILN_INLINE u32 f32_to_bits(f32 x) { return __float_as_uint(x); }
 KILN_INLINE f64 f64_from_bits(u64 bits) { return __longlong_as_double(bits); }

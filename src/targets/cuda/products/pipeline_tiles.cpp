@@ -16,7 +16,9 @@ constexpr int kFewestStages = 3;
 constexpr int kMostStages = 8;
 
 // A deeper product has more use for another stage than for a second tile's sums.
+// That comes sooner where the finishers move much, and so hold up the stages' copies.
 constexpr int64_t kDeepestBoundByFinishing = 1024;
+constexpr int64_t kDeepestWithMoreTraffic = 512;
 constexpr int kWidestPlain = 128;
 
 // These were fitted to an H100. They are microseconds, mostly for a tile of 128 by 128.
@@ -93,7 +95,10 @@ PipelineTile choose_pipeline_tile(const PipelineJob& job, const TargetTraits& ta
       const int stage = (rows + columns) * kLineBytes;
       const int sums = rows * (columns + 8) * job.staged_bytes;
       const bool has_room = kSpareBytes + 2 * sums + (kFewestStages + 1) * stage <= kSharedBytes;
-      const int waiting = has_room && job.depth <= kDeepestBoundByFinishing ? 2 : 1;
+      const int64_t deepest = job.bytes > 2 && rows == 128 && !job.uses_threads
+                                  ? kDeepestWithMoreTraffic
+                                  : kDeepestBoundByFinishing;
+      const int waiting = has_room && job.depth <= deepest ? 2 : 1;
       const int rest = kSpareBytes + waiting * sums;
       const int stages = std::min((kSharedBytes - rest) / stage, kMostStages);
       // Narrower tiles gain nothing from a cluster.
