@@ -99,10 +99,7 @@ bool Geometry::is_empty() const {
 }
 
 Expr Geometry::end() const {
-  if (is_empty()) return offset;
-  Expr last = offset;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) last = last + (sizes[dim] - 1) * strides[dim];
-  return last + 1;
+  return is_empty() ? offset : offset + span_of(offset.context(), sizes, strides);
 }
 
 std::vector<int> Geometry::spread_dims() const {

@@ -199,6 +199,9 @@ inline sym::Context& context_of(const Node* value) { return value->graph->contex
 inline Expr element_count(const Node* value) {
   return kiln::element_count(context_of(value), value->shape);
 }
+inline Expr span_of(const Node& buffer) {
+  return kiln::span_of(context_of(&buffer), buffer.shape, buffer.strides.value());
+}
 // The variables i0, i1, ... that range over `shape`.
 inline Exprs dim_variables(sym::Context& context, const Shape& shape) {
   return context.indices(sym::Role::kDim, shape);

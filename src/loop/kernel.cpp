@@ -45,13 +45,6 @@ const ir::Node* storage_of(const ir::Node* value) {
   return value->overwrites != nullptr ? value->overwrites : value;
 }
 
-Expr span_of(const ir::Node& buffer) {
-  Expr span = context_of(&buffer).constant(1);
-  for (int dim = 0; dim < buffer.rank(); ++dim)
-    span = span + (buffer.shape[dim] - 1) * buffer.strides.value()[dim];
-  return span;
-}
-
 bool must_take_turns(const Kernel& a, const Kernel& b) {
   return std::ranges::any_of(a.body, [&](const Instruction& one) {
     return one.is_access() && std::ranges::any_of(b.body, [&](const Instruction& other) {

@@ -101,9 +101,6 @@ struct Kernel {
 // The node that owns the memory which `value` lives in.
 const ir::Node* storage_of(const ir::Node* value);
 
-// How many elements lie from a buffer's first to its last.
-Expr span_of(const ir::Node& buffer);
-
 // Whether one of them writes memory that the other uses.
 bool must_take_turns(const Kernel& a, const Kernel& b);
 

@@ -13,11 +13,7 @@ namespace {
 using Storage = Buffer::Storage;
 
 Expr bytes_needed(sym::Context& context, const Buffer& buffer) {
-  Expr last = context.constant(0);
-  for (size_t dim = 0; dim < buffer.sizes.size(); ++dim) {
-    last = last + (buffer.sizes[dim] - 1) * buffer.strides[dim];
-  }
-  return (last + 1) * bytes_of(buffer.dtype);
+  return span_of(context, buffer.sizes, buffer.strides) * bytes_of(buffer.dtype);
 }
 
 void find_lifetimes(Program& program) {

@@ -37,10 +37,7 @@ Layout window_of(const Buffer& buffer, const Argument& argument) {
 }
 
 Expr end_of(const Layout& window) {
-  Expr end = window.offset + 1;
-  for (size_t dim = 0; dim < window.sizes.size(); ++dim)
-    end = end + (window.sizes[dim] - 1) * window.strides[dim];
-  return end;
+  return window.offset + span_of(window.offset.context(), window.sizes, window.strides);
 }
 
 bool has_rows_of_result(size_t position, const Layout& window) {

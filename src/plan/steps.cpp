@@ -50,10 +50,42 @@ class ProgramBuilder {
 
   Program finish() {
     add_call(*graph_.nodes().back());
+    allocate_results_as_given();
     return std::move(program_);
   }
 
  private:
+  // A kernel needs only an address, so its result can have the shape that the caller gets. That
+  // spares the host a view of each, such as of every bias's gradient.
+  void allocate_results_as_given() {
+    std::vector<int> uses_by_calls(program_.buffers.size());
+    for (const Step& step : program_.steps) {
+      const auto* call = std::get_if<Call>(&step.action);
+      if (call == nullptr) continue;
+      for_each_leaf(call->arguments, [&](const Argument& argument) {
+        if (argument.kind == Argument::Kind::kTensor)
+          ++uses_by_calls[step.operands[argument.number]];
+      });
+      for (const int id : step.results) {
+        if (id != kNoBuffer) ++uses_by_calls[id];
+      }
+    }
+    const Step& last = program_.steps.back();
+    for_each_leaf(std::get<Call>(last.action).arguments, [&](const Argument& argument) {
+      if (!argument.layout) return;
+      const int id = last.operands[argument.number];
+      Buffer& buffer = program_.buffers[id];
+      const auto& [sizes, strides, offset] = *argument.layout;
+      if (buffer.storage != Storage::kTensor || uses_by_calls[id] != 1 || !offset.is(0) ||
+          element_count(graph_.context(), sizes) != element_count(graph_.context(), buffer.sizes) ||
+          span_of(graph_.context(), sizes, strides) !=
+              span_of(graph_.context(), buffer.sizes, buffer.strides))
+        return;
+      buffer.sizes = sizes;
+      buffer.strides = strides;
+    });
+  }
+
   void add_argument(const Node& input) {
     program_.arguments.push_back(buffer_of(&input));
     const auto give = [&](Expr e) {

@@ -89,8 +89,8 @@ class PythonHost final : public Host {
 
   HostValue allocate(const TensorInfo& type) override {
     const Allocator& allocator = allocator_for(type);
-    const bool is_direct =
-        !type.device.is_cuda() || nb::cast<int>(current_gpu_()) == type.device.cuda_index;
+    const bool is_direct = allocator.direct.is(allocator.general) ||
+                           nb::cast<int>(current_gpu_()) == type.device.cuda_index;
     const nb::object& make = is_direct ? allocator.direct : allocator.general;
     return own(make(integers(type.sizes), integers(type.strides), allocator.dtype));
   }

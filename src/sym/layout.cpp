@@ -24,6 +24,12 @@ Expr dot(sym::Context& context, std::span<const Expr> index, std::span<const Exp
   return total;
 }
 
+Expr span_of(sym::Context& context, const Shape& shape, const Exprs& strides) {
+  Expr span = context.constant(1);
+  for (size_t dim = 0; dim < shape.size(); ++dim) span = span + (shape[dim] - 1) * strides[dim];
+  return span;
+}
+
 Exprs unflatten(Expr flat, std::span<const Expr> shape) {
   Exprs index(shape.size());
   for (size_t dim = shape.size(); dim-- > 0;) {

@@ -19,6 +19,8 @@ void append(std::string& out, const Layout& layout);
 
 Expr element_count(sym::Context& context, std::span<const Expr> shape);
 Expr dot(sym::Context& context, std::span<const Expr> index, std::span<const Expr> strides);
+// How many elements lie from a tensor's first to its last, if it has any.
+Expr span_of(sym::Context& context, const Shape& shape, const Exprs& strides);
 // The index of element number `flat`, counting in row-major order.
 Exprs unflatten(Expr flat, std::span<const Expr> shape);
 

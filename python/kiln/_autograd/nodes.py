@@ -206,7 +206,7 @@ def connect(call: Call, outputs: list[Any]) -> None:
         with torch.enable_grad():
             return connect(call, outputs)
     interface, picked, stages = call.passes.interface, call.picked, call.compiled.stages
-    call.versions = list(map(eager.version_of, picked[: len(interface.offsets)]))
+    call.versions = eager.versions_of(picked[: len(interface.offsets)])
     chain, by_level = Chain(call, interface.topology), interface.topology.by_level
     below: Sequence[torch.Tensor] = ()
     for stage in reversed(range(len(stages))):

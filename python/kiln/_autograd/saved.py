@@ -27,7 +27,7 @@ class SavedByAutograd:
 
     def __init__(self, node: Any, tensors: list[torch.Tensor]) -> None:
         node.save_for_backward(*tensors)
-        self._versions, self._is_freed = list(map(eager.version_of, tensors)), False
+        self._versions, self._is_freed = eager.versions_of(tensors), False
 
     def take(self, node: Any, needed: Collection[int]) -> list[Any] | None:
         if self._is_freed or not self._versions:
@@ -52,7 +52,7 @@ class SavedForManyPasses:
     __slots__ = ("_tensors", "_versions")
 
     def __init__(self, _node: Any, tensors: list[torch.Tensor]) -> None:
-        self._tensors, self._versions = tensors, list(map(eager.version_of, tensors))
+        self._tensors, self._versions = tensors, eager.versions_of(tensors)
 
     def take(self, _node: Any, needed: Collection[int]) -> list[Any] | None:
         if len(self._tensors) != len(self._versions):

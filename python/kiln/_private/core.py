@@ -104,9 +104,13 @@ def allocators(cuda_index: int) -> tuple[Callable[..., torch.Tensor], ...]:
     """Both take sizes, strides and a dtype. The first skips the dispatcher, which is most of the
     cost of a call, but serves a GPU only while that is the current one."""
     direct: Any = torch._C._dynamo.guards
-    device = torch.device("cuda", cuda_index) if cuda_index >= 0 else torch.device("cpu")
+    if cuda_index < 0:
+        return (direct._empty_strided_cpu,) * 2
+    if torch.cuda.device_count() == 1:
+        return (direct._empty_strided_cuda,) * 2
+    device = torch.device("cuda", cuda_index)
     return (
-        direct._empty_strided_cuda if cuda_index >= 0 else direct._empty_strided_cpu,
+        direct._empty_strided_cuda,
         lambda sizes, strides, dtype: torch.empty_strided(
             sizes, strides, dtype=dtype, device=device
         ),

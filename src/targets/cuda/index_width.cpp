@@ -48,10 +48,7 @@ bool inner_parts_fit(Expr e) {
 // An access stays within its buffer, which often bounds it better than its terms' own bounds do.
 bool address_fits(const loop::Instruction& access) {
   if (fits(access.expr)) return true;
-  const ir::Node& buffer = *access.buffer;
-  Expr last = access.expr * 0;
-  for (int dim = 0; dim < buffer.rank(); ++dim)
-    last = last + (buffer.shape[dim] - 1) * buffer.strides.value()[dim];
+  const Expr last = span_of(*access.buffer) - 1;
   return static_cast<double>(last->hi) + Reach(access.expr).below <= INT32_MAX &&
          inner_parts_fit(access.expr);
 }

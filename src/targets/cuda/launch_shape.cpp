@@ -39,7 +39,7 @@ bool may_overhang(const Kernel& kernel, int axis, int width) {
     if (own.is_check() && lanes.varies(id)) return false;
     if (!lanes.is_aligned(id)) continue;
     // One that is the same for all rows, such as a bias, can be read element by element.
-    if (sym::is_multiple(loop::span_of(*own.buffer), width)) {
+    if (sym::is_multiple(span_of(*own.buffer), width)) {
       gains = true;
     } else if (element_count(own.buffer) != along.extent) {
       return false;
