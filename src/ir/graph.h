@@ -118,6 +118,7 @@ struct Node {
   bool may_change = false;  // an input that the caller may change before the backward pass
   // It holds the weights of attention that PyTorch has spelled out, or the gradient of its scores.
   bool weighs_attention = false;
+  bool is_softmax = false;  // or the gradient of one's input
   std::shared_ptr<Call> call;
 
   // A value with strides is computed once, and lives in memory unless fusion finds no need.

@@ -19,12 +19,13 @@ constexpr std::array<ListAttribute, 4> kLists{{{"bounds", &Node::bounds},
                                                {"conditions", &Node::conditions},
                                                {"parameters", &Node::parameters}}};
 
-constexpr std::array<Flag<Node>, 7> kFlags{{{"fresh", &Node::fresh},
+constexpr std::array<Flag<Node>, 8> kFlags{{{"fresh", &Node::fresh},
                                             {"tf32", &Node::allows_tf32},
                                             {"unaligned", &Node::unaligned},
                                             {"stable", &Node::stable},
                                             {"may_change", &Node::may_change},
                                             {"weighs_attention", &Node::weighs_attention},
+                                            {"softmax", &Node::is_softmax},
                                             {"accumulates", &Node::accumulates}}};
 
 bool has_reducer(const Node& node) {

@@ -1,9 +1,10 @@
 // Finds attention that is spelled out around a function of its scores, as flex_attention is:
 //
-//   safe_softmax(where(mask, function(query @ key.mT), -inf)) @ value
+//   softmax(where(mask, function(query @ key.mT), -inf)) @ value
 //
-// PyTorch's own form for a bias that no library takes is the same, without the mask and in float32.
-// The products are batches of [batch * heads] matrices, and the rest has four dimensions.
+// Attention that is written by hand is the same, and so is PyTorch's own form for a bias that no
+// library takes. The mask may be missing. The products are batches of [batch * heads] matrices,
+// and the rest has that shape too, or four dimensions.
 #pragma once
 
 #include "ir/graph.h"
@@ -21,15 +22,23 @@ struct ModifiedAttention {
     const ir::Node* for_value = nullptr;
   };
 
+  // Gives where the values around the softmax have the score at this index into `shape`.
+  Exprs place(Exprs index) const;
+
+  Shape shape;  // [batch, heads, queries, keys]
   const ir::Node* scores;
   const ir::Node* modified;
   const ir::Node* mask = nullptr;
   const ir::Node* result;
   std::vector<Pass> passes;
-  // If the function only adds something to each score, this is what.
-  const ir::Node* bias = nullptr;
-  // If the function and its derivatives only multiply by a number, this is which.
+  // If the function only multiplies by a number and perhaps adds a bias, and its derivatives only
+  // multiply by that number, these are which.
   std::optional<double> factor;
+  const ir::Node* bias = nullptr;
+  bool rounds_biased = false;  // to the bias's own type
+  bool mask_hides = false;     // where it is true, as masked_fill's does
+  // A query that sees no key then gives zeros, and otherwise NaN.
+  bool is_safe = false;
 };
 
 std::vector<ModifiedAttention> find_modified_attention(const ir::Graph& imported);

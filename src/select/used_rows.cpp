@@ -6,6 +6,7 @@
 #include <set>
 
 #include "select/imported_product.h"
+#include "select/uses.h"
 
 namespace kiln::select {
 namespace {
@@ -54,35 +55,6 @@ std::vector<const Node*> row_operands(const Node& node) {
   if (!keeps_rows) return {};
   return {node.operands.begin(), node.operands.end()};
 }
-
-// How often each value is needed, if plain products are made from their operands' values.
-class Uses {
- public:
-  explicit Uses(const ir::Graph& graph) : counts_(graph.size()), products_(graph.size()) {
-    for (const auto& node : graph.nodes()) {
-      if (!is_plain_product(*node)) continue;
-      const Node& result = *node->operands[0];
-      products_[result.id] = products_[result.operands[0]->id] = node.get();
-    }
-    for (const auto& node : graph.nodes() | std::views::reverse) {
-      const bool is_needed = counts_[node->id] > 0 || node->call || node->prim == Prim::kWrite ||
-                             (node->prim == Prim::kHeavy && !is_plain_product(*node));
-      if (!is_needed || products_[node->id] != nullptr) continue;
-      for (const Node* operand : node->operands | std::views::drop(is_plain_product(*node) ? 1 : 0))
-        ++counts_[id_of_value(*operand)];
-    }
-  }
-
-  int count(const Node& node) const { return counts_[node.id]; }
-  // Other calls take a product's result from its own call.
-  int id_of_value(const Node& node) const {
-    return products_[node.id] != nullptr ? products_[node.id]->id : node.id;
-  }
-
- private:
-  std::vector<int> counts_;
-  std::vector<const Node*> products_;  // by the ids of their calls and results
-};
 
 // A size from data may not be known yet where the rows are computed.
 bool picks_few_rows(const Node& view) {

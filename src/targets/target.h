@@ -43,7 +43,8 @@ class Target {
   virtual DeviceRules rules(Device device) const = 0;
   virtual TargetTraits traits(Device device, const MachineOptions& machine) const = 0;
 
-  // May give a graph in which its own kernels stand for runs of several heavy ops.
+  // May give a graph in which its own kernels stand for runs of several heavy ops, or whose
+  // products suit them better.
   virtual std::unique_ptr<ir::Graph> join_heavy_ops(const ir::Graph& /*imported*/,
                                                     Device /*device*/,
                                                     const TargetTraits& /*traits*/) const {

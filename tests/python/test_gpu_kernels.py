@@ -152,6 +152,16 @@ def test_depthwise_convolutions(any_gpu, seed):
     assert len(check(any_gpu, block, x, weight, bias, is_for_package=False)) <= 2
 
 
+@pytest.mark.parametrize("taps", [4, 31])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_depthwise_convolutions_in_one_dimension(any_gpu, taps, dtype):
+    def block(x, weight, bias):
+        return F.silu(F.conv1d(x.mT, weight, bias, padding=taps - 1, groups=24)[..., :50]).mT
+
+    args = (randn(*shape, dtype=dtype) for shape in ([2, 50, 24], [24, 1, taps], [24]))
+    check(any_gpu, block, *args, is_for_package=False)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_gradients_of_depthwise_convolutions(any_gpu, seed):
     draw, dtype = random.Random(seed), (torch.bfloat16, torch.float32)[seed % 2]

@@ -228,3 +228,19 @@ def test_a_small_deep_product_is_cut_into_parts(hopper):
     args = half(64, 1024), half(128, 1024, scale=0.05), half(128), half(64, 128)
     check(hopper, function, *args)
     assert "kF32, false> pipeline" in generated(hopper, function, *args)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_a_gate_of_one_weight_becomes_two_products(hopper, grad, is_linear):
+    def layer(x, weight, bias):
+        both = F.linear(x, weight, bias) if is_linear else x @ weight
+        gate, up = both.chunk(2, -1)
+        return F.silu(gate) * up
+
+    x = half(2, many(hopper, 300), 264, grad=grad)
+    weight = half(*((1008, 264) if is_linear else (264, 1008)), scale=0.1, grad=grad)
+    args = x, weight, half(1008, grad=grad and is_linear)
+    check(hopper, layer, *args)
+    program = kiln.explain(hopper.capture(layer))(*hopper.place(args)).programs[0]
+    assert len(program.steps) == 2

@@ -28,12 +28,20 @@ Term add_scaled(const Args& a, Term x, Term y, bool subtracts) {
 
 Term multiply(Term x, Term y) { return x->dtype == DType::kBool ? x & y : x * y; }
 
+Term reciprocal(Term x) {
+  if (x->prim != ir::Prim::kConstant || x->dtype != DType::kF32) return 1 / x;
+  const float inverse = 1 / static_cast<float>(x->scalar.real());
+  return ir::constant(*x->graph, x->dtype, x->device, ir::Scalar::of_real(x->dtype, inverse),
+                      x->shape);
+}
+
 Term divide(const Args& a, const std::string& mode) {
   const Term x = unrounded_if_single(a, 0);
   const Term y = unrounded_if_single(a, 1);
   if (mode == "floor") return floor_divide(x, y);
   if (!is_float(x->dtype)) return x / y;
-  const Term quotient = a.rules().divides_by_reciprocal && !a.is_tensor(1) ? x * (1 / y) : x / y;
+  const Term quotient =
+      a.rules().divides_by_reciprocal && !a.is_tensor(1) ? x * reciprocal(y) : x / y;
   if (mode != "trunc") return quotient;
   return ir::apply(Op::kTrunc, {a.is_tensor(1) ? widen(cast(quotient, a.dtype())) : quotient});
 }

@@ -17,10 +17,11 @@ Term softmax(const Args& a, bool is_safe) {
   const Term top = reduce(Reducer::kMax, x, softmax_dim(a, 1));
   const Term powers = exp(x - top);
   const Term result = powers * (1 / sum(powers, softmax_dim(a, 1)));
+  result->is_softmax = !is_safe;
   if (!is_safe) return result;
   // PyTorch uses the safe form only where it spells attention out.
   const Term weights = where(eq(top, -kInf), 0, result);
-  weights->weighs_attention = true;
+  weights->weighs_attention = weights->is_softmax = true;
   return weights;
 }
 
@@ -278,6 +279,7 @@ void add_normalization(Registry& ops) {
     const Widened arg(a, 0);
     const Term gradient = arg(1) * (arg(0) - sum(arg(0) * arg(1), softmax_dim(a, 2)));
     gradient->weighs_attention = ir::unmoved_source(arg(1))->weighs_attention;
+    gradient->is_softmax = true;
     return gradient;
   });
   ops.add("_log_softmax_backward_data", log_softmax_backward);

@@ -2,6 +2,7 @@
 
 #include "loop/preludes.h"
 #include "runtime/cuda_driver.h"
+#include "select/gates.h"
 #include "select/products.h"
 #include "targets/cuda/generate.h"
 #include "targets/cuda/nvrtc.h"
@@ -64,7 +65,11 @@ class CudaTarget : public Target {
 
   std::unique_ptr<ir::Graph> join_heavy_ops(const ir::Graph& imported, Device device,
                                             const TargetTraits& traits) const override {
-    return fuse_modified_attention(imported, device, traits);
+    std::unique_ptr<ir::Graph> fused = fuse_modified_attention(imported, device, traits);
+    if (!traits.has_warpgroups) return fused;
+    std::unique_ptr<ir::Graph> split =
+        select::split_gated_products(fused ? *fused : imported, device);
+    return split ? std::move(split) : std::move(fused);
   }
 
   Results choose(const HeavyOp& op) const override {

@@ -9,8 +9,8 @@ constexpr std::array kOperands{&Own::query,       &Own::key,        &Own::value,
                                &Own::turned_bias, &Own::bits,       &Own::cells,   &Own::may_skip,
                                &Own::function,    &Own::derivative, &Own::log_sum, &Own::log_rest,
                                &Own::overlap,     &Own::gradient};
-constexpr std::array kFlags{&Own::is_causal, &Own::is_pipelined, &Own::is_precise,
-                            &Own::keeps_rest};
+constexpr std::array kFlags{&Own::is_causal,  &Own::is_pipelined,  &Own::is_precise,
+                            &Own::keeps_rest, &Own::rounds_biased, &Own::is_unsafe};
 
 }  // namespace
 

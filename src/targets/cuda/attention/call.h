@@ -59,6 +59,10 @@ struct AttentionCall {
   bool is_precise = false;
   // The forward then gives the rest of the log-sum-exp apart.
   bool keeps_rest = false;
+  // These two are for the pipeline. A score is rounded to 16 bits once it has its bias, which may
+  // swallow it. A query that sees no key gives NaN, and not zeros.
+  bool rounds_biased = false;
+  bool is_unsafe = false;
 };
 
 inline bool is_given(const Argument& argument) { return argument.kind != Argument::Kind::kNone; }

@@ -59,7 +59,7 @@ class Pipelined {
     const bool is_plain =
         !is_given(own_.bias) && !is_given(own_.function) && !own_.keeps_rest && own_.scale > 0;
     const int width = static_cast<int>(own_.queries()[3]->hint);
-    const std::array<std::pair<std::string_view, int>, 12> constants{
+    const std::array<std::pair<std::string_view, int>, 14> constants{
         {{"kWidth", width},
          {"kGroups", tile_.groups},
          {"kLines", tile_.lines},
@@ -70,6 +70,8 @@ class Pipelined {
          {"kIsPrecise", own_.is_precise},
          {"kHasRest", own_.keeps_rest},
          {"kHasBias", is_given(own_.bias)},
+         {"kRoundsBiased", own_.rounds_biased},
+         {"kIsUnsafe", own_.is_unsafe},
          {"kHasBits", is_given(own_.bits)},
          {"kHasCells", is_given(own_.cells)}}};
     const std::string_view side = own_.work == Work::kForward ? "kForward"

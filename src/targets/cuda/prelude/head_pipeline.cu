@@ -317,7 +317,12 @@ struct HeadPipeline {
                                  shuffled_chunk(16 * warp + lane % 16, step % 4 * 2 + lane / 16));
       }
 #pragma unroll
-      for (int k = 0; k < 8; ++k) scores[8 * step + k] += half_of<kElement>(words[k / 2], k % 2);
+      for (int k = 0; k < 8; ++k) {
+        f32& score = scores[8 * step + k];
+        score += half_of<kElement>(words[k / 2], k % 2);
+        if constexpr (Form::kRoundsBiased)
+          score = kElement == kF16 ? round_f16(score) : round_bf16(score);
+      }
     }
   }
 

@@ -86,8 +86,11 @@ struct PipelinedAttention {
       pipeline.takes(first, tiles) ? take(tiles) : pipeline.pass();
     pipeline.release_own();
 
-    const f32 wholes[] = {sum_of_row(total[0]), sum_of_row(total[1])};
-    // A query that sees no key gives zeros.
+    // A query that sees no key gives zeros, or else NaN.
+    const auto checked = [](f32 whole) {
+      return Form::kIsUnsafe && whole == 0 ? f32_from_bits(0x7fc00000) : whole;
+    };
+    const f32 wholes[] = {checked(sum_of_row(total[0])), checked(sum_of_row(total[1]))};
     const auto inverse = [](f32 whole) { return choose(whole == 0, 0, __fdividef(1, whole)); };
     pipeline.store(result.of(head), first, sums, {inverse(wholes[0]), inverse(wholes[1])});
     const bool is_lower = threadIdx.x % 2;

@@ -26,8 +26,6 @@ constexpr int64_t kMostQuickWork = 1 << 26;
 // The same where sizes vary, since only Kiln's kernels let one CUDA graph serve them all.
 constexpr int64_t kMostVaryingWork = 1 << 28;
 constexpr int64_t kInAChunk = 8;
-// With fewer keys, finding what a bias hides takes longer than it saves.
-constexpr int64_t kFewestSkippedKeys = 1024;
 constexpr std::array kRowForEachKey{0, 1, 3, 2};
 
 // These are dimensions of [batch, key heads, group, queries, keys, width].
@@ -146,9 +144,6 @@ AttentionCall describe_call(const HeavyOp& op, const Attention& own) {
   if (call.is_pipelined)
     bias = broadcast(bias, {bias->shape[0], bias->shape[1], own.scores[2], own.scores[3]});
   call.bias = bias_operand(bias);
-  // One that differs by head is seldom a mask.
-  if (!call.is_pipelined || !bias->shape[1].is(1) || own.scores[3]->hint < kFewestSkippedKeys)
-    return call;
   std::vector tensors{own.query, own.key, own.value};
   if (gradient != nullptr) tensors.push_back(gradient);
   show_by_bias(call, bias, tensors);

@@ -161,6 +161,11 @@ void show_by_bits(AttentionCall& call, Term mask) {
 }
 
 void show_by_bias(AttentionCall& call, Term bias, const std::vector<Term>& tensors) {
+  // With fewer keys, finding what a bias hides takes longer than it saves.
+  constexpr int64_t kFewestSkippedKeys = 1024;
+  // One that differs by head is seldom a mask.
+  if (!call.is_pipelined || !bias->shape[1].is(1) || call.keys()[2]->hint < kFewestSkippedKeys)
+    return;
   // Masks seldom hold -inf: PyTorch gives cuDNN -65504. A weight is exactly zero all the same if
   // its bias is far enough below the highest in its row, and the scores cannot make up for that.
   constexpr double kLargestScore = 16384;

@@ -20,7 +20,7 @@ bool suits_pipeline(const AttentionCall& call, const TargetTraits& target);
 // Both tell the kernel which squares of scores a mask hides or leaves alone.
 void show_by_bits(AttentionCall& call, Term mask);
 // The tensors are the query, the keys, the values and any gradient. It also says whether those
-// allow hidden squares to be left out.
+// allow hidden squares to be left out, and does nothing where that is unlikely to pay.
 void show_by_bias(AttentionCall& call, Term bias, const std::vector<Term>& tensors);
 // Eager multiplies what is hidden too, so nothing is left out unless these are all finite.
 void skip_if_finite(AttentionCall& call, const std::vector<Term>& tensors);

@@ -116,11 +116,13 @@ bool prefers_own_kernel(const HeavyOp& op) {
   const int64_t groups = op.integer(0);
   const bool is_plain = weight.size() == 4 && op.integer(1) == 0;
   if (slides_windows(op)) return true;
+  // PyTorch's own kernel for these is slow, and nothing fuses into it.
+  if (weight.size() == 3 && op.integer(1) == 0 && is_depthwise(op)) return true;
   if (!op.target().has_matrix_units) return false;
   if (is_inference && is_for_package) return true;
   if (!is_half(op.dtype()) || op.integer(1) != 0) return false;
   // PyTorch would reorder these for cuDNN and back, or run them without tensor cores.
-  if (weight.size() == 3 && is_inference) return !is_depthwise(op) && op.target().has_warpgroups;
+  if (weight.size() == 3 && is_inference) return op.target().has_warpgroups;
   if (!is_plain || groups != 1) return false;
   // cuDNN is slow on an image's few channels, which it first pads.
   if (weight[1]->hi <= kMostColours) return true;

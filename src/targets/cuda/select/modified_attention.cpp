@@ -50,8 +50,8 @@ struct Narrow {
 struct Heads : Narrow {
   Heads(const ModifiedAttention& found, const Node* matrices, bool is_turned)
       : Heads(matrices, is_turned,
-              {found.modified->shape[0], found.modified->shape[1],
-               matrices->shape[is_turned ? 2 : 1], matrices->shape[is_turned ? 1 : 2]}) {}
+              {found.shape[0], found.shape[1], matrices->shape[is_turned ? 2 : 1],
+               matrices->shape[is_turned ? 1 : 2]}) {}
 
   Shape shape;
 
@@ -69,12 +69,14 @@ struct Heads : Narrow {
 struct Plan {
   const ModifiedAttention* found;
   std::array<Heads, 3> heads;  // the query, the keys and the values
-  std::optional<Narrow> bias;  // which takes the place of the functions
+  std::optional<Narrow> bias;
   ScoreFunction function;
   std::vector<ScoreFunction> derivatives;  // by pass
   // Whether something else than the products reads the softmax's gradient, as a learnt bias does.
   bool keeps_softmax = false;
 
+  // The kernel then needs no functions.
+  bool is_linear() const { return found->factor && (found->bias == nullptr || bias); }
   // Eager then keeps the weights in float32.
   bool is_widened() const { return found->result->dtype == DType::kF32; }
 };
@@ -115,7 +117,7 @@ class Rewriter {
       } else if (node->prim == Prim::kHeavy) {
         copies_[node->id] = latest;
       } else if (node->prim == Prim::kPointwise) {
-        copies_[node->id] = builder->second();
+        copies_[node->id] = reshape(builder->second(), node->shape);
       }
     }
     return std::move(graph_);
@@ -147,6 +149,7 @@ class Rewriter {
   struct Forward {
     std::array<Term, 3> heads;
     AttentionCall call;
+    Term hiding_bias;
     std::vector<ir::Value> results;
   };
 
@@ -189,46 +192,52 @@ class Rewriter {
     return list({{.kind = Argument::Kind::kString, .text = function.text}, tensors, sizes});
   }
 
-  AttentionCall describe_call(const Plan& plan, const std::array<Term, 3>& heads) {
+  void describe_call(const Plan& plan, Forward& own) {
     const ModifiedAttention& found = *plan.found;
-    const Shape& scores = found.modified->shape;
-    AttentionCall call{.query = heads_operand(heads[0]),
-                       .key = heads_operand(heads[1]),
-                       .value = heads_operand(heads[2]),
-                       .scale = plan.heads[0].scale * plan.heads[1].scale,
-                       .is_precise = plan.is_widened(),
-                       .keeps_rest = true};
+    const auto& [query, key, value] = own.heads;
+    AttentionCall& call = own.call = {.query = heads_operand(query),
+                                      .key = heads_operand(key),
+                                      .value = heads_operand(value),
+                                      .scale = plan.heads[0].scale * plan.heads[1].scale,
+                                      .is_precise = plan.is_widened(),
+                                      .keeps_rest = true,
+                                      .is_unsafe = !found.is_safe};
     const bool makes_calls = plan.function.makes_calls ||
                              std::ranges::any_of(plan.derivatives, &ScoreFunction::makes_calls);
-    call.is_pipelined = suits_pipeline(call, target_) && (plan.bias || !makes_calls);
-    if (!call.is_pipelined && (found.mask == nullptr || plan.is_widened() || plan.keeps_softmax))
+    call.is_pipelined = suits_pipeline(call, target_) && (plan.is_linear() || !makes_calls);
+    if (!call.is_pipelined &&
+        (found.mask == nullptr || plan.is_widened() || plan.keeps_softmax || !found.is_safe))
       throw Unsupported{"only Hopper's kernel can serve it"};
-    if (plan.bias) {
-      call.bias = bias_operand(distinct(narrow(*plan.bias, scores), plan.bias->reading.address()));
-    } else if (found.factor && call.is_pipelined && !plan.is_widened() && !plan.keeps_softmax) {
-      call.scale *= *found.factor;
-      call.keeps_rest = false;
+    if (call.is_pipelined && plan.is_linear()) {
+      call.scale *= found.factor.value();
+      call.keeps_rest = plan.bias || plan.is_widened() || plan.keeps_softmax;
     } else {
-      call.function = as_argument(plan.function, heads[0]->device);
+      call.function = as_argument(plan.function, query->device);
     }
-    if (found.mask != nullptr) {
-      const Exprs at = ir::dim_variables(graph_->context(), scores);
-      show_by_bits(call,
-                   distinct(find(found.mask), select::follow_moves(found.mask, at).address()));
+    if (plan.bias) {
+      const Term bias = distinct(narrow(*plan.bias, found.shape), plan.bias->reading.address());
+      call.bias = bias_operand(bias);
+      call.rounds_biased = found.rounds_biased;
+      if (!plan.keeps_softmax) show_by_bias(call, own.hiding_bias = bias, {query, key, value});
+    } else if (found.mask != nullptr) {
+      const Exprs at = found.place(ir::dim_variables(graph_->context(), found.shape));
+      const Term mask = distinct(view(find(found.mask), found.shape, at),
+                                 select::follow_moves(found.mask, at).address());
+      show_by_bits(call, found.mask_hides ? ~mask : mask);
+      skip_if_finite(call, {value});
     }
-    return call;
   }
 
   Term attend(const Plan& plan) {
     Forward& own = forwards_[&plan];
     for (size_t k = 0; k < own.heads.size(); ++k)
       own.heads[k] = narrow(plan.heads[k], plan.heads[k].shape);
-    AttentionCall call = own.call = describe_call(plan, own.heads);
-    if (is_given(call.cells)) skip_if_finite(call, {own.heads[2]});
+    describe_call(plan, own);
     const Term query = own.heads[0];
     const bool stays_wide = plan.is_widened() && !plan.found->passes.empty();
-    own.results = cuda::attend(
-        query, call, heads_type(stays_wide ? widen(query) : query, query->shape, call.query));
+    own.results =
+        cuda::attend(query, own.call,
+                     heads_type(stays_wide ? widen(query) : query, query->shape, own.call.query));
     return own.results[0];
   }
 
@@ -242,9 +251,13 @@ class Rewriter {
     const Term overlap =
         reshape(sum(widen(given) * widen(own.results[0]), {3}), own.results[1]->shape);
     AttentionCall call = own.call;
+    call.may_skip = {};
     if (is_given(call.function)) call.derivative = as_argument(plan.derivatives[k], query->device);
-    if (is_given(call.cells) && plan.derivatives[k].keeps_zeros && !plan.keeps_softmax)
+    if (own.hiding_bias != nullptr) {
+      show_by_bias(call, own.hiding_bias, {query, key, overlap});
+    } else if (is_given(call.cells) && plan.derivatives[k].keeps_zeros && !plan.keeps_softmax) {
       skip_if_finite(call, {overlap, query, key});
+    }
     call.log_sum = contiguous_operand(own.results[1]);
     if (call.keeps_rest) call.log_rest = contiguous_operand(own.results[2]);
     call.overlap = contiguous_operand(overlap);
@@ -288,7 +301,7 @@ bool fits_kernel(const Plan& plan, const std::vector<bool>& is_seen_whole) {
   return is_half(dtype) && width.constant() && width->value % 16 == 0 &&
          width->value <= (found.passes.empty() ? kWidestHead : kWidestTrainedHead) &&
          std::ranges::all_of(plan.heads, fits) && plan.heads[2].scale == 1 &&
-         !(plan.is_widened() && is_seen_whole[found.result->id]);
+         !(plan.is_widened() && (!found.is_safe || is_seen_whole[found.result->id]));
 }
 
 std::optional<Plan> make_plan(const ModifiedAttention& found, const TargetTraits& target,
@@ -306,12 +319,9 @@ std::optional<Plan> make_plan(const ModifiedAttention& found, const TargetTraits
   } catch (const Unsupported&) {
     return std::nullopt;
   }
-  const auto only_adds = [](const ModifiedAttention::Pass& pass) {
-    return ir::unmoved_source(pass.of_scores) == pass.of_modified;
-  };
-  if (found.bias != nullptr && found.mask == nullptr &&
-      std::ranges::all_of(found.passes, only_adds)) {
-    const Narrow bias(found.bias, ir::dim_variables(context_of(found.bias), found.bias->shape));
+  if (found.bias != nullptr && found.mask == nullptr) {
+    const Narrow bias(found.bias,
+                      found.place(ir::dim_variables(context_of(found.bias), found.shape)));
     if (bias.scale == 1 && bias.reading.source->dtype == plan.heads[0].reading.source->dtype)
       plan.bias = bias;
   }
@@ -342,9 +352,8 @@ std::unique_ptr<ir::Graph> fuse_modified_attention(const ir::Graph& imported, De
       for (Plan& plan : plans) plan.keeps_softmax |= stored.contains(plan.found->scores);
     } catch (const Unsupported&) {
       // A model's layers are alike, and each attempt copies the graph.
-      const Shape refused = rewriter.current()->found->modified->shape;
-      std::erase_if(plans,
-                    [&](const Plan& plan) { return plan.found->modified->shape == refused; });
+      const Shape refused = rewriter.current()->found->shape;
+      std::erase_if(plans, [&](const Plan& plan) { return plan.found->shape == refused; });
     }
   }
   return nullptr;

@@ -49,6 +49,23 @@ class Outline {
     return copies_[select::maker_of(node)] = input;
   }
 
+  // The input stands for the bare product, to which any addend is then added.
+  ir::Value cut_at_product(const Node& product) {
+    const Term bare = cut_at(&product);
+    const Node* addend = operand_in_role(product, ir::Role::kAddend);
+    if (addend == nullptr) return bare;
+    const auto number = [&](ir::Role role) {
+      const Node* given = operand_in_role(product, role);
+      if (given->prim != Prim::kConstant) throw ir::Unsupported{"a product's factor varies"};
+      return given->scalar.real();
+    };
+    Term total = widen(bare) * number(ir::Role::kAlpha);
+    if (const double beta = number(ir::Role::kBeta); beta != 0)
+      total = total + widen(copy(addend)) * beta;
+    copies_[select::maker_of(&product)] = cast(total, product.dtype);
+    return bare;
+  }
+
   ir::Value copy(const Node* node) {
     if (const auto found = copies_.find(select::maker_of(node)); found != copies_.end())
       return found->second;
@@ -108,9 +125,9 @@ std::string math_name(Op op, DType dtype) {
 ScoreFunction spell_score_function(const select::ModifiedAttention& attention, const Node& value,
                                    const Node* slope, const TargetTraits& target) {
   const Shape& shape = attention.scores->shape;
-  const Expr heads = attention.modified->shape[1];
+  const Expr heads = attention.shape[1];
   Outline outline(value, shape[1]->hint * shape[2]->hint);
-  const Node* score_input = outline.cut_at(attention.scores);
+  const Node* score_input = outline.cut_at_product(*attention.scores);
   const Node* slope_input = slope != nullptr ? outline.cut_at(slope) : nullptr;
   const Node* mask = attention.mask != nullptr ? ir::unmoved_source(attention.mask) : nullptr;
   const Node* mask_input =
@@ -123,8 +140,9 @@ ScoreFunction spell_score_function(const select::ModifiedAttention& attention, c
   Exprs index(3 - kernel.axes.size(), heads * 0);
   for (const loop::Axis& axis : kernel.axes) index.push_back(axis.variable);
   const Exprs place{index[0] / heads, index[0] % heads, index[1], index[2]};
-  const Expr own_mask =
-      mask != nullptr ? select::follow_moves(attention.mask, place).address() : Expr();
+  const Expr own_mask = mask != nullptr
+                            ? select::follow_moves(attention.mask, attention.place(place)).address()
+                            : Expr();
   ScoreFunction made{.keeps_zeros = true};
   loop::SourceWriter out({.context = kernel.context});
   Names names(kernel.body.size());
@@ -134,7 +152,10 @@ ScoreFunction spell_score_function(const select::ModifiedAttention& attention, c
     if (input != nullptr && (input == score_input || input == slope_input || input == mask_input)) {
       if (own.expr != (input == mask_input ? own_mask : store.expr) || own.mask != loop::kNone)
         throw ir::Unsupported{"a score's function reads other scores"};
-      names[id] = input == score_input ? "score" : input == slope_input ? "slope" : "is_seen";
+      names[id] = input == score_input   ? "score"
+                  : input == slope_input ? "slope"
+                  : attention.mask_hides ? "(!is_seen)"
+                                         : "is_seen";
       continue;
     }
     if (input != nullptr) out.add_pointer(input, false);
