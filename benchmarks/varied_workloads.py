@@ -123,6 +123,38 @@ def segformer_infer(gpu: bool) -> Workload:
     return Workload(model, lambda x: model(x).logits, (pixels,), False)
 
 
+class _Block(nn.Module):
+    """A transformer's, with attention written out as research code has it."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norm = heads, nn.LayerNorm(width)
+        self.project, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, is_later: Tensor) -> Tensor:
+        heads = self.project(self.norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        scores = query @ key.mT / query.size(-1) ** 0.5
+        weights = scores.masked_fill(is_later, -torch.inf).softmax(-1)
+        x = x + self.mix((weights @ value).transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+def written_train(gpu: bool) -> Workload:
+    model, length = nn.ModuleList(_Block(768, 12) for _ in range(4)), 1024 if gpu else 32
+    is_later = torch.ones(length, length, dtype=torch.bool).triu(1)
+
+    def forward(x: Tensor) -> Tensor:
+        for block in model:
+            x = block(x, is_later)
+        return x.float().square().mean()
+
+    return Workload(model, forward, (torch.randn(4 if gpu else 1, length, 768),), True)
+
+
 class _Residual(nn.Module):
     def __init__(self, given: int, width: int) -> None:
         super().__init__()
@@ -184,6 +216,7 @@ VARIED: dict[str, Callable[[bool], Workload]] = {
         gemma2_train,
         bert_train,
         bart_train,
+        written_train,
         swin_train,
         convnext_train,
         mobilenet_train,

@@ -68,8 +68,8 @@ Factor half_of(Term whole, int number, bool is_turned) {
   const int last = whole->rank() - 1;
   const Expr width = whole->shape[last] / 2;
   const Term half = slice(whole, last, width * number, width);
-  const Exprs strides = is_turned ? dense_strides(whole->shape, std::array{1, 0})
-                                  : contiguous_strides(whole->shape);
+  const Exprs strides =
+      is_turned ? dense_strides(whole->shape, std::array{1, 0}) : contiguous_strides(whole->shape);
   return {half, tensor_argument(copy(half, strides, false))};
 }
 

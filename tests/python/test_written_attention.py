@@ -3,7 +3,9 @@
 import kiln
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import Counts, observe, randn
+from torch.utils.checkpoint import checkpoint
 
 HEADS, QUERIES, KEYS, WIDTH = 2, 150, 200, 16
 
@@ -44,6 +46,33 @@ def with_an_addend(query, key, value, mask):
     return torch.bmm(torch.baddbmm(mask, query, key.mT, alpha=0.25).softmax(-1), value)
 
 
+def in_place(query, key, value, mask):
+    scores = scores_of(query, key)
+    scores /= 4
+    return scores.masked_fill_(mask != 0, -torch.inf).softmax(-1) @ value
+
+
+def checkpointed(*args):
+    return checkpoint(added_mask, *args, use_reentrant=False)
+
+
+def with_dropped_scores(query, key, value, _mask):
+    return F.dropout(scores_of(query, key) / 4, 0.25).softmax(-1) @ value
+
+
+def with_dropped_weights(query, key, value, _mask):
+    return F.dropout((scores_of(query, key) / 4).softmax(-1), 0.25) @ value
+
+
+def with_a_learnt_temperature(query, key, value, _mask):
+    return (scores_of(query, key) * value.detach().std().add(query.mean()) / 4).softmax(-1) @ value
+
+
+def with_one_tensor(query, key, value, _mask):
+    x = key + value + query.mean()
+    return (scores_of(x, x) / 64).softmax(-1) @ x
+
+
 def operands(machine, dtype, filler, keys=KEYS):
     samples = 1 if machine.name == "emulator" else 40
     heads = [randn(samples, rows, HEADS, WIDTH, dtype=dtype) for rows in (QUERIES, keys, keys)]
@@ -51,21 +80,24 @@ def operands(machine, dtype, filler, keys=KEYS):
     return *(x.transpose(1, 2).requires_grad_() for x in heads), mask
 
 
-def check(machine, function, args, is_fused=True):
+def check(machine, function, args, is_fused=True, seen=(), unseen=()):
+    """With None for `is_fused`, either will do."""
     compiled = machine.capture(function)
-    for _ in range(2):
-        machine.rehearse(compiled, args)
+    for given in (*seen, args, args):
+        machine.rehearse(compiled, given)
     before = kiln.stats()
-    actual, expected = (observe(own, machine.place(args)) for own in (compiled, function))
+    for given in (args, *unseen):
+        actual, expected = (observe(own, machine.place(given)) for own in (compiled, function))
+        assert actual["strides"] == expected["strides"]
+        for kind in ("results", "gradients"):
+            for ours, theirs in zip(actual[kind], expected[kind], strict=True):
+                bound = 4 * torch.finfo(ours.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max()
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=bound.item(), equal_nan=True)
     counts = Counts.since(before)
     assert counts.compiled_runs and not counts.eager_runs, counts
-    for kind in ("results", "gradients"):
-        for ours, theirs in zip(actual[kind], expected[kind], strict=True):
-            bound = 4 * torch.finfo(ours.dtype).eps * theirs.nan_to_num(0, 0, 0).abs().max().item()
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=bound, equal_nan=True)
     report = kiln.explain(compiled)(*machine.place(args))
     source = "".join(report.programs[0].sources.values())
-    assert ("HeadPipeline" in source) == is_fused
+    assert is_fused in (None, "HeadPipeline" in source)
     return source
 
 
@@ -75,6 +107,9 @@ def check(machine, function, args, is_fused=True):
         (added_mask, False),
         (filled_mask, False),
         (no_mask, False),
+        (in_place, False),
+        (checkpointed, False),
+        (with_one_tensor, False),
         (in_three_dimensions, False),
         (finite_filler, True),
         (capped, True),
@@ -106,6 +141,21 @@ def test_a_query_that_sees_no_key(hopper, function, dtype, filler):
     check(hopper, function, args)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [with_dropped_scores, with_dropped_weights, with_a_learnt_temperature],
+    ids=lambda own: own.__name__,
+)
+def test_forms_that_may_store_their_scores(hopper, function):
+    check(hopper, function, operands(hopper, torch.bfloat16, 0.0), is_fused=None)
+
+
+@pytest.mark.parametrize("function", [added_mask, filled_mask], ids=lambda own: own.__name__)
+def test_one_program_serves_any_length(hopper, function):
+    calls = [operands(hopper, torch.bfloat16, -torch.inf, n) for n in (600, 700, 2, 131)]
+    check(hopper, function, calls[1], seen=calls[:1], unseen=calls[2:])
+
+
 def test_a_long_mask_hides_whole_tiles(hopper):
     args = operands(hopper, torch.bfloat16, torch.finfo(torch.bfloat16).min, keys=1100)
     args[3][140] = args[3].min()
@@ -130,3 +180,17 @@ def test_a_softmax_over_the_queries_is_no_attention(hopper):
         return (scores_of(query, key) * 0.25).softmax(-2) @ value
 
     check(hopper, attend, operands(hopper, torch.bfloat16, 0.0), is_fused=False)
+
+
+def test_a_second_derivative(hopper):
+    def slope(function, query, *rest):
+        result = function(query, *rest)
+        [first] = torch.autograd.grad(result, query, result.detach().sign(), create_graph=True)
+        return torch.autograd.grad(first, query, torch.ones_like(first))[0]
+
+    args, compiled = hopper.place(operands(hopper, torch.bfloat16, 0.0)), hopper.capture(added_mask)
+    for _ in range(4):
+        before, actual = kiln.stats(), slope(compiled, *args)
+    assert Counts.since(before).compiled_runs
+    expected = slope(added_mask, *args)
+    assert (actual - expected).norm() < 0.1 * expected.norm()
