@@ -172,6 +172,15 @@ class Bench:
         )
 
 
+def peers_of(bench: Bench, stage: str) -> list[str]:
+    """Each takes long to compile, so on a GPU the other suites meet only the faster."""
+    if stage == "quick":
+        return []
+    if not bench.cuda:
+        return ["inductor"]
+    return ["inductor"] * (bench.name in workloads.WORKLOADS) + [results.GRAPHS]
+
+
 def run_stage(bench: Bench, stage: str, lock: int) -> None:
     kiln, inductor = bench.figures["kiln"], bench.figures["inductor"]
     if stage == "kiln_cold":
@@ -209,12 +218,10 @@ def run_stage(bench: Bench, stage: str, lock: int) -> None:
         kiln.update(settled_stats=kiln_stats())
         if stage == "race":
             bench.start(results.BACKEND)
-        if stage != "quick":
-            seconds = bench.start("inductor")
-            if stage == "run_time":
+        for peer in peers_of(bench, stage):
+            seconds = bench.start(peer)
+            if stage == "run_time" and "cold_s" not in inductor:
                 inductor.update(cold_s=seconds)
-            if bench.cuda:
-                bench.start(results.GRAPHS)
         bench.seconds("kiln", 4)  # Dynamo patches nn.Module, which costs one more recording.
         before = kiln_stats()["eager_runs"]
         bench.record_errors()

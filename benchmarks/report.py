@@ -41,6 +41,11 @@ def gain_over_faster(result: Result) -> float | None:
     return min(filter(None, gains), default=None)
 
 
+def inductors_error(result: Result) -> float | None:
+    plain = figure("inductor", "error")(result)
+    return figure(GRAPHS, "error")(result) if plain is None else plain
+
+
 def own_compile_seconds(result: Result) -> float | None:
     stats = result.figures["kiln"].get("stats")
     return sum(own_stages(stats["compile_seconds"]).values()) if stats else None
@@ -78,13 +83,14 @@ TABLES = {
         Column("Kiln MiB", figure("kiln", "peak_mib"), "{:.0f}"),
         Column("Whole output: eager MiB", figure("eager", "whole_peak_mib"), "{:.0f}"),
         Column("Whole output: Kiln MiB", figure("kiln", "whole_peak_mib"), "{:.0f}"),
-        Column("Inductor error", figure("inductor", "error"), "{:.1e}", has_mean=False),
+        Column("Inductor error", inductors_error, "{:.1e}", has_mean=False),
         Column("Kiln error", figure("kiln", "error"), "{:.1e}", has_mean=False),
     ],
 }
 RUN_TIME = {
     "Run time": [
         *TABLES["Run time"][:5],
+        TABLES["Run time"][-1],
         Column("Over the faster", gain_over_faster, "{:.2f}x"),
         Column("Cold start's speed-up", gain_over("inductor", "cold_s"), "{:.1f}x"),
         *TABLES["Peak memory and error"][-2:],
@@ -157,7 +163,7 @@ def problems(result: Result) -> list[str]:
     if result.failure or "error" not in kiln:
         return [result.failure or "was not measured to the end"]
     found = []
-    error, inductor_error = kiln["error"], result.figures["inductor"].get("error")
+    error, inductor_error = kiln["error"], inductors_error(result)
     if not math.isfinite(error):
         found.append(f"error is {error}")
     elif "true_error" in kiln:

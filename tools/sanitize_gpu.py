@@ -23,7 +23,15 @@ FIRST_PORTS, PORTS_OF_A_RUN = {"racecheck": 20000, "memcheck": 26000}, 12
 
 # racecheck faults in the libraries' tensor-core kernels unless it checks them too, so it cannot be
 # held to Kiln's. It can skip PyTorch's own, and float32 products.
-SKIPPED_KERNELS = ["2at6native", "f32f32_f32f32", "sgemm", "gemv", "gemmSN", "gemmk1", "splitK"]
+SKIPPED_KERNELS = [
+    "2at6native",
+    "f32f32_f32f32",
+    "sgemm",
+    "gemv",
+    "gemmSN",
+    "gemmk1",
+    "splitKreduce",
+]
 OPTIONS = {
     "racecheck": [f"--kernel-name-exclude=kns={part}" for part in SKIPPED_KERNELS],
     "memcheck": ["--kernel-name=kns=kiln_", "--report-api-errors=no"],

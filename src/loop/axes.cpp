@@ -224,9 +224,10 @@ bool rows_run_along_memory(const Kernel& kernel) {
 int64_t neighbouring_rows(const Kernel& kernel) {
   const std::vector<Traffic> all = traffic_of(kernel);
   const auto largest = std::ranges::max_element(all, {}, &Traffic::bytes);
-  int axis = kernel.parallel_count() - 1;
-  int64_t rows = kernel.axes[axis].extent->hint;
-  while (largest != all.end() && --axis >= 0 && largest->distances[axis] == rows)
+  const int last = kernel.parallel_count() - 1;
+  int64_t rows = kernel.axes[last].extent->hint;
+  if (largest == all.end()) return rows;
+  for (int axis = last - 1; axis >= 0 && largest->distances[axis] == rows; --axis)
     rows *= kernel.axes[axis].extent->hint;
   return rows;
 }

@@ -176,7 +176,10 @@ def test_gradients_of_depthwise_convolutions(any_gpu, seed):
     x = image(2, channels, draw.randint(13, 16), draw.randint(13, 22), dtype=dtype)
     weight = (randn(channels, 1, *taps, dtype=dtype) / 4).requires_grad_(learns)
     tolerance = 2**-5 if dtype == torch.bfloat16 else 1e-4
-    counts = any_gpu.check(block, x.requires_grad_(), weight, tolerance=tolerance)
+    calls = [(x.requires_grad_(), weight)]
+    if is_dynamic := seed in (1, 5, 6):
+        calls.append((image(3, channels, 18, 25, dtype=dtype).requires_grad_(), weight))
+    counts = any_gpu.check_calls(block, calls, tolerance=tolerance, dynamic=is_dynamic)
     assert bool(counts.fallbacks) == (learns and taps[0] * taps[1] > 25)
 
 

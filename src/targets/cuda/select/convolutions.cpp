@@ -2,9 +2,9 @@
 // cuBLASLt or to cuDNN, channels-last.
 #include <algorithm>
 
-#include "loop/windows.h"
 #include "select/convolution.h"
 #include "targets/cuda/products/pipeline_tiles.h"
+#include "targets/cuda/select/depthwise_convolution.h"
 #include "targets/cuda/select/pointwise_convolution.h"
 
 namespace kiln::cuda {
@@ -55,56 +55,6 @@ bool would_carry_sums(const HeavyOp& op, Expr channels, Expr depth) {
   return op.target().has_warpgroups && channels.is(op.epilogue().summed) &&
          channels->hint >= kFewestPipelinedLines && sym::is_multiple(channels, kInAChunk) &&
          sym::is_multiple(depth, kInAChunk);
-}
-
-bool is_depthwise(const HeavyOp& op) {
-  const Shape& weight = op.tensor(Role::kWeight)->shape;
-  return op.integer(0) > 1 && weight[0].is(op.integer(0)) && weight[1].is(1);
-}
-
-// Whether it is a reduction whose neighbouring windows can share their loads.
-bool slides_windows(const HeavyOp& op) {
-  const Shape& weight = op.tensor(Role::kWeight)->shape;
-  return weight.size() == 4 && op.integer(1) == 0 && is_depthwise(op) &&
-         weight.back()->hi <= loop::kWidestWindow;
-}
-
-// Each tap has a sum of its own. They become one kernel, which reads both operands once.
-Term depthwise_weight(const HeavyOp& op) {
-  const select::ConvolutionParameters given(op);
-  const Term gradient = op.operand(Role::kGradient);
-  const Shape& weight = op.tensor(Role::kWeight)->shape;
-  const Term image = op.tensor(Role::kInput);
-  const auto of_tap = [&](std::array<int64_t, 2> tap) {
-    Exprs map = op.indices(gradient->shape);
-    Exprs conditions;
-    for (size_t dim = 0; dim < tap.size(); ++dim) {
-      Expr& at = map[dim + 2];
-      at = at * given.stride[dim] + tap[dim] * given.dilation[dim] - given.padding[dim];
-      if (given.padding[dim] != 0)
-        conditions.insert(conditions.end(), {at, image->shape[dim + 2] - 1 - at});
-    }
-    return sum(gradient * widen(view(image, gradient->shape, map, conditions)), {0, 2, 3});
-  };
-  std::vector<Term> rows;
-  for (int64_t row = 0; row < weight[2]->hint; ++row) {
-    std::vector<Term> taps;
-    for (int64_t column = 0; column < weight[3]->hint; ++column)
-      taps.push_back(of_tap({row, column}));
-    rows.push_back(concat(taps, 3));
-  }
-  return reshape(concat(rows, 2), weight);
-}
-
-// cuDNN is slower at these, and takes a third of a second to build its kernel for each shape. It
-// keeps the weights of windows whose sums would not fit a thread's registers.
-Results depthwise_backward(const HeavyOp& op) {
-  constexpr int64_t kMostTaps = 25;
-  const Shape& weight = op.tensor(Role::kWeight)->shape;
-  const Term for_input = convolve_backward_by_products(op)[0];
-  if ((weight[2] * weight[3]).constant().value_or(kMostTaps + 1) > kMostTaps)
-    return convolve_backward_by_library(op, for_input);
-  return {for_input, depthwise_weight(op), bias_gradient(op)};
 }
 
 bool prefers_own_kernel(const HeavyOp& op) {
