@@ -1,5 +1,7 @@
 """What becomes one kernel."""
 
+import random
+
 import kiln
 import pytest
 import torch
@@ -202,6 +204,26 @@ def test_a_group_norm_over_channels_that_come_last(machine, channels, groups, dy
     x = (randn(3, 19, 17, channels) + 20 * randn(channels)).permute(0, 3, 1, 2).requires_grad_()
     args = x, randn(channels, grad=True), randn(channels, grad=True)
     machine.check(function, *args, tolerance=1e-4, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_reductions_of_rows_that_lie_in_short_runs(machine, seed):
+    draw = random.Random(seed)
+    dtype = (torch.float32, torch.bfloat16, torch.float64)[seed % 3]
+
+    def function(x, scale):
+        x = (x * scale).unflatten(-1, (groups, run))
+        rows = x.movedim(-2, 1).flatten(2)
+        wide = x if dtype == torch.float64 else x.float()
+        summed = wide.var((1, 2, 4)), wide.logsumexp((1, 2, 4)), (x > 1).sum((1, 2, 4))
+        return *summed, x.amax((1, 2, 4)), rows.argmax(2), (x > 4).any(4).any(2).any(1), x + 1
+
+    groups, run = draw.choice([1, 3, 8]), draw.choice([2, 3, 8, 32])
+    # Dynamo would tie equal sizes together.
+    shapes = [(batch, *draw.sample([11, 13, 14, 20, 25, 37], 2)) for batch in (5, 4)]
+    calls = [(randn(*own, groups * run, dtype=dtype), randn(run).repeat(groups)) for own in shapes]
+    calls = [(x, scale.to(dtype)) for x, scale in calls]
+    machine.check_calls(function, calls[: 1 + seed % 2], dynamic=seed % 2 == 1, tolerance=1e-4)
 
 
 def test_a_softmax_gathers_its_scores_once(any_gpu):

@@ -26,7 +26,8 @@ Term depthwise_weight(const HeavyOp& op) {
   std::vector<Term> rows(weight[2]->hint);
   std::vector<Term> taps(weight[3]->hint);
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    for (int64_t column = 0; column < std::ssize(taps); ++column) taps[column] = of_tap({row, column});
+    for (int64_t column = 0; column < std::ssize(taps); ++column)
+      taps[column] = of_tap({row, column});
     rows[row] = concat(taps, 3);
   }
   return reshape(concat(rows, 2), weight);
