@@ -63,19 +63,17 @@ std::vector<const Node*> find_gated(const ir::Graph& graph, Device device) {
   return gated;
 }
 
-// It lies in its source as the whole does, so the copy is only a window.
-Factor half_of(Term whole, int number, bool is_turned) {
-  const int last = whole->rank() - 1;
-  const Expr width = whole->shape[last] / 2;
-  const Term half = slice(whole, last, width * number, width);
-  const Exprs strides =
-      is_turned ? dense_strides(whole->shape, std::array{1, 0}) : contiguous_strides(whole->shape);
-  return {half, tensor_argument(copy(half, strides, false))};
-}
-
-bool is_turned(const Node& weight) {
-  return weight.is_plain_view() && weight.operands[0]->rank() == 2 &&
-         weight.map[0] == ir::dim_variables(context_of(&weight), weight.shape)[1];
+// The argument is a narrower window on the memory that the whole has.
+Factor half_of(Factor whole, int number) {
+  auto [value, argument] = std::move(whole);
+  const int last = value->rank() - 1;
+  const Expr width = value->shape[last] / 2;
+  const Node& memory = *value->graph->nodes()[argument.number];
+  Layout layout = argument.layout.value_or(Layout{memory.shape, memory.strides.value(), width * 0});
+  layout.sizes[last] = width;
+  layout.offset = layout.offset + layout.strides[last] * width * number;
+  argument.layout = std::move(layout);
+  return {slice(value, last, width * number, width), std::move(argument)};
 }
 
 }  // namespace
@@ -97,11 +95,11 @@ std::unique_ptr<ir::Graph> split_gated_products(const ir::Graph& imported, Devic
     copies[node->id] = graph->adopt(std::move(copy));
     for (int number = 0; number < 2 && halves.contains(node.get()); ++number) {
       std::vector<Factor> factors;
-      if (const Node* addend = operand_in_role(*node, Role::kAddend))
-        factors.push_back(half_of(find(*addend), number, false));
-      factors.push_back(same_factor(*node, Role::kLeft, find));
-      const Node& weight = *operand_in_role(*node, Role::kRight);
-      factors.push_back(half_of(find(weight), number, is_turned(weight)));
+      for (const Role role : {Role::kAddend, Role::kLeft, Role::kRight}) {
+        if (operand_in_role(*node, role) == nullptr) continue;
+        const Factor whole = same_factor(*node, role, find);
+        factors.push_back(role == Role::kLeft ? whole : half_of(whole, number));
+      }
       halves.at(node.get())[number] = add_product(*graph, *node, factors);
     }
   }

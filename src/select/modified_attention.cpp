@@ -84,7 +84,6 @@ class Search {
     const Exprs index =
         ir::dim_variables(context_of(&weights), {shape[0] * shape[1], shape[2], shape[3]});
     head_ = index[0], query_ = index[1], key_ = index[2];
-    found_.modified = &weights;
     found_.is_safe = weights.weighs_attention;
     own_weight_ = {&weights, weights.rank() == 3
                                  ? index
@@ -282,8 +281,7 @@ std::vector<ModifiedAttention> find_modified_attention(const ir::Graph& imported
   for (const auto& node : imported.nodes()) {
     const auto is_long = [](Expr size) { return size->lo > 1; };
     // A gradient is weights * (their gradient - a sum).
-    const bool is_weights = node->is_softmax && (applies(node.get(), Op::kWhere) ||
-                                                 !applies(node->operands[1], Op::kSub));
+    const bool is_weights = node->is_softmax && !applies(node->operands[1], Op::kSub);
     if (!is_weights || node->rank() < 3 || node->rank() > 4 ||
         !std::ranges::all_of(std::span(node->shape).last(2), is_long))
       continue;

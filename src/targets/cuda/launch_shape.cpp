@@ -39,7 +39,7 @@ bool may_overhang(const Kernel& kernel, int axis, int width) {
     if (own.is_check() && lanes.varies(id)) return false;
     if (!lanes.is_aligned(id)) continue;
     // One that is the same for all rows, such as a bias, can be read element by element.
-    if (sym::is_multiple(span_of(*own.buffer), width)) {
+    if (holds_whole_units(*own.buffer, width)) {
       gains = true;
     } else if (element_count(own.buffer) != along.extent) {
       return false;
@@ -206,6 +206,10 @@ void narrow_while_row_is_kept(const Kernel& kernel, const loop::Sweeps& sweeps,
 }
 
 }  // namespace
+
+bool holds_whole_units(const ir::Node& buffer, int lanes) {
+  return sym::is_multiple(span_of(buffer), lanes);
+}
 
 Expr units(const Kernel& kernel, const LaunchShape& shape, int axis) {
   const Expr extent = kernel.axes[axis].extent;

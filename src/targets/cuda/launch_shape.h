@@ -43,6 +43,9 @@ struct LaunchShape {
   int threads() const { return rows_per_block * threads_per_row; }
 };
 
+// Whether a unit that overhangs its row still ends inside the buffer.
+bool holds_whole_units(const ir::Node& buffer, int lanes);
+
 Expr units(const loop::Kernel& kernel, const LaunchShape& shape, int axis);
 Expr count(sym::Context& context, const std::vector<Digit>& digits);
 

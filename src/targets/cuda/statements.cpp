@@ -133,7 +133,7 @@ void Statements::each_lane(const Guard& guard, const std::function<void(const Gu
 
 bool Statements::is_packed(int id) const {
   return varies(id) && lanes_.is_aligned(id) &&
-         (!shape_.overhangs || sym::is_multiple(span_of(*kernel_.body[id].buffer), shape_.lanes));
+         (!shape_.overhangs || holds_whole_units(*kernel_.body[id].buffer, shape_.lanes));
 }
 
 bool Statements::is_in_pairs(int id) const {

@@ -218,7 +218,10 @@ class Rewriter {
       const Term bias = distinct(narrow(*plan.bias, found.shape), plan.bias->reading.address());
       call.bias = bias_operand(bias);
       call.rounds_biased = found.rounds_biased;
-      if (!plan.keeps_softmax) show_by_bias(call, own.hiding_bias = bias, {query, key, value});
+      if (!plan.keeps_softmax) {
+        own.hiding_bias = bias;
+        show_by_bias(call, bias, {query, key, value});
+      }
     } else if (found.mask != nullptr) {
       const Exprs at = found.place(ir::dim_variables(graph_->context(), found.shape));
       const Term mask = distinct(view(find(found.mask), found.shape, at),
