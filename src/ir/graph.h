@@ -135,6 +135,7 @@ struct Node {
   // With a call of its own.
   Node duplicate() const;
   int rank() const { return static_cast<int>(shape.size()); }
+  bool applies(Op wanted) const { return prim == Prim::kPointwise && op == wanted; }
   bool is_plain_view() const {
     return prim == Prim::kView && operands.size() == 1 && conditions.empty();
   }

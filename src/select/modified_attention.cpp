@@ -15,12 +15,11 @@ using ir::Op;
 using ir::Prim;
 using ir::Role;
 
-bool applies(const Node* node, Op op) { return node->prim == Prim::kPointwise && node->op == op; }
 const Node* left_of(const Node* product) { return operand_in_role(*product, Role::kLeft); }
 const Node* right_of(const Node* product) { return operand_in_role(*product, Role::kRight); }
 
 bool converts_floats(const Node* node) {
-  return applies(node, Op::kCast) && is_float(node->operands[0]->dtype) && is_float(node->dtype) &&
+  return node->applies(Op::kCast) && is_float(node->operands[0]->dtype) && is_float(node->dtype) &&
          !is_float8(node->dtype);
 }
 
@@ -42,8 +41,8 @@ Reading operand_of(const Reading& pointwise, int k) {
 struct Multiple {
   explicit Multiple(Reading value) : of(std::move(value)) {
     for (;; of = operand_of(of, 0)) {
-      const bool divides = applies(of.source, Op::kDiv);
-      const bool scales = divides || applies(of.source, Op::kMul);
+      const bool divides = of.source->applies(Op::kDiv);
+      const bool scales = divides || of.source->applies(Op::kMul);
       if (const auto number = scales ? constant_in(of.source->operands[1]) : std::nullopt) {
         factor = divides ? factor / *number : factor * *number;
       } else if (!converts_floats(of.source)) {
@@ -108,7 +107,7 @@ class Search {
     if (scores == products_.end()) return std::nullopt;
     found_.scores = *scores;
     for (const auto& node : weights_.graph->nodes()) {
-      if (node->is_softmax && applies(node.get(), Op::kMul) && node->shape == weights_.shape &&
+      if (node->is_softmax && node->applies(Op::kMul) && node->shape == weights_.shape &&
           follow_moves(node->operands[0], own_weight_.index, true) == own_weight_)
         add_pass(*node);
     }
@@ -131,7 +130,7 @@ class Search {
     while (converts_floats(chosen.source) && !is_half(chosen.source->dtype))
       chosen = operand_of(chosen, 0);
     const auto& [source, index] = chosen;
-    if (!applies(source, Op::kWhere) || index != own_weight_.index ||
+    if (!source->applies(Op::kWhere) || index != own_weight_.index ||
         source->shape != weights_.shape)
       return;
     for (const int hidden : {2, 1}) {
@@ -149,7 +148,7 @@ class Search {
     const Reading wanted{pass.of_modified, own_weight_.index};
     if (found_.mask == nullptr) return scaled.factor == factor && scaled.of == wanted;
     const int hidden = found_.mask_hides ? 1 : 2;
-    if (scaled.factor != factor || !applies(scaled.of.source, Op::kWhere)) return false;
+    if (scaled.factor != factor || !scaled.of.source->applies(Op::kWhere)) return false;
     const Multiple shown(operand_of(scaled.of, 3 - hidden));
     return constant_in(scaled.of.source->operands[hidden]) == 0.0 && shown.factor == 1 &&
            shown.of == wanted &&
@@ -160,7 +159,7 @@ class Search {
     const Reading scores{found_.scores, {head_, query_, key_}};
     const Multiple whole(follow_moves(found_.modified, own_weight_.index));
     const Node* sum = whole.of.source;
-    const bool adds = applies(sum, Op::kAdd) && whole.factor == 1 &&
+    const bool adds = sum->applies(Op::kAdd) && whole.factor == 1 &&
                       whole.of.index == own_weight_.index && sum->shape == weights_.shape;
     const Multiple scaled = adds ? Multiple(operand_of(whole.of, 0)) : whole;
     if (found_.scores->roles.size() != 2 || scaled.of != scores ||
@@ -281,7 +280,7 @@ std::vector<ModifiedAttention> find_modified_attention(const ir::Graph& imported
   for (const auto& node : imported.nodes()) {
     const auto is_long = [](Expr size) { return size->lo > 1; };
     // A gradient is weights * (their gradient - a sum).
-    const bool is_weights = node->is_softmax && !applies(node->operands[1], Op::kSub);
+    const bool is_weights = node->is_softmax && !node->operands[1]->applies(Op::kSub);
     if (!is_weights || node->rank() < 3 || node->rank() > 4 ||
         !std::ranges::all_of(std::span(node->shape).last(2), is_long))
       continue;

@@ -25,20 +25,16 @@ Argument list(std::vector<Argument> items) {
 }
 Argument number(Expr e) { return {.kind = Argument::Kind::kInt, .expr = e}; }
 
-bool applies(const Node* node, ir::Op op) {
-  return node->prim == Prim::kPointwise && node->op == op;
-}
-
 // A value as a 16-bit one that was widened and then scaled, if it is one.
 struct Narrow {
   Narrow(const Node* value, const Exprs& index) : reading(select::follow_moves(value, index)) {
     const Node* own = reading.source;
-    if (applies(own, ir::Op::kMul) && own->dtype == DType::kF32 &&
+    if (own->applies(ir::Op::kMul) && own->dtype == DType::kF32 &&
         own->operands[1]->prim == Prim::kConstant) {
       scale = own->operands[1]->scalar.real();
       reading = select::follow_moves(own->operands[0], reading.index);
     }
-    if (applies(reading.source, ir::Op::kCast) && reading.source->dtype == DType::kF32)
+    if (reading.source->applies(ir::Op::kCast) && reading.source->dtype == DType::kF32)
       reading.source = reading.source->operands[0];
   }
 

@@ -15,11 +15,10 @@ using ir::Prim;
 // This is a position among builtin::kProduct's arguments.
 constexpr size_t kAllowsTf32 = 6;
 
-bool applies(const Node& node, Op op) { return node.prim == Prim::kPointwise && node.op == op; }
 bool only_moves(const Node& node) { return node.prim == Prim::kCopy || node.is_plain_view(); }
 
 bool is_widened(const Node& node) {
-  return applies(node, Op::kCast) && is_half(node.operands[0]->dtype);
+  return node.applies(Op::kCast) && is_half(node.operands[0]->dtype);
 }
 
 // Tensor cores truncate as they add, which shows only in long sums.
@@ -34,8 +33,8 @@ bool multiplies_heads(const Node& product) {
 std::vector<bool> find_seen_whole(const ir::Graph& graph) {
   std::vector<bool> is_seen_whole(graph.size());
   for (const auto& node : graph.nodes() | std::views::reverse) {
-    const bool narrows = applies(*node, Op::kCast) && is_half(node->dtype);
-    const bool scales = applies(*node, Op::kMul) && node->operands[1]->prim == Prim::kConstant;
+    const bool narrows = node->applies(Op::kCast) && is_half(node->dtype);
+    const bool scales = node->applies(Op::kMul) && node->operands[1]->prim == Prim::kConstant;
     const bool passes_on = only_moves(*node) || scales || node->prim == Prim::kResult;
     if (narrows || (passes_on && !is_seen_whole[node->id])) continue;
     for (const Node* operand : node->operands) is_seen_whole[operand->id] = true;
